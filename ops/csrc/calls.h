@@ -1,0 +1,149 @@
+// The arguments of each kernel: pointers and sizes, already checked. What each op computes is
+// stated by its contract, in vllm_backend_ops/contracts.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <variant>
+
+namespace vbp {
+
+enum class DType { f32, bf16, f16, i8, i32, i64 };
+
+constexpr int64_t size_of(DType dtype) {
+  constexpr int64_t kSizes[] = {4, 2, 2, 1, 4, 8};
+  return kSizes[static_cast<int>(dtype)];
+}
+
+// Rows of adjacent elements. A vector is one row, and an absent argument has no data.
+struct Matrix {
+  std::byte* data = nullptr;
+  DType dtype = DType::f32;
+  int64_t rows = 0, cols = 0, stride = 0;
+
+  explicit operator bool() const { return data != nullptr; }
+
+  template <class T>
+  T* row(int64_t index) const {
+    return reinterpret_cast<T*>(data) + index * stride;
+  }
+};
+
+// Where a row-wise op puts its rows: as floats, or, if `values` is int8, smoothed, rotated and
+// quantized.
+struct RowOutput {
+  Matrix values;
+  std::span<float> scales;
+  Matrix smooth;
+  int64_t rotation = 1;
+};
+
+struct QuantizeCall {
+  Matrix x;
+  RowOutput out;
+};
+
+struct NormCall {
+  Matrix x, residual, weight, bias;
+  float eps;
+  bool subtract_mean;
+  RowOutput out;
+};
+
+enum class Activation { silu, gelu, gelu_tanh };
+
+struct GatedActivationCall {
+  Matrix x;
+  Activation activation;
+  RowOutput out;
+};
+
+struct LinearOutput {
+  Matrix values, bias, residual;
+};
+
+struct LinearCall {
+  Matrix x, weight;
+  LinearOutput out;
+};
+
+struct Int8LinearCall {
+  Matrix x;
+  std::span<const float> x_scales;
+  const int8_t* packed_weight;
+  std::span<const float> weight_scales;
+  LinearOutput out;
+};
+
+// Kernels read keys this many tokens at a time, so a block holds a multiple of it.
+constexpr int64_t kBlockSizeStep = 16;
+
+// Each head of each block holds keys as [head_size, block_size], then values as
+// [block_size, head_size].
+struct KvCache {
+  std::byte* data;
+  DType dtype;
+  int64_t blocks, heads, block_size, head_size, block_stride, head_stride;
+
+  template <class T>
+  T* keys(int64_t block, int64_t head) const {
+    return reinterpret_cast<T*>(data) + block * block_stride + head * head_stride;
+  }
+  template <class T>
+  T* values(int64_t block, int64_t head) const {
+    return keys<T>(block, head) + block_size * head_size;
+  }
+};
+
+// Without `query` and `cos_sin`, a plain cache write.
+struct RotaryCacheWriteCall {
+  Matrix query, key, value, rotated_query;
+  KvCache cache;
+  std::span<const int64_t> slots, positions;
+  Matrix cos_sin;
+  bool interleaved = false;
+  Matrix query_norm, key_norm;
+  float norm_eps = 0;
+  bool norm_after_rotary = false;
+};
+
+struct AttentionCall {
+  Matrix query, out;
+  KvCache cache;
+  Matrix block_table;
+  std::span<const int32_t> query_starts, seq_lens;
+  float scale;
+  int64_t window;  // 0: none
+  float soft_cap;  // 0: none
+  std::span<const float> sinks, alibi_slopes;
+};
+
+struct FilterLogitsCall {
+  Matrix logits;
+  std::span<const int32_t> top_k;
+  std::span<const float> top_p, min_p;
+};
+
+struct SampleCall {
+  Matrix logits;
+  std::span<const float> temperatures;
+  std::span<const int64_t> seeds, positions;
+  std::span<int64_t> out;
+};
+
+struct LogprobsCall {
+  Matrix logits, token_ids, out;
+};
+
+struct RanksCall {
+  Matrix logits;
+  std::span<const int64_t> token_ids;
+  std::span<int64_t> out;
+};
+
+using Call = std::variant<QuantizeCall, NormCall, GatedActivationCall, LinearCall, Int8LinearCall,
+                          RotaryCacheWriteCall, AttentionCall, FilterLogitsCall, SampleCall,
+                          LogprobsCall, RanksCall>;
+
+}  // namespace vbp

@@ -1,0 +1,32 @@
+// The primitives that an instruction set supplies, here in the compiler's generic vectors.
+#pragma once
+
+#include <cstdint>
+
+#include "float16.h"
+
+namespace vbp::portable {
+
+constexpr const char* kName = "portable";
+constexpr int kLanes = 4;
+using Floats = float __attribute__((vector_size(16)));
+using Ints = int32_t __attribute__((vector_size(16)));
+
+inline Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+
+template <class Narrow>
+Floats widen(const Narrow* p) {
+  return Floats{float(p[0]), float(p[1]), float(p[2]), float(p[3])};
+}
+
+// An int8 tile is kInt8TileRows tokens by kPanelVectors vectors of outputs. Each `dot` adds
+// kDepthStep products to every lane, exactly, for all int8 values.
+constexpr int kInt8TileRows = 4, kPanelVectors = 2, kDepthStep = 1;
+// The type to which activations are widened before a tile reads them.
+using DotInput = int32_t;
+
+inline Ints load_weights(const int8_t* p) { return Ints{p[0], p[1], p[2], p[3]}; }
+inline Ints broadcast_inputs(const DotInput* p) { return Ints{} + *p; }
+inline Ints dot(Ints sums, Ints inputs, Ints weights) { return sums + inputs * weights; }
+
+}  // namespace vbp::portable

@@ -1,0 +1,57 @@
+// Elementary functions on vectors, good to about float32's last bits. NaN in gives NaN out.
+#pragma once
+
+#include "kernels/simd.h"
+
+namespace vbp::VBP_ISA {
+
+// Adding this rounds a small float to the nearest integer, which lands in the sum's low bits.
+constexpr float kRoundingBias = 0x1.8p23f;
+
+template <class... Rest>
+VBP_INLINE Floats polynomial(Floats x, float constant, Rest... higher) {
+  if constexpr (sizeof...(higher) == 0) {
+    return splat(constant);
+  } else {
+    return multiply_add(polynomial(x, higher...), x, splat(constant));
+  }
+}
+
+VBP_INLINE Floats magnitude(Floats x) { return Floats(Ints(x) & 0x7fffffff); }
+
+// Exactly 0 below -87, and finite always.
+VBP_INLINE Floats exp(Floats x) {
+  using Bits = uint32_t __attribute__((vector_size(sizeof(Floats))));
+  x = x > 88.f ? splat(88.f) : x;
+  const Floats biased = multiply_add(x, splat(1.44269504f), splat(kRoundingBias));
+  const Floats n = biased - kRoundingBias;
+  // x - n ln 2, with ln 2 in two parts so that the first product is exact.
+  const Floats r =
+      multiply_add(n, splat(-1.42860677e-6f), multiply_add(n, splat(-0x1.62e4p-1f), x));
+  const Floats taylor =
+      polynomial(r, 1.f, 1.f, 1.f / 2, 1.f / 6, 1.f / 24, 1.f / 120, 1.f / 720, 1.f / 5040);
+  const Floats power_of_two = Floats((Bits(biased) + 127) << 23);
+  return x < -87.f ? Floats{} : taylor * power_of_two;
+}
+
+inline float exp(float x) { return exp(splat(x))[0]; }
+
+VBP_INLINE Floats sigmoid(Floats x) { return 1.f / (1.f + exp(-x)); }
+
+VBP_INLINE Floats tanh(Floats x) {
+  // Near zero the closed form cancels, so a series takes over.
+  const Floats series = x * polynomial(x * x, 1.f, -1.f / 3, 2.f / 15, -17.f / 315, 62.f / 2835);
+  return magnitude(x) < 0.25f ? series : 2.f * sigmoid(2.f * x) - 1.f;
+}
+
+// The standard normal distribution function (Abramowitz and Stegun, 7.1.26).
+VBP_INLINE Floats normal_cdf(Floats x) {
+  const Floats z = magnitude(x) * 0.70710678f;
+  const Floats t = 1.f / polynomial(z, 1.f, 0.3275911f);
+  const Floats tail =
+      0.5f * t * exp(-z * z) *
+      polynomial(t, 0.254829592f, -0.284496736f, 1.421413741f, -1.453152027f, 1.061405429f);
+  return x < 0.f ? tail : 1.f - tail;
+}
+
+}  // namespace vbp::VBP_ISA

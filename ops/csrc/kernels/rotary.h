@@ -1,0 +1,72 @@
+// Per-head norm, rotary embedding and the write into the paged cache.
+#pragma once
+
+#include "kernels/rows.h"
+
+namespace vbp::VBP_ISA {
+
+// Rotates pair i, which is head[i * Step] and head[i * Step + partner].
+template <int Step>
+void rotate_pairs(float* head, int64_t partner, const float* __restrict cos_sin, int64_t pairs) {
+  for (int64_t i = 0; i < pairs; ++i) {
+    const float a = head[i * Step], b = head[i * Step + partner];
+    const float cos = cos_sin[i], sin = cos_sin[pairs + i];
+    head[i * Step] = a * cos - b * sin;
+    head[i * Step + partner] = b * cos + a * sin;
+  }
+}
+
+inline void embed_position(const RotaryCacheWriteCall& call, int64_t token, const Matrix& norm,
+                           float* head) {
+  const int64_t size = call.cache.head_size, pairs = call.cos_sin.cols / 2;
+  const float* cos_sin = call.cos_sin.row<float>(call.positions[token]);
+  if (norm && !call.norm_after_rotary) rms_normalize(head, size, norm, call.norm_eps);
+  if (call.interleaved) {
+    rotate_pairs<2>(head, 1, cos_sin, pairs);
+  } else {
+    rotate_pairs<1>(head, pairs, cos_sin, pairs);
+  }
+  if (norm && call.norm_after_rotary) rms_normalize(head, size, norm, call.norm_eps);
+}
+
+template <class T>
+void cache_token(const RotaryCacheWriteCall& call, int64_t token, float* head) {
+  const KvCache& cache = call.cache;
+  const int64_t size = cache.head_size, block_size = cache.block_size;
+  const int64_t block = call.slots[token] / block_size, offset = call.slots[token] % block_size;
+  for (int64_t h = 0; h < cache.heads; ++h) {
+    read_floats(call.key, token, h * size, size, head);
+    if (call.cos_sin) embed_position(call, token, call.key_norm, head);
+    T* key = cache.keys<T>(block, h) + offset;
+    for (int64_t i = 0; i < size; ++i) key[i * block_size] = T(head[i]);
+
+    read_floats(call.value, token, h * size, size, head);
+    T* value = cache.values<T>(block, h) + offset * size;
+    for (int64_t i = 0; i < size; ++i) value[i] = T(head[i]);
+  }
+}
+
+inline const Matrix& tokens(const RotaryCacheWriteCall& call) {
+  return call.query ? call.query : call.key;
+}
+
+inline Plan plan(const RotaryCacheWriteCall& call, int threads) {
+  return {row_tasks(tokens(call), threads), float_bytes(call.cache.head_size)};
+}
+
+inline void run(const RotaryCacheWriteCall& call, Task task) {
+  const int64_t size = call.cache.head_size;
+  float* head = take_floats(task, size);
+  for_each_row(tokens(call), task, [&](int64_t token) {
+    for (int64_t col = 0; col < call.query.cols; col += size) {
+      read_floats(call.query, token, col, size, head);
+      embed_position(call, token, call.query_norm, head);
+      write_floats(call.rotated_query, token, col, size, head);
+    }
+    if (call.key && call.slots[token] >= 0) {
+      with_float_type(call.cache.dtype, [&]<class T>(T) { cache_token<T>(call, token, head); });
+    }
+  });
+}
+
+}  // namespace vbp::VBP_ISA

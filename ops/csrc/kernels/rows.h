@@ -1,0 +1,95 @@
+// Ops that turn one row into another, in float32, and then store or quantize it.
+#pragma once
+
+#include "kernels/quantize.h"
+#include "kernels/tasks.h"
+
+namespace vbp::VBP_ISA {
+
+template <class RowCall>
+  requires std::is_same_v<decltype(RowCall::out), RowOutput>
+Plan plan(const RowCall& call, int threads) {
+  return {row_tasks(call.x, threads), float_bytes(call.out.values.cols)};
+}
+
+// `compute(index, row)` fills `row`, and pads it with zeros to whole vectors.
+template <class RowCall, class F>
+void produce_rows(const RowCall& call, Task task, F compute) {
+  const Matrix& values = call.out.values;
+  float* row = take_floats(task, values.cols);
+  for_each_row(call.x, task, [&](int64_t index) {
+    compute(index, row);
+    if (values.dtype == DType::i8) {
+      quantize_row(row, index, call.out);
+    } else {
+      write_floats(values, index, 0, values.cols, row);
+    }
+  });
+}
+
+inline void run(const QuantizeCall& call, Task task) {
+  produce_rows(call, task,
+               [&](int64_t index, float* row) { read_floats(call.x, index, 0, call.x.cols, row); });
+}
+
+inline void subtract_mean(float* row, int64_t width) {
+  Floats sum{};
+  for (int64_t i = 0; i < width; i += kLanes) sum += load(row + i);
+  const float mean = sum_lanes(sum) / width;
+  for (int64_t i = 0; i < width; ++i) row[i] -= mean;
+}
+
+inline void rms_normalize(float* row, int64_t width, const Matrix& weight, float eps) {
+  Floats squares{};
+  for (int64_t i = 0; i < width; i += kLanes) {
+    squares = multiply_add(load(row + i), load(row + i), squares);
+  }
+  const float inverse = 1 / __builtin_sqrtf(sum_lanes(squares) / width + eps);
+  for (int64_t i = 0; i < width; i += kLanes) {
+    const Floats normed = load(row + i) * inverse;
+    store(row + i, weight ? normed * load(weight, 0, i) : normed);
+  }
+}
+
+inline void add_row(float* row, const Matrix& addend, int64_t index) {
+  for (int64_t i = 0; i < addend.cols; i += kLanes) {
+    store(row + i, load(row + i) + load(addend, index, i));
+  }
+}
+
+inline void run(const NormCall& call, Task task) {
+  const int64_t width = call.x.cols;
+  produce_rows(call, task, [&](int64_t index, float* row) {
+    read_floats(call.x, index, 0, width, row);
+    if (call.residual) {
+      add_row(row, call.residual, index);
+      write_floats(call.residual, index, 0, width, row);
+    }
+    if (call.subtract_mean) subtract_mean(row, width);
+    rms_normalize(row, width, call.weight, call.eps);
+    if (call.bias) add_row(row, call.bias, 0);
+  });
+}
+
+VBP_INLINE Floats activate(Floats x, Activation activation) {
+  if (activation == Activation::silu) return x * sigmoid(x);
+  if (activation == Activation::gelu) return x * normal_cdf(x);
+  // (1 + tanh u) / 2 is sigmoid(2u).
+  return x * sigmoid(1.59576912f * x * polynomial(x * x, 1.f, 0.044715f));
+}
+
+inline void run(const GatedActivationCall& call, Task task) {
+  const int64_t width = call.out.values.cols;
+  with_float_type(call.x.dtype, [&]<class T>(T) {
+    produce_rows(call, task, [&](int64_t index, float* row) {
+      const T* gate = call.x.row<T>(index);
+      const T* up = gate + width;
+      for (int64_t i = 0; i < width; i += kLanes) {
+        store(row + i,
+              activate(load(gate + i, width - i), call.activation) * load(up + i, width - i));
+      }
+    });
+  });
+}
+
+}  // namespace vbp::VBP_ISA

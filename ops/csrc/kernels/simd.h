@@ -1,0 +1,137 @@
+// Vector loads, stores and reductions, built on an instruction set's primitives.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+#include <utility>
+
+#include "calls.h"
+#include VBP_ISA_HEADER
+
+#define VBP_INLINE [[gnu::always_inline]] inline
+#define VBP_UNROLL _Pragma("GCC unroll 16")
+
+namespace vbp::VBP_ISA {
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+// Calls f(std::integral_constant<int, n>), for n in [1, Max].
+template <int Max, class F>
+VBP_INLINE void with_constant(int64_t n, F f) {
+  if constexpr (Max > 1) {
+    if (n < Max) return with_constant<Max - 1>(n, f);
+  }
+  f(std::integral_constant<int, Max>{});
+}
+
+// Calls f with a value of the float type that `dtype` names.
+template <class F>
+VBP_INLINE auto with_float_type(DType dtype, F f) {
+  if (dtype == DType::f32) return f(float{});
+  return dtype == DType::bf16 ? f(BFloat16{}) : f(Float16{});
+}
+
+// The vector whose lane i is f(i).
+template <class Vector, class F>
+VBP_INLINE Vector from_lanes(F f) {
+  return [&]<int... I>(std::integer_sequence<int, I...>) {
+    return Vector{f(I)...};
+  }(std::make_integer_sequence<int, kLanes>{});
+}
+
+VBP_INLINE Floats splat(float value) {
+  return from_lanes<Floats>([=](int) { return value; });
+}
+
+VBP_INLINE Ints lane_indices() {
+  return from_lanes<Ints>([](int lane) { return lane; });
+}
+
+// Exchanges each lane with the one `Distance` away.
+template <int Distance, class Vector>
+VBP_INLINE Vector swap_lanes(Vector v) {
+  return from_lanes<Vector>([&](int lane) { return v[lane ^ Distance]; });
+}
+
+template <class Vector>
+VBP_INLINE Vector larger(Vector a, Vector b) {
+  return a > b ? a : b;
+}
+
+template <int Distance = kLanes / 2, class Vector>
+VBP_INLINE auto sum_lanes(Vector v) {
+  if constexpr (Distance == 0) {
+    return v[0];
+  } else {
+    return sum_lanes<Distance / 2>(v + swap_lanes<Distance>(v));
+  }
+}
+
+template <int Distance = kLanes / 2, class Vector>
+VBP_INLINE auto max_lane(Vector v) {
+  if constexpr (Distance == 0) {
+    return v[0];
+  } else {
+    return max_lane<Distance / 2>(larger(v, swap_lanes<Distance>(v)));
+  }
+}
+
+template <class T>
+VBP_INLINE Floats load(const T* p) {
+  if constexpr (std::is_same_v<T, float>) {
+    Floats v;
+    std::memcpy(&v, p, sizeof v);
+    return v;
+  } else {
+    return widen(p);
+  }
+}
+
+template <class T>
+[[gnu::noinline]] Floats load_tail(const T* p, int64_t count, float fill) {
+  return from_lanes<Floats>([&](int lane) { return lane < count ? float(p[lane]) : fill; });
+}
+
+// Reads no more than `count` elements; further lanes hold `fill`.
+template <class T>
+VBP_INLINE Floats load(const T* p, int64_t count, float fill = 0) {
+  return count >= kLanes ? load(p) : load_tail(p, count, fill);
+}
+
+VBP_INLINE Floats load(const Matrix& m, int64_t row, int64_t col) {
+  if (m.dtype == DType::f32) return load(m.row<float>(row) + col, m.cols - col);
+  if (m.dtype == DType::bf16) return load(m.row<BFloat16>(row) + col, m.cols - col);
+  return load(m.row<Float16>(row) + col, m.cols - col);
+}
+
+VBP_INLINE void store(float* p, Floats v) { std::memcpy(p, &v, sizeof v); }
+
+// Copies `count` elements of a row, from `col` on, and pads them with zeros to whole vectors.
+inline void read_floats(const Matrix& m, int64_t row, int64_t col, int64_t count, float* to) {
+  with_float_type(m.dtype, [&]<class T>(T) {
+    const T* from = m.row<T>(row) + col;
+    for (int64_t i = 0; i < count; i += kLanes) store(to + i, load(from + i, count - i));
+  });
+}
+
+inline void write_floats(const Matrix& m, int64_t row, int64_t col, int64_t count,
+                         const float* from) {
+  with_float_type(m.dtype, [&]<class T>(T) {
+    std::transform(from, from + count, m.row<T>(row) + col, [](float value) { return T(value); });
+  });
+}
+
+VBP_INLINE void store(const Matrix& m, int64_t row, int64_t col, Floats v) {
+  if (m.dtype == DType::f32 && m.cols - col >= kLanes) return store(m.row<float>(row) + col, v);
+  float lanes[kLanes];
+  store(lanes, v);
+  write_floats(m, row, col, std::min<int64_t>(kLanes, m.cols - col), lanes);
+}
+
+}  // namespace vbp::VBP_ISA

@@ -1,0 +1,116 @@
+#include <algorithm>
+
+#include "python/module.h"
+
+namespace vbp {
+namespace {
+
+KvCache kv_cache(nb::handle object) {
+  const Tensor cache("kv_cache", object, kFloats, {kAny, kAny, kAny, kAny});
+  const auto [blocks, heads, block_size, width] = cache.sizes;
+  require(heads > 0 && width > 0 && width % 2 == 0,
+          "kv_cache must have shape [blocks, KV heads, block size, 2 * head size]");
+  require(block_size > 0 && block_size % kBlockSizeStep == 0,
+          "kv_cache's block size must be a multiple of ", kBlockSizeStep, ", not ", block_size);
+  require(cache.dense_from(2), "kv_cache must be contiguous in its last two dimensions");
+  return {cache.data, cache.dtype, blocks,           heads,
+          block_size, width / 2,   cache.strides[0], cache.strides[1]};
+}
+
+Matrix query_heads(nb::handle object, const KvCache& cache) {
+  const Matrix query = matrix("query", object, kFloats, {kAny, kAny});
+  const int64_t kv_width = cache.heads * cache.head_size;
+  require(query.cols > 0 && query.cols % kv_width == 0, "query's width must be a multiple of ",
+          kv_width, " (the cache's KV heads times its head size), not ", query.cols);
+  return query;
+}
+
+void set_keys_and_values(RotaryCacheWriteCall& call, nb::handle key, nb::handle value,
+                         nb::handle slots, int64_t tokens) {
+  const KvCache& cache = call.cache;
+  call.key = matrix("key", key, kFloats, {tokens, cache.heads * cache.head_size});
+  call.value = matrix("value", value, kFloats, {call.key.rows, call.key.cols});
+  call.slots = vector<const int64_t>("slots", slots, call.key.rows);
+  require_indices("slots", call.slots, -1, cache.blocks * cache.block_size);
+}
+
+void cache_write(nb::handle key, nb::handle value, nb::handle cache, nb::handle slots) {
+  RotaryCacheWriteCall call{};
+  call.cache = kv_cache(cache);
+  set_keys_and_values(call, key, value, slots, kAny);
+  submit(call);
+}
+
+void rotary_cache_write(nb::handle out, nb::handle query, nb::handle key, nb::handle value,
+                        nb::handle cache, nb::handle slots, nb::handle positions,
+                        nb::handle cos_sin, bool interleaved, nb::handle query_norm,
+                        nb::handle key_norm, float norm_eps, bool norm_after_rotary) {
+  RotaryCacheWriteCall call{};
+  call.cache = kv_cache(cache);
+  call.query = query_heads(query, call.cache);
+  const int64_t tokens = call.query.rows, head_size = call.cache.head_size;
+  call.rotated_query = matrix("out", out, kFloats, {tokens, call.query.cols});
+  require(key.is_none() == value.is_none(), "key and value must be given together");
+  if (!key.is_none()) set_keys_and_values(call, key, value, slots, tokens);
+
+  call.cos_sin = matrix("cos_sin", cos_sin, {DType::f32}, {kAny, kAny});
+  require(call.cos_sin.cols > 0 && call.cos_sin.cols % 2 == 0 && call.cos_sin.cols <= head_size,
+          "cos_sin's width must be even and from 2 to the head size ", head_size, ", not ",
+          call.cos_sin.cols);
+  call.positions = vector<const int64_t>("positions", positions, tokens);
+  require_indices("positions", call.positions, 0, call.cos_sin.rows);
+  call.interleaved = interleaved;
+
+  call.query_norm = optional_matrix("query_norm", query_norm, kFloats, {head_size});
+  call.key_norm = optional_matrix("key_norm", key_norm, kFloats, {head_size});
+  call.norm_eps = norm_eps;
+  call.norm_after_rotary = norm_after_rotary;
+  submit(call);
+}
+
+void check_sequences(const AttentionCall& call) {
+  const auto& starts = call.query_starts;
+  require(starts.front() == 0 && starts.back() == call.query.rows && std::ranges::is_sorted(starts),
+          "query_starts must rise from 0 to the number of tokens, ", call.query.rows);
+  for (size_t i = 0; i < call.seq_lens.size(); ++i) {
+    const int64_t length = call.seq_lens[i], queries = starts[i + 1] - starts[i];
+    require(length >= queries, "seq_lens[", i, "] is ", length, ", less than its ", queries,
+            " queries");
+    const int64_t blocks = (length + call.cache.block_size - 1) / call.cache.block_size;
+    require(blocks <= call.block_table.cols, "seq_lens[", i, "] needs ", blocks,
+            " blocks, but block_table has ", call.block_table.cols, " columns");
+    require_indices("block_table", std::span(call.block_table.row<int32_t>(i), blocks), 0,
+                    call.cache.blocks);
+  }
+}
+
+void paged_attention(nb::handle out, nb::handle query, nb::handle cache, nb::handle block_table,
+                     nb::handle query_starts, nb::handle seq_lens, float scale, int64_t window,
+                     float soft_cap, nb::handle sinks, nb::handle alibi_slopes) {
+  AttentionCall call{};
+  call.cache = kv_cache(cache);
+  call.query = query_heads(query, call.cache);
+  call.out = matrix("out", out, kFloats, {call.query.rows, call.query.cols});
+  call.seq_lens = vector<const int32_t>("seq_lens", seq_lens, kAny);
+  const int64_t sequences = call.seq_lens.size(), heads = call.query.cols / call.cache.head_size;
+  call.query_starts = vector<const int32_t>("query_starts", query_starts, sequences + 1);
+  call.block_table = matrix("block_table", block_table, {DType::i32}, {sequences, kAny});
+  require(window >= 0 && soft_cap >= 0, "window and soft_cap must not be negative; 0 means none");
+  call.scale = scale;
+  call.window = window;
+  call.soft_cap = soft_cap;
+  call.sinks = optional_vector<const float>("sinks", sinks, heads);
+  call.alibi_slopes = optional_vector<const float>("alibi_slopes", alibi_slopes, heads);
+  check_sequences(call);
+  submit(call);
+}
+
+}  // namespace
+
+void bind_attention(nb::module_& module) {
+  define(module, "cache_write", cache_write);
+  define(module, "rotary_cache_write", rotary_cache_write);
+  define(module, "paged_attention", paged_attention);
+}
+
+}  // namespace vbp

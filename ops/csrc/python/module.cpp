@@ -1,0 +1,51 @@
+#include "python/module.h"
+
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+
+#include "launch.h"
+
+namespace vbp {
+namespace {
+
+const Isa* active = nullptr;
+
+std::vector<std::string> isa_names() {
+  std::vector<std::string> names;
+  for (const Isa* isa : supported_isas()) names.push_back(isa->name);
+  return names;
+}
+
+void use_isa(const std::string& name) {
+  const auto isas = supported_isas();
+  const auto found = std::ranges::find_if(isas, [&](const Isa* isa) { return isa->name == name; });
+  require(found != isas.end(), "this CPU cannot run ", name);
+  active = *found;
+}
+
+}  // namespace
+
+const Isa& active_isa() { return *active; }
+
+void submit(const Call& call) {
+  const Isa& isa = active_isa();
+  nb::gil_scoped_release unlocked;
+  launch(isa, call);
+}
+
+}  // namespace vbp
+
+NB_MODULE(_native, module) {
+  using namespace vbp;
+  active = supported_isas().front();
+  module.def("supported_isas", isa_names);
+  module.def("use_isa", use_isa);
+  module.def("int8_panel_shape", [] { return std::pair(active->panel_width, active->depth_step); });
+  bind_rows(module);
+  bind_linear(module);
+  bind_attention(module);
+  bind_sampling(module);
+}

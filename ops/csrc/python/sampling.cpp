@@ -1,0 +1,53 @@
+#include "python/module.h"
+
+namespace vbp {
+namespace {
+
+Matrix logit_rows(nb::handle object) {
+  const Matrix logits = matrix("logits", object, {DType::f32}, {kAny, kAny});
+  require(logits.cols > 0, "logits must have at least one column");
+  return logits;
+}
+
+void filter_logits(nb::handle input, nb::handle top_k, nb::handle top_p, nb::handle min_p) {
+  const Matrix logits = writable("logits", logit_rows(input));
+  submit(FilterLogitsCall{logits, optional_vector<const int32_t>("top_k", top_k, logits.rows),
+                          optional_vector<const float>("top_p", top_p, logits.rows),
+                          optional_vector<const float>("min_p", min_p, logits.rows)});
+}
+
+void sample(nb::handle out, nb::handle input, nb::handle temperatures, nb::handle seeds,
+            nb::handle positions) {
+  const Matrix logits = logit_rows(input);
+  submit(SampleCall{logits, vector<const float>("temperatures", temperatures, logits.rows),
+                    vector<const int64_t>("seeds", seeds, logits.rows),
+                    vector<const int64_t>("positions", positions, logits.rows),
+                    vector<int64_t>("out", out, logits.rows)});
+}
+
+void token_logprobs(nb::handle out, nb::handle input, nb::handle token_ids) {
+  const Matrix logits = logit_rows(input);
+  const Matrix ids = matrix("token_ids", token_ids, {DType::i64}, {logits.rows, kAny});
+  for (int64_t row = 0; row < ids.rows; ++row) {
+    require_indices("token_ids", std::span(ids.row<int64_t>(row), ids.cols), 0, logits.cols);
+  }
+  submit(LogprobsCall{logits, ids, matrix("out", out, {DType::f32}, {ids.rows, ids.cols})});
+}
+
+void token_ranks(nb::handle out, nb::handle input, nb::handle token_ids) {
+  const Matrix logits = logit_rows(input);
+  const auto ids = vector<const int64_t>("token_ids", token_ids, logits.rows);
+  require_indices("token_ids", ids, 0, logits.cols);
+  submit(RanksCall{logits, ids, vector<int64_t>("out", out, logits.rows)});
+}
+
+}  // namespace
+
+void bind_sampling(nb::module_& module) {
+  define(module, "filter_logits", filter_logits);
+  define(module, "sample", sample);
+  define(module, "token_logprobs", token_logprobs);
+  define(module, "token_ranks", token_ranks);
+}
+
+}  // namespace vbp

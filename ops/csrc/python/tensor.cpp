@@ -1,0 +1,134 @@
+#include "python/tensor.h"
+
+#include <algorithm>
+#include <optional>
+#include <string>
+
+namespace nb = nanobind;
+
+namespace vbp {
+namespace {
+
+// DLPack 1.x's C exchange interface: it describes a tensor without a call into Python, and
+// without tying the build to one torch version.
+struct DlTensor {
+  std::byte* data;
+  int32_t device_type, device_id;
+  int32_t dimensions;
+  uint8_t type_code, type_bits;
+  uint16_t type_lanes;
+  const int64_t *sizes, *strides;
+  uint64_t byte_offset;
+};
+
+struct DlExchange {
+  uint32_t major, minor;
+  void *previous, *allocate, *export_owned, *import_owned;
+  int (*describe)(PyObject*, DlTensor*);
+};
+
+constexpr int32_t kDlHost = 1;
+
+struct TypeInfo {
+  const char* name;
+  uint8_t code;
+};
+constexpr TypeInfo kTypes[] = {{"float32", 2}, {"bfloat16", 4}, {"float16", 2},
+                               {"int8", 0},    {"int32", 0},    {"int64", 0}};
+
+DlTensor describe(const char* name, nb::handle object) {
+  static const nb::handle tensor_type =
+      nb::object(nb::module_::import_("torch").attr("Tensor")).release();
+  static const auto* exchange = static_cast<const DlExchange*>(PyCapsule_GetPointer(
+      tensor_type.attr("__dlpack_c_exchange_api__").ptr(), "dlpack_exchange_api"));
+  require(exchange && exchange->major == 1, "this torch has no DLPack 1.x exchange interface");
+
+  if (!PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type.ptr()))) {
+    throw nb::type_error((std::string(name) + " must be a torch.Tensor").c_str());
+  }
+  DlTensor tensor;
+  const bool described = exchange->describe(object.ptr(), &tensor) == 0;
+  if (!described) PyErr_Clear();
+  require(described && tensor.device_type == kDlHost, name, " must be a dense tensor on the CPU");
+  return tensor;
+}
+
+struct ShapeText {
+  const int64_t* sizes;
+  size_t count;
+  friend std::ostream& operator<<(std::ostream& out, const ShapeText& shape) {
+    out << '[';
+    for (size_t i = 0; i < shape.count; ++i) {
+      out << (i ? ", " : "") << (shape.sizes[i] == kAny ? "any" : std::to_string(shape.sizes[i]));
+    }
+    return out << ']';
+  }
+};
+
+struct DTypesText {
+  DTypes dtypes;
+  friend std::ostream& operator<<(std::ostream& out, const DTypesText& text) {
+    for (const DType& dtype : text.dtypes) {
+      out << (&dtype == text.dtypes.begin() ? "" : " or ") << kTypes[static_cast<int>(dtype)].name;
+    }
+    return out;
+  }
+};
+
+}  // namespace
+
+Tensor::Tensor(const char* name, nb::handle object, DTypes dtypes, Shape shape) {
+  const DlTensor tensor = describe(name, object);
+
+  const DType* match = std::ranges::find_if(dtypes, [&](DType allowed) {
+    return kTypes[static_cast<int>(allowed)].code == tensor.type_code &&
+           8 * size_of(allowed) == tensor.type_bits;
+  });
+  require(match != dtypes.end(), name, " must have dtype ", DTypesText{dtypes});
+  dtype = *match;
+
+  dimensions = tensor.dimensions;
+  const auto fits = [](int64_t wanted, int64_t size) { return wanted == kAny || wanted == size; };
+  require(std::equal(shape.begin(), shape.end(), tensor.sizes, tensor.sizes + dimensions, fits),
+          name, " must have shape ", ShapeText{shape.begin(), shape.size()}, ", not ",
+          ShapeText{tensor.sizes, static_cast<size_t>(dimensions)});
+  std::copy_n(tensor.sizes, dimensions, sizes);
+  std::copy_n(tensor.strides, dimensions, strides);
+
+  data = tensor.data + tensor.byte_offset;
+  const bool empty = std::count(sizes, sizes + dimensions, 0) > 0;
+  require(empty || data, name, " has no memory");
+  require(empty || dense_from(dimensions - 1), name,
+          " must have stride 1 in its last dimension; call .contiguous()");
+  require(reinterpret_cast<uintptr_t>(data) % size_of(dtype) == 0, name,
+          " is not aligned to its dtype; call .clone()");
+}
+
+Matrix Tensor::matrix() const {
+  if (dimensions == 1) return {data, dtype, 1, sizes[0], sizes[0]};
+  return {data, dtype, sizes[0], sizes[1], strides[0]};
+}
+
+bool Tensor::dense_from(int first) const {
+  int64_t expected = 1;
+  for (int i = dimensions - 1; i >= first; expected *= sizes[i--]) {
+    if (sizes[i] > 1 && strides[i] != expected) return false;
+  }
+  return true;
+}
+
+Matrix matrix(const char* name, nb::handle object, DTypes dtypes, Shape shape) {
+  return Tensor(name, object, dtypes, shape).matrix();
+}
+
+Matrix optional_matrix(const char* name, nb::handle object, DTypes dtypes, Shape shape) {
+  return object.is_none() ? Matrix{} : matrix(name, object, dtypes, shape);
+}
+
+Matrix writable(const char* name, const Matrix& matrix) {
+  require(matrix.rows <= 1 || matrix.stride >= matrix.cols, name,
+          " is written to, so its rows must not overlap; call .contiguous()");
+  return matrix;
+}
+
+}  // namespace vbp

@@ -1,0 +1,75 @@
+// The boundary: a Python argument becomes a pointer and sizes only after it has been checked.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <initializer_list>
+#include <sstream>
+#include <stdexcept>
+
+#include "calls.h"
+
+namespace vbp {
+
+// Raises ValueError with the parts of `message` joined.
+template <class... Parts>
+void require(bool condition, const Parts&... message) {
+  if (condition) [[likely]]
+    return;
+  std::ostringstream text;
+  (text << ... << message);
+  throw std::invalid_argument(text.str());
+}
+
+using DTypes = std::initializer_list<DType>;
+using Shape = std::initializer_list<int64_t>;
+
+constexpr int64_t kAny = -1;
+inline constexpr DTypes kFloats = {DType::f32, DType::bf16, DType::f16};
+
+// A torch tensor in host memory, of one of `dtypes` and of `shape`, whose last dimension is dense.
+class Tensor {
+ public:
+  Tensor(const char* name, nanobind::handle object, DTypes dtypes, Shape shape);
+
+  // The rows of a 2-D tensor, or a 1-D tensor as one row.
+  Matrix matrix() const;
+  // Whether the dimensions from `first` on have no gaps.
+  bool dense_from(int first) const;
+
+  static constexpr int kMostDimensions = 4;
+  std::byte* data;
+  DType dtype;
+  int dimensions;
+  int64_t sizes[kMostDimensions], strides[kMostDimensions];
+};
+
+Matrix matrix(const char* name, nanobind::handle object, DTypes dtypes, Shape shape);
+// Absent for None.
+Matrix optional_matrix(const char* name, nanobind::handle object, DTypes dtypes, Shape shape);
+// For a matrix that several threads write.
+Matrix writable(const char* name, const Matrix& matrix);
+
+template <class T>
+std::span<T> vector(const char* name, nanobind::handle object, int64_t size) {
+  constexpr DType dtype = std::is_floating_point_v<T> ? DType::f32
+                          : sizeof(T) == 4            ? DType::i32
+                                                      : DType::i64;
+  const Tensor tensor(name, object, {dtype}, {size});
+  return {reinterpret_cast<T*>(tensor.data), static_cast<size_t>(tensor.sizes[0])};
+}
+
+template <class T>
+std::span<T> optional_vector(const char* name, nanobind::handle object, int64_t size) {
+  return object.is_none() ? std::span<T>{} : vector<T>(name, object, size);
+}
+
+template <class T>
+void require_indices(const char* name, std::span<T> indices, int64_t begin, int64_t end) {
+  for (const int64_t index : indices) {
+    require(index >= begin && index < end, name, " holds ", index, ", outside [", begin, ", ", end,
+            ")");
+  }
+}
+
+}  // namespace vbp

@@ -1,0 +1,1 @@
+"""The built-in backends. Each module is a pluggy plugin."""

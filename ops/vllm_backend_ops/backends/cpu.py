@@ -1,0 +1,35 @@
+"""The `cpu` backend: C++ kernels, for the best instruction set that the machine has."""
+
+import os
+
+from vllm_backend_ops import _native
+from vllm_backend_ops.backends import cpu_kernels
+from vllm_backend_ops.hooks import Device, Kernels, hookimpl
+from vllm_backend_ops.op import OPS
+
+ISA_VARIABLE = "VBP_ISA"
+
+
+def _isa() -> str:
+    return os.environ.get(ISA_VARIABLE, "").strip().lower() or _native.supported_isas()[0]
+
+
+@hookimpl
+def backend_unavailable_reason() -> str | None:
+    if _isa() in _native.supported_isas():
+        return None
+    return (
+        f"{ISA_VARIABLE} is {_isa()!r}, and there are no such kernels for this CPU. Unset it, or "
+        f"set it to one of {', '.join(_native.supported_isas())}."
+    )
+
+
+@hookimpl
+def backend_device() -> Device:
+    return Device(_isa())
+
+
+@hookimpl
+def backend_ops() -> Kernels:
+    _native.use_isa(_isa())
+    return {name: getattr(cpu_kernels, name) for name in OPS}

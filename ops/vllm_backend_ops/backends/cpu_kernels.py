@@ -1,0 +1,182 @@
+"""Allocates each op's outputs and calls its C++ kernel, which checks every argument."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from vllm_backend_ops import _native
+
+
+def _quantized(x: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    rows = x.shape[0]
+    return torch.empty(rows, width, dtype=torch.int8), torch.empty(rows, dtype=torch.float32)
+
+
+def quantize(x: Tensor, smooth: Tensor | None = None, rotation: int = 1) -> tuple[Tensor, Tensor]:
+    out = _quantized(x, x.shape[-1])
+    _native.quantize(*out, x, smooth, rotation)
+    return out
+
+
+def rms_norm(
+    x: Tensor, weight: Tensor | None, eps: float, residual: Tensor | None = None
+) -> Tensor:
+    out = x.new_empty(x.shape)
+    _native.norm(out, None, x, weight, None, eps, False, residual, None, 1)
+    return out
+
+
+def layer_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    residual: Tensor | None = None,
+) -> Tensor:
+    out = x.new_empty(x.shape)
+    _native.norm(out, None, x, weight, bias, eps, True, residual, None, 1)
+    return out
+
+
+def rms_norm_quant(
+    x: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    residual: Tensor | None = None,
+    smooth: Tensor | None = None,
+    rotation: int = 1,
+) -> tuple[Tensor, Tensor]:
+    out = _quantized(x, x.shape[-1])
+    _native.norm(*out, x, weight, None, eps, False, residual, smooth, rotation)
+    return out
+
+
+def layer_norm_quant(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    residual: Tensor | None = None,
+    smooth: Tensor | None = None,
+    rotation: int = 1,
+) -> tuple[Tensor, Tensor]:
+    out = _quantized(x, x.shape[-1])
+    _native.norm(*out, x, weight, bias, eps, True, residual, smooth, rotation)
+    return out
+
+
+def gated_activation(x: Tensor, activation: str) -> Tensor:
+    out = x.new_empty(x.shape[0], x.shape[-1] // 2)
+    _native.gated_activation(out, None, x, activation, None, 1)
+    return out
+
+
+def gated_activation_quant(
+    x: Tensor, activation: str, smooth: Tensor | None = None, rotation: int = 1
+) -> tuple[Tensor, Tensor]:
+    out = _quantized(x, x.shape[-1] // 2)
+    _native.gated_activation(*out, x, activation, smooth, rotation)
+    return out
+
+
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, residual: Tensor | None = None
+) -> Tensor:
+    out = x.new_empty(x.shape[0], weight.shape[0])
+    _native.linear(out, x, weight, bias, residual)
+    return out
+
+
+def pack_int8_weight(weight: Tensor) -> Tensor:
+    if weight.dtype != torch.int8 or weight.ndim != 2:
+        raise ValueError("weight must have dtype int8 and shape [outputs, inputs]")
+    width, step = _native.int8_panel_shape()
+    outputs, inputs = weight.shape
+    padded = functional.pad(weight, (0, -inputs % step, 0, -outputs % width))
+    panels = padded.reshape(padded.shape[0] // width, width, padded.shape[1] // step, step)
+    header = torch.tensor([outputs, inputs, width, step, 0, 0, 0, 0])  # one cache line
+    return torch.cat([header.view(torch.int8), panels.transpose(1, 2).flatten()])
+
+
+def int8_linear(
+    x: Tensor,
+    x_scales: Tensor,
+    weight: Tensor,
+    weight_scales: Tensor,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    out_dtype: torch.dtype = torch.float32,
+) -> Tensor:
+    out = torch.empty(x.shape[0], weight_scales.shape[0], dtype=out_dtype)
+    _native.int8_linear(out, x, x_scales, weight, weight_scales, bias, residual)
+    return out
+
+
+def cache_write(key: Tensor, value: Tensor, kv_cache: Tensor, slots: Tensor) -> None:
+    _native.cache_write(key, value, kv_cache, slots)
+
+
+def rotary_cache_write(
+    query: Tensor,
+    key: Tensor | None,
+    value: Tensor | None,
+    kv_cache: Tensor,
+    slots: Tensor,
+    positions: Tensor,
+    cos_sin: Tensor,
+    interleaved: bool = False,
+    query_norm: Tensor | None = None,
+    key_norm: Tensor | None = None,
+    norm_eps: float = 0.0,
+    norm_after_rotary: bool = False,
+) -> Tensor:
+    out = query.new_empty(query.shape)
+    rotary = positions, cos_sin, interleaved
+    norm = query_norm, key_norm, norm_eps, norm_after_rotary
+    _native.rotary_cache_write(out, query, key, value, kv_cache, slots, *rotary, *norm)
+    return out
+
+
+def paged_attention(
+    query: Tensor,
+    kv_cache: Tensor,
+    block_table: Tensor,
+    query_starts: Tensor,
+    seq_lens: Tensor,
+    scale: float,
+    window: int = 0,
+    soft_cap: float = 0.0,
+    sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+) -> Tensor:
+    out = query.new_empty(query.shape)
+    scoring = scale, window, soft_cap, sinks, alibi_slopes
+    _native.paged_attention(out, query, kv_cache, block_table, query_starts, seq_lens, *scoring)
+    return out
+
+
+def filter_logits(
+    logits: Tensor,
+    top_k: Tensor | None = None,
+    top_p: Tensor | None = None,
+    min_p: Tensor | None = None,
+) -> None:
+    _native.filter_logits(logits, top_k, top_p, min_p)
+
+
+def sample(logits: Tensor, temperatures: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
+    out = torch.empty(logits.shape[0], dtype=torch.int64)
+    _native.sample(out, logits, temperatures, seeds, positions)
+    return out
+
+
+def token_logprobs(logits: Tensor, token_ids: Tensor) -> Tensor:
+    out = torch.empty(token_ids.shape, dtype=torch.float32)
+    _native.token_logprobs(out, logits, token_ids)
+    return out
+
+
+def token_ranks(logits: Tensor, token_ids: Tensor) -> Tensor:
+    out = torch.empty(logits.shape[0], dtype=torch.int64)
+    _native.token_ranks(out, logits, token_ids)
+    return out

@@ -1,0 +1,57 @@
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from vllm_backend_ops.contracts.cache import keys_and_values
+from vllm_backend_ops.op import like_first, op
+
+
+@op(fake=like_first)
+def paged_attention(
+    query: Tensor,
+    kv_cache: Tensor,
+    block_table: Tensor,
+    query_starts: Tensor,
+    seq_lens: Tensor,
+    scale: float,
+    window: int = 0,
+    soft_cap: float = 0.0,
+    sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+) -> Tensor:
+    """Causal attention of `query` [tokens, heads * head size] over the cache.
+
+    Sequence i has `seq_lens[i]` tokens, all in the cache, in the blocks `block_table[i]`. Its
+    last ones are the queries from `query_starts[i]` up to `query_starts[i + 1]`. These three are
+    int32. A token sees itself and the `window - 1` before it, or all of them if `window` is 0.
+    Scores are capped to ±`soft_cap` by tanh unless that is 0. `sinks` and `alibi_slopes` are
+    float32, one for each head; a sink is a score that joins the softmax and has no value.
+    """
+    _, kv_heads, block_size, width = kv_cache.shape
+    heads = query.float().unflatten(-1, (-1, width // 2))
+    output = torch.empty_like(heads)
+    for i, (begin, end) in enumerate(pairwise(query_starts.tolist())):
+        length = int(seq_lens[i])
+        blocks = block_table[i, : -(-length // block_size)]
+        keys, values = (
+            cached.index_select(0, blocks)
+            .flatten(0, 1)[:length]
+            .float()
+            .repeat_interleave(heads.shape[1] // kv_heads, dim=1)
+            for cached in keys_and_values(kv_cache)
+        )
+        positions = torch.arange(length, device=query.device)
+        distance = positions[length - (end - begin) :, None] - positions
+
+        scores = torch.einsum("qhd,khd->hqk", heads[begin:end], keys) * scale
+        if soft_cap:
+            scores = soft_cap * torch.tanh(scores / soft_cap)
+        if alibi_slopes is not None:
+            scores -= alibi_slopes[:, None, None] * distance
+        scores.masked_fill_((distance < 0) | (distance >= (window or length)), -torch.inf)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks[:, None, None].expand(-1, end - begin, 1)], dim=-1)
+        weights = scores.softmax(dim=-1)[..., :length]
+        output[begin:end] = torch.einsum("hqk,khd->qhd", weights, values)
+    return output.flatten(-2).to(query.dtype)

@@ -1,0 +1,60 @@
+import torch
+from torch import Tensor
+
+from vllm_backend_ops.op import op
+
+
+def _finish(products: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+    for addend in (bias, residual):
+        if addend is not None:
+            products = products + addend.float()
+    return products
+
+
+@op(fake=lambda x, weight, *_: x.new_empty(x.shape[0], weight.shape[0]))
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, residual: Tensor | None = None
+) -> Tensor:
+    """x · weightᵀ + bias + residual. `weight` is [outputs, inputs], in any float dtype."""
+    return _finish(x.float() @ weight.float().T, bias, residual).to(x.dtype)
+
+
+def _packed(weight: Tensor) -> Tensor:
+    raise NotImplementedError("The packed shape is the backend's own: pack before tracing.")
+
+
+@op(fake=_packed)
+def pack_int8_weight(weight: Tensor) -> Tensor:
+    """Lays an int8 [outputs, inputs] weight out as this backend's `int8_linear` reads it."""
+    return weight.clone()
+
+
+def _int8_output(
+    x: Tensor,
+    x_scales: Tensor,
+    weight: Tensor,
+    weight_scales: Tensor,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    out_dtype: torch.dtype = torch.float32,
+) -> Tensor:
+    return x.new_empty(x.shape[0], weight_scales.shape[0], dtype=out_dtype)
+
+
+@op(fake=_int8_output)
+def int8_linear(
+    x: Tensor,
+    x_scales: Tensor,
+    weight: Tensor,
+    weight_scales: Tensor,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    out_dtype: torch.dtype = torch.float32,
+) -> Tensor:
+    """(x · weightᵀ) * x_scales * weight_scales + bias + residual.
+
+    `weight` comes from `pack_int8_weight`. The scales are float32, one for each token and one for
+    each output. The integer sums are exact for all int8 values, with up to 131,071 inputs.
+    """
+    sums = (x.double() @ weight.double().T).float()
+    return _finish(sums * x_scales[:, None] * weight_scales, bias, residual).to(out_dtype)

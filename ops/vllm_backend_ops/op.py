@@ -1,0 +1,69 @@
+"""An op: a typed contract, its PyTorch reference, and the kernel that serves it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Generic, ParamSpec, TypeVar
+
+import torch
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_LIBRARY = torch.library.Library("vllm_backend", "DEF")
+
+OPS: dict[str, "Op[Any, Any]"] = {}
+
+
+class Op(Generic[P, R]):
+    def __init__(self, reference: Callable[P, R]) -> None:
+        self.name = reference.__name__
+        self.__doc__ = reference.__doc__
+        self.reference = reference
+        self.kernel: Callable[P, R] = self._select_backend_and_run
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.kernel(*args, **kwargs)
+
+    def _select_backend_and_run(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        from vllm_backend_ops.registry import select_backend  # which imports this module
+
+        select_backend()
+        return self.kernel(*args, **kwargs)
+
+    @contextmanager
+    def observed(self, observer: Callable[..., None]) -> Iterator[None]:
+        """Shows `observer` the arguments of each call. A backend must have been selected."""
+        kernel = self.kernel
+
+        def observe_and_run(*args: P.args, **kwargs: P.kwargs) -> R:
+            observer(*args, **kwargs)
+            return kernel(*args, **kwargs)
+
+        self.kernel = observe_and_run
+        try:
+            yield
+        finally:
+            self.kernel = kernel
+
+
+def op(
+    fake: Callable[..., Any], mutates: tuple[str, ...] = ()
+) -> Callable[[Callable[P, R]], Op[P, R]]:
+    """Declares an op by its reference. `fake` gives its outputs' shapes, for tracing."""
+
+    def declare(reference: Callable[P, R]) -> Op[P, R]:
+        declared = OPS[reference.__name__] = Op(reference)
+        _LIBRARY.define(declared.name + torch.library.infer_schema(reference, mutates_args=mutates))
+        _LIBRARY.impl(declared.name, declared.__call__, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"vllm_backend::{declared.name}", fake, lib=_LIBRARY)
+        return declared
+
+    return declare
+
+
+def like_first(x: torch.Tensor, *_: Any) -> torch.Tensor:
+    return x.new_empty(x.shape)
+
+
+def nothing(*_: Any) -> None:
+    return None

@@ -1,0 +1,29 @@
+"""Every op. Calling one runs the selected backend's kernel, without torch's dispatcher."""
+
+from vllm_backend_ops.contracts.activation import gated_activation, gated_activation_quant
+from vllm_backend_ops.contracts.attention import paged_attention
+from vllm_backend_ops.contracts.cache import cache_write, rotary_cache_write
+from vllm_backend_ops.contracts.linear import int8_linear, linear, pack_int8_weight
+from vllm_backend_ops.contracts.norm import layer_norm, layer_norm_quant, rms_norm, rms_norm_quant
+from vllm_backend_ops.contracts.quantize import quantize
+from vllm_backend_ops.contracts.sampling import filter_logits, sample, token_logprobs, token_ranks
+
+__all__ = [
+    "cache_write",
+    "filter_logits",
+    "gated_activation",
+    "gated_activation_quant",
+    "int8_linear",
+    "layer_norm",
+    "layer_norm_quant",
+    "linear",
+    "pack_int8_weight",
+    "paged_attention",
+    "quantize",
+    "rms_norm",
+    "rms_norm_quant",
+    "rotary_cache_write",
+    "sample",
+    "token_logprobs",
+    "token_ranks",
+]

@@ -1,0 +1,141 @@
+"""Finds the backends, chooses one, and binds its kernels to the ops."""
+
+import inspect
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any
+
+import pluggy
+
+from vllm_backend_ops.hooks import (
+    ENTRY_POINT_GROUP,
+    PROJECT,
+    BackendError,
+    BackendHooks,
+    Device,
+    Kernels,
+)
+from vllm_backend_ops.op import OPS
+
+BACKEND_VARIABLE = "VBP_BACKEND"
+
+_BUILT_IN = [
+    EntryPoint(name, f"vllm_backend_ops.backends.{name}", ENTRY_POINT_GROUP)
+    for name in ("cpu", "reference")
+]
+
+
+class _UnavailableError(BackendError):
+    pass
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    device: Device
+    kernels: Kernels
+
+    def table(self) -> str:
+        """Which backend serves which op."""
+        lines = [f"{self.name} ({self.device.description}): {', '.join(sorted(self.kernels))}"]
+        if left_out := sorted(OPS.keys() - self.kernels.keys()):
+            lines.append(f"reference (PyTorch): {', '.join(left_out)}")
+        return "\n".join(lines)
+
+
+def requested_backend() -> str:
+    return os.environ.get(BACKEND_VARIABLE, "").strip() or "auto"
+
+
+def select_backend(name: str | None = None) -> Backend:
+    """Loads a backend, by default the one that VBP_BACKEND names, and binds every op."""
+    backend = load_backend(name)
+    for op in OPS.values():
+        op.kernel = backend.kernels.get(op.name, op.reference)
+    return backend
+
+
+def load_backend(name: str | None = None) -> Backend:
+    name = name or requested_backend()
+    installed = _installed()
+    if name == "auto":
+        return _load_automatically(installed)
+    if name not in installed:
+        raise BackendError(
+            f"No backend is called {name!r}. Set {BACKEND_VARIABLE} to auto or to one of "
+            f"{', '.join(installed)}, or install the package that provides it."
+        )
+    return _load(installed[name])
+
+
+def _installed() -> dict[str, EntryPoint]:
+    installed: dict[str, EntryPoint] = {}
+    for entry in (*_BUILT_IN, *entry_points(group=ENTRY_POINT_GROUP)):
+        if (other := installed.setdefault(entry.name, entry)) is not entry:
+            raise BackendError(
+                f"Two backends are called {entry.name!r}: {other.value} and {entry.value}. "
+                "Uninstall one of them."
+            )
+    return installed
+
+
+def _load_automatically(installed: dict[str, EntryPoint]) -> Backend:
+    """The vendor's backend that can run here, else `cpu`; never the reference."""
+    usable = []
+    for entry in installed.values():
+        if entry not in _BUILT_IN:
+            try:
+                usable.append(_load(entry))
+            except _UnavailableError:
+                continue
+    if len(usable) > 1:
+        names = ", ".join(backend.name for backend in usable)
+        raise BackendError(
+            f"Several backends can run here: {names}. Set {BACKEND_VARIABLE} to one."
+        )
+    return usable[0] if usable else _load(installed["cpu"])
+
+
+def _load(entry: EntryPoint) -> Backend:
+    manager = pluggy.PluginManager(PROJECT)
+    manager.add_hookspecs(BackendHooks)
+    try:
+        manager.register(entry.load(), entry.name)
+        manager.check_pending()
+    except Exception as error:
+        raise BackendError(
+            f"Backend {entry.name!r} ({entry.value}) failed to load: {error}. Reinstall it, or set "
+            f"{BACKEND_VARIABLE} to another backend."
+        ) from error
+    if reason := manager.hook.backend_unavailable_reason():
+        raise _UnavailableError(f"Backend {entry.name!r} cannot run here: {reason}")
+    device, kernels = manager.hook.backend_device(), manager.hook.backend_ops()
+    if device is None or kernels is None:
+        raise BackendError(f"Backend {entry.name!r} must implement backend_device and backend_ops.")
+    _check_kernels(entry.name, kernels)
+    return Backend(entry.name, device, kernels)
+
+
+def _check_kernels(backend: str, kernels: Kernels) -> None:
+    for name, kernel in kernels.items():
+        if name not in OPS:
+            raise BackendError(
+                f"Backend {backend!r} offers {name!r}, which is no op. The ops: {', '.join(OPS)}."
+            )
+        expected, actual = _parameters(OPS[name].reference), _parameters(kernel)
+        if actual != expected:
+            raise BackendError(
+                f"Backend {backend!r} defines {name}{actual}, but the op is {name}{expected}."
+            )
+    if "pack_int8_weight" in kernels and "int8_linear" not in kernels:
+        raise BackendError(
+            f"Backend {backend!r} offers pack_int8_weight, so it must offer the int8_linear that "
+            "reads its layout."
+        )
+
+
+def _parameters(function: Callable[..., Any]) -> inspect.Signature:
+    parameters = inspect.signature(function).parameters.values()
+    return inspect.Signature([each.replace(annotation=each.empty) for each in parameters])

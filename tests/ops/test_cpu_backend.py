@@ -1,0 +1,125 @@
+"""What the C++ kernels promise beyond their contracts."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from support.op_calls import CALLED_OPS, int32, valid_calls
+from vllm_backend_ops import ops
+from vllm_backend_ops.registry import select_backend
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cpu_backend():
+    yield select_backend("cpu")
+    select_backend()
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+def test_every_op_is_native(cpu_backend):
+    assert set(cpu_backend.kernels) == set(ops.__all__)
+    for name in CALLED_OPS:
+        arguments = valid_calls()[name]
+        with torch.profiler.profile() as profile:
+            getattr(ops, name)(**arguments)
+        torch_ops = {event.name for event in profile.events() if event.name.startswith("aten::")}
+        assert torch_ops <= {"aten::empty", "aten::new_empty"}, name
+
+
+def test_the_process_has_one_openmp_runtime():
+    ops.linear(torch.ones(64, 64), torch.ones(64, 64))
+    mapped = {line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
+    assert len([path for path in mapped if "omp" in Path(path).name]) == 1
+
+
+DAMAGE = {
+    "float64": lambda tensor: tensor.double(),
+    "one more dimension": lambda tensor: tensor[None],
+    "one column short": lambda tensor: tensor[..., :-1],
+    "gaps between columns": lambda tensor: tensor.repeat_interleave(2, dim=-1)[..., ::2],
+    "no memory": lambda tensor: tensor.to("meta"),
+    "sparse": lambda tensor: tensor.to_sparse(),
+}
+# These set a size that no other argument has to match.
+ANY_WIDTH = {("paged_attention", "block_table"), ("token_logprobs", "token_ids")}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("name", CALLED_OPS)
+def test_each_wrong_tensor_raises(name, damage):
+    for parameter, value in valid_calls()[name].items():
+        if not isinstance(value, torch.Tensor):
+            continue
+        if damage == "one column short" and (
+            parameter == "logits" or (name, parameter) in ANY_WIDTH
+        ):
+            continue
+        damaged = DAMAGE[damage](value)
+        if damage == "gaps between columns" and damaged.is_contiguous():
+            continue
+        with pytest.raises(ValueError, match="must"):
+            getattr(ops, name)(**valid_calls()[name] | {parameter: damaged})
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("quantize", {"rotation": 3}, "power of two"),
+        ("quantize", {"rotation": 32}, "divides the width 16"),
+        ("quantize", {"rotation": 0}, "power of two"),
+        ("rms_norm", {"residual": torch.ones(16).expand(3, 16)}, "must not overlap"),
+        ("gated_activation", {"activation": "relu"}, "not relu"),
+        ("linear", {"residual": torch.ones(2, 5)}, r"shape \[3, 5\], not \[2, 5\]"),
+        ("int8_linear", {"weight": torch.ones(5, 16, dtype=torch.int8)}, "pack_int8_weight"),
+        ("int8_linear", {"x": torch.ones(3, 2**17, dtype=torch.int8)}, "at most 131071"),
+        ("cache_write", {"slots": torch.tensor([0, 1, 64])}, "slots holds 64"),
+        ("cache_write", {"slots": torch.tensor([0, 1, -2])}, "slots holds -2"),
+        ("cache_write", {"kv_cache": torch.ones(8, 2, 8, 16)}, "multiple of 16"),
+        ("rotary_cache_write", {"positions": torch.tensor([0, 1, 6])}, "positions holds 6"),
+        ("rotary_cache_write", {"positions": torch.tensor([0, 1, -1])}, "positions holds -1"),
+        ("rotary_cache_write", {"cos_sin": torch.ones(6, 10)}, "head size 8"),
+        ("rotary_cache_write", {"value": None}, "together"),
+        ("paged_attention", {"block_table": int32([[0, 4], [3, 2]])}, "block_table holds 4"),
+        ("paged_attention", {"block_table": int32([[0, 1], [-1, 2]])}, "block_table holds -1"),
+        ("paged_attention", {"seq_lens": int32([33, 2])}, "needs 3 blocks"),
+        ("paged_attention", {"seq_lens": int32([20, 1])}, "less than its 2 queries"),
+        ("paged_attention", {"query_starts": int32([0, 4, 3])}, "must rise"),
+        ("paged_attention", {"query_starts": int32([0, 1, 2])}, "must rise"),
+        ("paged_attention", {"window": -1}, "negative"),
+        ("token_logprobs", {"token_ids": torch.full((3, 1), 10)}, "token_ids holds 10"),
+        ("token_ranks", {"token_ids": torch.tensor([0, 1, -1])}, "token_ids holds -1"),
+    ],
+)
+def test_wrong_calls_say_what_is_wrong(name, change, message):
+    with pytest.raises(ValueError, match=message):
+        getattr(ops, name)(**valid_calls()[name] | change)
+
+
+def test_what_is_no_tensor_raises():
+    with pytest.raises(TypeError, match=r"bias must be a torch\.Tensor"):
+        ops.linear(torch.ones(1, 1), torch.ones(1, 1), [1.0])
+
+
+@pytest.mark.parametrize("threads", [1, 3, 8])
+def test_a_token_gets_the_same_bits_in_any_batch_on_any_threads(threads, set_threads):
+    tokens, cache = 300, torch.randn(19, 2, 16, 64).bfloat16()
+    x, weight = torch.randn(tokens, 192), torch.randn(100, 192).bfloat16()
+    packed, scales = ops.pack_int8_weight((40 * weight).to(torch.int8)), torch.rand(100)
+
+    def compute(begin, end):
+        batch = int32([range(19)]), int32([0, end - begin]), int32([end])
+        attended = ops.paged_attention(x[begin:end], cache, *batch, 0.2, 150)
+        quantized = ops.rms_norm_quant(attended, None, 1e-5, None, None, 64)
+        return ops.int8_linear(*quantized, packed, scales, None, ops.linear(attended, weight))
+
+    whole = compute(0, tokens)
+    set_threads(threads)
+    cuts = [0, 1, 3, 6, 130, 131, 299, 300]
+    assert torch.equal(torch.cat(list(map(compute, cuts, cuts[1:]))), whole)

@@ -1,0 +1,80 @@
+import pytest
+import torch
+
+from support.numerics import EPS32, FLOATS, assert_rounded, strided
+from vllm_backend_ops import ops
+
+# Tokens, inputs, outputs: every tile height, ragged edges, and several blocks of rows.
+SHAPES = [
+    (0, 8, 8),
+    (1, 1, 1),
+    (1, 960, 200),
+    (2, 67, 131),
+    (3, 64, 17),
+    (4, 30, 64),
+    (5, 129, 33),
+    (14, 256, 96),
+    (131, 2560, 50),
+]
+
+
+def int8(*shape):
+    return torch.randint(-128, 128, shape, dtype=torch.int8)
+
+
+@pytest.mark.parametrize("weight_dtype", FLOATS)
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(("tokens", "inputs", "outputs"), SHAPES)
+def test_linear(tokens, inputs, outputs, dtype, weight_dtype):
+    x = strided(torch.randn(tokens, inputs).to(dtype))
+    weight = strided(torch.randn(outputs, inputs).to(weight_dtype))
+    bias = torch.randn(outputs).to(weight_dtype)
+    residual = strided(torch.randn(tokens, outputs).to(dtype))
+    products = x.double() @ weight.double().T
+    error = 4 * EPS32 * (x.double().abs() @ weight.double().abs().T + 4)
+
+    assert ops.linear(x, weight).dtype == dtype
+    assert_rounded(ops.linear(x, weight), products, error)
+    assert_rounded(ops.linear(x, weight, bias, residual), products + bias + residual, error)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_16_bit_value_is_read_exactly(dtype):
+    weight = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)[:, None]
+    actual = ops.linear(torch.ones(1, 1), weight)
+    torch.testing.assert_close(actual, weight.float().T, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bit_outputs_round_to_nearest_even(dtype):
+    # Every float32 with 12 mantissa bits, ties among them, and its two neighbours.
+    bits = torch.arange(-(2**31), 2**31, 2**11)[:, None] + torch.tensor([-1, 0, 1])
+    weight = bits.to(torch.int32).view(torch.float32).view(-1, 1)
+    actual = ops.linear(torch.ones(1, 1, dtype=dtype), weight)
+    torch.testing.assert_close(actual, weight.to(dtype).T, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(("tokens", "inputs", "outputs"), SHAPES)
+def test_int8_linear(tokens, inputs, outputs, dtype):
+    x, weight = strided(int8(tokens, inputs)), int8(outputs, inputs)
+    x_scales, weight_scales = torch.rand(tokens) / 100, torch.rand(outputs) / 100
+    bias, residual = torch.randn(outputs).to(dtype), strided(torch.randn(tokens, outputs))
+    products = (x.long() @ weight.long().T).double() * x_scales[:, None] * weight_scales
+
+    packed = ops.pack_int8_weight(weight)
+    actual = ops.int8_linear(x, x_scales, packed, weight_scales, bias, residual, dtype)
+
+    assert actual.dtype == dtype
+    error = 4 * EPS32 * (products.abs() + bias.abs() + residual.abs())
+    assert_rounded(actual, products + bias + residual, error)
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 9])
+@pytest.mark.parametrize("inputs", [2, 960, 131071])
+def test_int8_sums_are_exact_at_the_ends_of_the_range(tokens, inputs):
+    ends = torch.tensor([-128, -127, 127], dtype=torch.int8)
+    x, weight = ends[torch.randint(3, (tokens, inputs))], ends[torch.randint(3, (19, inputs))]
+    x[0], weight[0], weight[1] = -128, -128, 127
+    actual = ops.int8_linear(x, torch.ones(tokens), ops.pack_int8_weight(weight), torch.ones(19))
+    assert torch.equal(actual, (x.long() @ weight.long().T).float())

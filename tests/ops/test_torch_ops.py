@@ -1,0 +1,24 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from support.op_calls import CALLED_OPS, valid_calls
+
+
+@pytest.mark.parametrize("name", CALLED_OPS)
+def test_schema_and_fake_agree_with_the_kernel(name):
+    op = getattr(torch.ops.vllm_backend, name).default
+    arguments = valid_calls()[name]
+    checks = "test_schema", "test_faketensor"
+    results = torch.library.opcheck(op, (), arguments, test_utils=checks)
+    assert results == dict.fromkeys(checks, "SUCCESS")
+
+
+def test_ops_choose_a_backend_on_first_use_and_need_no_vllm():
+    program = """
+import sys, torch, vllm_backend_ops
+print(torch.ops.vllm_backend.linear(torch.ones(1, 3), torch.ones(1, 3)).item(), "vllm" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "3.0 False\n"

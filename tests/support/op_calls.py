@@ -1,0 +1,67 @@
+"""One small valid call of every op."""
+
+import torch
+
+from vllm_backend_ops import ops
+
+
+def int32(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def valid_calls():
+    x = {"x": torch.randn(3, 16)}
+    rms = x | {"weight": torch.randn(16), "eps": 1e-5, "residual": torch.randn(3, 16)}
+    layer = rms | {"bias": torch.randn(16)}
+    quant = {"smooth": torch.rand(16), "rotation": 8}
+    gated = {"x": torch.randn(3, 32), "activation": "silu"}
+    epilogue = {"bias": torch.randn(5), "residual": torch.randn(3, 5)}
+    cache = {"kv_cache": torch.randn(4, 2, 16, 16)}
+    write = cache | {"key": x["x"], "value": x["x"], "slots": torch.tensor([0, 1, 63])}
+    query = {"query": torch.randn(3, 32)}
+    logits = {"logits": torch.randn(3, 10)}
+    return {
+        "quantize": x | quant,
+        "rms_norm": rms,
+        "layer_norm": layer,
+        "rms_norm_quant": rms | quant,
+        "layer_norm_quant": layer | quant,
+        "gated_activation": gated,
+        "gated_activation_quant": gated | quant,
+        "linear": x | epilogue | {"weight": torch.randn(5, 16)},
+        "int8_linear": epilogue
+        | {
+            "x": torch.ones(3, 16, dtype=torch.int8),
+            "x_scales": torch.rand(3),
+            "weight": ops.pack_int8_weight(torch.ones(5, 16, dtype=torch.int8)),
+            "weight_scales": torch.rand(5),
+        },
+        "cache_write": write,
+        "rotary_cache_write": write
+        | query
+        | {
+            "positions": torch.arange(3),
+            "cos_sin": torch.randn(6, 8),
+            "query_norm": torch.randn(8),
+            "key_norm": torch.randn(8),
+        },
+        "paged_attention": cache
+        | query
+        | {
+            "block_table": int32([[0, 1], [3, 2]]),
+            "query_starts": int32([0, 1, 3]),
+            "seq_lens": int32([20, 2]),
+            "scale": 0.3,
+            "sinks": torch.randn(4),
+            "alibi_slopes": torch.rand(4),
+        },
+        "filter_logits": logits
+        | {"top_k": int32([1, 2, 3]), "top_p": torch.rand(3), "min_p": torch.rand(3)},
+        "sample": logits
+        | {"temperatures": torch.rand(3), "seeds": torch.arange(3), "positions": torch.arange(3)},
+        "token_logprobs": logits | {"token_ids": torch.randint(10, (3, 2))},
+        "token_ranks": logits | {"token_ids": torch.arange(3)},
+    }
+
+
+CALLED_OPS = sorted(set(ops.__all__) - {"pack_int8_weight"})
