@@ -19,6 +19,7 @@ def test_schema_and_fake_agree_with_the_kernel(name):
 def test_ops_choose_a_backend_on_first_use_and_need_no_vllm():
     program = """
 import sys, torch, vllm_backend_ops
-print(torch.ops.vllm_backend.linear(torch.ones(1, 3), torch.ones(1, 3)).item(), "vllm" in sys.modules)
+y = torch.ops.vllm_backend.linear(torch.ones(1, 3), torch.ones(1, 3))
+print(y.item(), "vllm" in sys.modules)
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "3.0 False\n"

@@ -1,0 +1,83 @@
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+import torch
+from torch import Tensor, nn
+from vllm.distributed import tensor_model_parallel_all_reduce
+from vllm.model_executor.layers.linear import (
+    ColumnParallelLinear,
+    RowParallelLinear,
+    UnquantizedLinearMethod,
+)
+
+from vllm_backend_models.family import NotExpressibleError
+from vllm_backend_ops import ops
+
+
+@dataclass(frozen=True, slots=True)
+class Int8Weight:
+    packed: Tensor
+    scales: Tensor
+    smooth: Tensor
+    """With `rotation`, how the input must be prepared as it is quantized."""
+    rotation: int
+
+
+@runtime_checkable
+class Int8LinearMethod(Protocol):
+    """A vLLM quantization method whose layers can take int8 input from a fused op."""
+
+    def int8_weight(self, layer: nn.Module) -> Int8Weight: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Linear:
+    weight: Tensor | Int8Weight
+    bias: Tensor | None = None
+    rank: int | None = None
+    """Set if the tensor-parallel ranks' outputs must be summed."""
+
+    @property
+    def int8(self) -> Int8Weight | None:
+        return self.weight if isinstance(self.weight, Int8Weight) else None
+
+    def __call__(
+        self, x: Tensor, scales: Tensor | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        """`x` is float, or int8 with its `scales` if a fused op has quantized it for this layer."""
+        weight = self.weight
+        bias, residual = (None, None) if self.rank else (self.bias, residual)
+        if isinstance(weight, Int8Weight):
+            dtype = torch.float32
+            if scales is None:
+                dtype = x.dtype
+                x, scales = ops.quantize(x, weight.smooth, weight.rotation)
+            y = ops.int8_linear(x, scales, weight.packed, weight.scales, bias, residual, dtype)
+        else:
+            y = ops.linear(x, weight, bias, residual)
+        return y if self.rank is None else tensor_model_parallel_all_reduce(y)
+
+
+def column_linear(module: nn.Module) -> Linear:
+    """A linear of which each tensor-parallel rank computes, and keeps, some outputs."""
+    if not isinstance(module, ColumnParallelLinear) or module.gather_output:
+        raise NotExpressibleError(f"{module} is no column-parallel linear that keeps its output")
+    return Linear(_weight(module), module.bias)
+
+
+def row_linear(module: nn.Module) -> Linear:
+    """A linear of which each tensor-parallel rank has some inputs."""
+    if not (
+        isinstance(module, RowParallelLinear) and module.input_is_parallel and module.reduce_results
+    ):
+        raise NotExpressibleError(f"{module} is no row-parallel linear that sums split inputs")
+    return Linear(_weight(module), module.bias, module.tp_rank if module.tp_size > 1 else None)
+
+
+def _weight(module: ColumnParallelLinear | RowParallelLinear) -> Tensor | Int8Weight:
+    method = module.quant_method
+    if isinstance(method, Int8LinearMethod):
+        return method.int8_weight(module)
+    if isinstance(method, UnquantizedLinearMethod):
+        return module.weight
+    raise NotExpressibleError(f"{module.prefix} is quantized by {type(method).__name__}")

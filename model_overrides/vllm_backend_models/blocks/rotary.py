@@ -1,0 +1,43 @@
+"""Float32 rotary tables. The frequencies come from the model's own rotary module."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+
+from vllm_backend_models.family import NotExpressibleError
+
+
+@dataclass(frozen=True, slots=True)
+class Rotary:
+    """What happens to queries and keys before attention: `rotary_cache_write`'s settings."""
+
+    cos_sin: Tensor
+    interleaved: bool = False
+    query_norm: Tensor | None = None
+    key_norm: Tensor | None = None
+    norm_eps: float = 0.0
+    norm_after_rotary: bool = False
+
+
+def rotary_from_vllm(module: nn.Module, positions: int) -> Rotary:
+    # A subclass with a forward of its own does more than look positions up in the table.
+    plain = isinstance(module, RotaryEmbedding) and (
+        type(module).forward_native is RotaryEmbedding.forward_native
+    )
+    if not plain:
+        raise NotExpressibleError(f"{type(module).__name__} is more than a table of angles")
+    # The table that the module keeps is rounded to the model's dtype.
+    table = module._compute_cos_sin_cache()  # type: ignore[operator]
+    return Rotary(table[:positions].float().clone(), interleaved=not module.is_neox_style)
+
+
+def rotary_from_transformers(module: Any, positions: int) -> Rotary:
+    if module.rope_type == "dynamic":
+        raise NotExpressibleError("its dynamic rotary scaling changes with the batch")
+    position_ids = torch.arange(positions, device=module.inv_freq.device)[None]
+    cos, sin = module(position_ids.float(), position_ids)
+    # Each angle is there twice, once for each half of a head.
+    return Rotary(torch.cat([cos[0].chunk(2, dim=-1)[0], sin[0].chunk(2, dim=-1)[0]], dim=-1))

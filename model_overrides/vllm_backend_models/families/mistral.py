@@ -1,0 +1,6 @@
+from vllm_backend_models.family import Family
+
+MISTRAL = Family(
+    architectures=("MistralForCausalLM",),
+    inexpressible_options=("llama_4_scaling",),
+)

@@ -1,0 +1,24 @@
+"""Cross-layer attention: which layers take their keys and values from an earlier one."""
+
+from typing import Any
+
+from torch import Tensor
+
+KvStates = tuple[Tensor, Tensor]
+
+# Under these names, a group's keys and values travel to the next pipeline stage.
+SHARED_KV_NAMES = ("shared_key", "shared_value")
+
+
+def share_factor(config: Any) -> int:
+    """Layer l uses the keys and values of layer l - l % factor."""
+    # Some configs list a factor although they do not use it.
+    if not getattr(config, "use_cla", False):
+        return 1
+    factor = getattr(config, "cla_share_factor", None)
+    if not isinstance(factor, int) or factor < 1:
+        raise ValueError(
+            f"use_cla is set, so cla_share_factor must be a positive integer, not {factor!r}. "
+            "Correct the model's config.json."
+        )
+    return factor

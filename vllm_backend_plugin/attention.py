@@ -1,0 +1,173 @@
+"""vLLM's attention backend interface, on the paged attention op."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from vllm.config import VllmConfig
+from vllm.forward_context import get_forward_context
+from vllm.v1.attention.backend import (
+    AttentionBackend,
+    AttentionImpl,
+    AttentionMetadataBuilder,
+    CommonAttentionMetadata,
+    MultipleOf,
+)
+from vllm.v1.kv_cache_interface import KVCacheLayout
+
+from vllm_backend_models.blocks.rotary import Rotary
+from vllm_backend_ops import ops
+
+BLOCK_SIZE_STEP = 16
+
+
+class PagedAttentionBackend(AttentionBackend):
+    supported_dtypes: ClassVar = [torch.float32, torch.bfloat16, torch.float16]
+    supported_kv_cache_dtypes: ClassVar = ["auto", "bfloat16", "float16"]
+
+    @staticmethod
+    def get_name() -> str:
+        return "CUSTOM"  # vLLM's name for every backend that is not its own
+
+    @staticmethod
+    def get_impl_cls() -> type["PagedAttention"]:
+        return PagedAttention
+
+    @staticmethod
+    def get_builder_cls() -> type["MetadataBuilder"]:
+        return MetadataBuilder
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[MultipleOf]:
+        return [MultipleOf(BLOCK_SIZE_STEP)]
+
+    @classmethod
+    def get_preferred_block_size(cls, default_block_size: int) -> int:
+        return 2 * BLOCK_SIZE_STEP  # longer runs of memory, at little cost to prefix caching
+
+    @classmethod
+    def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
+        return (KVCacheLayout.LBHNC,)
+
+    @classmethod
+    def supports_sliding_window(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_sink(cls) -> bool:
+        return True
+
+
+class MetadataBuilder(AttentionMetadataBuilder):
+    """What vLLM prepares for every backend is all that ours needs."""
+
+    def __init__(
+        self,
+        kv_cache_spec: Any,
+        layer_names: list[str],
+        vllm_config: VllmConfig,
+        device: torch.device,
+    ) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+
+    def build(
+        self,
+        common_prefix_len: int,
+        common_attn_metadata: CommonAttentionMetadata,
+        fast_build: bool = False,
+    ) -> CommonAttentionMetadata:
+        return common_attn_metadata
+
+
+class PagedAttention(AttentionImpl):
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int,
+        alibi_slopes: list[float] | None,
+        sliding_window: int | None,
+        kv_cache_dtype: str,
+        logits_soft_cap: float | None,
+        attn_type: str,
+        kv_sharing_target_layer_name: str | None,
+        sinks: Tensor | None = None,
+    ) -> None:
+        self.num_heads = num_heads
+        self.head_size = head_size
+        self.scale = float(scale)
+        self.num_kv_heads = num_kv_heads
+        self.kv_cache_dtype = kv_cache_dtype
+        self.window = sliding_window or 0
+        self.soft_cap = logits_soft_cap or 0.0
+        self.owns_cache = kv_sharing_target_layer_name is None
+        self.sinks = sinks
+        self.alibi_slopes = (
+            None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32)
+        )
+
+    def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
+        if self.sinks is not None:
+            self.sinks = self.sinks.float()
+
+    def forward(
+        self,
+        layer: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: Tensor,
+        attn_metadata: CommonAttentionMetadata | None,
+        output: Tensor,
+        output_scale: None = None,
+        output_block_scale: None = None,
+    ) -> Tensor:
+        """For models that keep vLLM's forward. Tensors are [tokens, heads, head size]."""
+        if attn_metadata is None:  # vLLM is probing the model, and has no cache yet
+            return output.zero_()
+        if self.owns_cache:
+            ops.cache_write(key.flatten(1), value.flatten(1), kv_cache, attn_metadata.slot_mapping)
+        attended = self._attend(query.flatten(1), kv_cache, attn_metadata)
+        return output.copy_(attended.view_as(output))
+
+    def forward_with_rotary(
+        self,
+        layer: Any,
+        query: Tensor,
+        key: Tensor | None,
+        value: Tensor | None,
+        positions: Tensor,
+        rotary: Rotary,
+    ) -> Tensor:
+        """For the fused decoder. Tensors are [tokens, heads * head size]."""
+        batch = get_forward_context().attn_metadata[layer.layer_name]
+        query = ops.rotary_cache_write(
+            query,
+            key,
+            value,
+            layer.kv_cache,
+            batch.slot_mapping,
+            positions,
+            rotary.cos_sin,
+            rotary.interleaved,
+            rotary.query_norm,
+            rotary.key_norm,
+            rotary.norm_eps,
+            rotary.norm_after_rotary,
+        )
+        return self._attend(query, layer.kv_cache, batch)
+
+    def _attend(self, query: Tensor, kv_cache: Tensor, batch: CommonAttentionMetadata) -> Tensor:
+        return ops.paged_attention(
+            query,
+            kv_cache,
+            batch.block_table_tensor,
+            batch.query_start_loc,
+            batch.seq_lens,
+            self.scale,
+            self.window,
+            self.soft_cap,
+            self.sinks,
+            self.alibi_slopes,
+        )

@@ -1,0 +1,103 @@
+"""Puts vLLM's own layers on our ops, for the head and for models that keep vLLM's forward."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.model_executor.custom_op import CustomOp
+from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
+from vllm.model_executor.layers.layernorm import GemmaRMSNorm, LayerNorm, RMSNorm
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
+from vllm.model_executor.models.transformers.fusers.rms_norm import (
+    TPAwareGemmaRMSNorm,
+    TPAwareRMSNorm,
+)
+
+from vllm_backend_models.patches import PatchSet
+from vllm_backend_ops import ops
+
+LINEAR_PATCHES = PatchSet("vLLM has no hook for the kernel of unquantized linears.")
+
+
+def _rows(x: Tensor) -> Tensor:
+    rows = x.reshape(-1, x.shape[-1])
+    return rows if rows.stride(1) == 1 else rows.contiguous()
+
+
+def on_rows(op: Callable[..., Tensor], x: Tensor, *arguments: Any) -> Tensor:
+    """Runs an op on a tensor with any number of leading dimensions."""
+    y = op(_rows(x), *arguments)
+    return y.view(*x.shape[:-1], y.shape[-1])
+
+
+@LINEAR_PATCHES.replaces("vllm.model_executor.layers.linear.UnquantizedLinearMethod.apply")
+@LINEAR_PATCHES.replaces(
+    "vllm.model_executor.layers.vocab_parallel_embedding.UnquantizedEmbeddingMethod.apply"
+)
+def _linear(self: Any, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    return on_rows(ops.linear, x, layer.weight, bias)
+
+
+def _rms_norm(
+    x: Tensor, weight: Tensor | None, eps: float, residual: Tensor | None
+) -> Tensor | tuple[Tensor, Tensor]:
+    if residual is None:
+        return on_rows(ops.rms_norm, x, weight, eps)
+    total = residual.clone(memory_format=torch.contiguous_format)  # the caller may still need it
+    return on_rows(ops.rms_norm, x, weight, eps, _rows(total)), total
+
+
+def _forward_rms_norm(
+    self: RMSNorm, x: Tensor, residual: Tensor | None = None
+) -> Tensor | tuple[Tensor, Tensor]:
+    if self.variance_size_override is not None or self.weight.ndim != 1:
+        return self.forward_native(x, residual)
+    return _rms_norm(x, self.weight if self.has_weight else None, self.variance_epsilon, residual)
+
+
+def _forward_gemma_norm(
+    self: GemmaRMSNorm, x: Tensor, residual: Tensor | None = None
+) -> Tensor | tuple[Tensor, Tensor]:
+    return _rms_norm(x, self.weight.float() + 1, self.variance_epsilon, residual)
+
+
+def _forward_layer_norm(self: LayerNorm, x: Tensor) -> Tensor:
+    return on_rows(ops.layer_norm, x, self.weight, self.bias, self.eps)
+
+
+def _forward_silu_and_mul(self: SiluAndMul, x: Tensor) -> Tensor:
+    return on_rows(ops.gated_activation, x, "silu")
+
+
+def _forward_gelu_and_mul(self: GeluAndMul, x: Tensor) -> Tensor:
+    return on_rows(ops.gated_activation, x, "gelu_tanh" if self.approximate == "tanh" else "gelu")
+
+
+_FORWARDS: dict[type[CustomOp], Callable[..., Any]] = {
+    RMSNorm: _forward_rms_norm,
+    TPAwareRMSNorm: _forward_rms_norm,
+    GemmaRMSNorm: _forward_gemma_norm,
+    TPAwareGemmaRMSNorm: _forward_gemma_norm,
+    LayerNorm: _forward_layer_norm,
+    SiluAndMul: _forward_silu_and_mul,
+    GeluAndMul: _forward_gelu_and_mul,
+}
+
+
+class Float32LogitsProcessor(LogitsProcessor):
+    """Logits are float32 whatever the weights are: bfloat16 would round them by up to 1/16."""
+
+    def _apply_head(
+        self, lm_head: Any, hidden_states: Tensor, embedding_bias: Tensor | None
+    ) -> Tensor:
+        return lm_head.quant_method.apply(lm_head, hidden_states.float(), bias=embedding_bias)
+
+
+@cache
+def register_layers() -> None:
+    """Through vLLM's hook for out-of-tree layers, which may be used only once."""
+    for layer, forward in _FORWARDS.items():
+        layer.register_oot(type(layer.__name__, (layer,), {"forward_oot": forward}))
+    LogitsProcessor.register_oot(Float32LogitsProcessor)

@@ -1,0 +1,123 @@
+"""The vLLM platform for backends that compute on host memory.
+
+vLLM imports this module before its own configuration and layers, so those imports wait.
+"""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+import torch
+from vllm.platforms.interface import Platform, PlatformEnum
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.attention.selector import AttentionSelectorConfig
+
+
+class HostPlatform(Platform):
+    _enum = PlatformEnum.OOT
+    device_name = "cpu"
+    device_type = "cpu"
+    dist_backend = "gloo"
+    simple_compile_backend = "eager"
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
+        """Runs before vLLM fills in its own defaults, so what is set here is the user's."""
+        from vllm.config import CompilationMode
+
+        from vllm_backend_ops import BackendError
+        from vllm_backend_ops.registry import load_backend
+        from vllm_backend_plugin import host
+        from vllm_backend_plugin.settings import Settings
+        from vllm_backend_plugin.support import check_supported
+
+        if vllm_config.model_config is not None:
+            backend = load_backend()
+            if backend.device.type != cls.device_type:
+                raise BackendError(
+                    f"Backend {backend.name!r} computes on {backend.device.type}, which needs a "
+                    "vLLM platform of its own. Install that, or set VBP_BACKEND=cpu."
+                )
+            host.thread_count(workers=1)
+            Settings.parse(vllm_config.additional_config)
+            check_supported(vllm_config)
+        vllm_config.compilation_config.mode = CompilationMode.NONE
+        # The device is the scheduler's own cores, so there is nothing to overlap with.
+        vllm_config.scheduler_config.async_scheduling = False
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        from vllm_backend_plugin.quantization.loader import quantize_if_asked
+
+        # A forked child inherits OpenMP's bookkeeping without its threads.
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+        if vllm_config.parallel_config.worker_cls == "auto":
+            vllm_config.parallel_config.worker_cls = "vllm_backend_plugin.worker.worker.HostWorker"
+        if (model_config := vllm_config.model_config) is not None:
+            if model_config.original_max_model_len is None:
+                model_config.original_max_model_len = -1  # vLLM's word for "as much as fits"
+            quantize_if_asked(vllm_config)
+
+    @classmethod
+    def verify_quantization(cls, quant: str) -> None:
+        if quant != "smoothquant":
+            raise ValueError(
+                f"vllm-backend-plugin has no kernels for {quant} quantization. Serve the float "
+                "checkpoint, with --quantization smoothquant for int8."
+            )
+
+    @classmethod
+    def get_attn_backend_cls(
+        cls,
+        selected_backend: Any,
+        attn_selector_config: "AttentionSelectorConfig",
+        num_heads: int | None = None,
+    ) -> str:
+        from vllm_backend_plugin.attention import PagedAttentionBackend
+
+        needs = attn_selector_config._asdict()
+        if faults := PagedAttentionBackend.validate_configuration(device_capability=None, **needs):
+            raise ValueError(
+                f"vllm-backend-plugin cannot serve this model's attention: {'; '.join(faults)}. "
+                "Serve a model with causal self-attention."
+            )
+        return ".".join(PagedAttentionBackend.full_cls_name())
+
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return cls.device_name
+
+    @classmethod
+    def get_current_memory_usage(cls, device: Any = None) -> float:
+        from vllm_backend_plugin import host
+
+        return host.used_memory()
+
+    @classmethod
+    def num_compute_units(cls, device_id: int = 0) -> int:
+        return torch.get_num_threads()
+
+    @classmethod
+    def uses_standalone_cpu_model_runner(cls) -> bool:
+        return True
+
+    @classmethod
+    def support_hybrid_kv_cache(cls) -> bool:
+        return True
+
+    @classmethod
+    def is_pin_memory_available(cls) -> bool:
+        return False
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """The wheel's own kernels are for CUDA."""
+
+    @classmethod
+    def set_device(cls, device: torch.device) -> None:
+        """There is only one."""
+
+    @classmethod
+    def manual_seed_all(cls, seed: int) -> None:
+        """vLLM has already seeded torch's CPU generator."""

@@ -1,0 +1,55 @@
+"""Keeps converted weights between starts. An entry appears whole or not at all."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from vllm import envs
+from vllm.logger import init_logger
+
+logger = init_logger(f"vllm.{__name__}")
+
+
+def entry_path(model: str, files: Sequence[Path], settings: Any) -> Path:
+    """Changes with `settings`, and with the place, size or time of any of the `files`."""
+    stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    key = json.dumps([sorted(stamps), settings], sort_keys=True)
+    name = f"{Path(model).name}-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
+    return Path(envs.VLLM_CACHE_ROOT, "smoothquant", name)
+
+
+def fill_once(entry: Path, fill: Callable[[Path], None]) -> None:
+    """Has `fill` write the entry's files, unless it exists or another process gets there first."""
+    if entry.is_dir():
+        return
+    lock = FileLock(f"{entry}.lock")
+    try:
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire(blocking=False)
+    except Timeout:
+        logger.info("Waiting for another process to finish %s.", entry)
+        lock.acquire()
+    except OSError as error:
+        raise RuntimeError(
+            f"Cannot keep the quantized model in {entry.parent}: {error}. "
+            "Set VLLM_CACHE_ROOT to a folder that you can write to."
+        ) from error
+
+    partial = Path(f"{entry}.partial")
+    try:
+        if not entry.is_dir():
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir()
+            fill(partial)
+            for file in partial.iterdir():
+                with file.open("rb") as written:
+                    os.fsync(written.fileno())
+            partial.rename(entry)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+        lock.release()

@@ -1,0 +1,32 @@
+"""Writes tensors as sharded safetensors, holding one shard in memory at a time."""
+
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from safetensors.torch import save_file
+from torch import Tensor
+
+SHARD_BYTES = 512 << 20
+
+
+def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
+    weight_map: dict[str, str] = {}
+    for number, shard in enumerate(_shards(tensors), start=1):
+        file_name = f"model-{number:05}.safetensors"
+        save_file(shard, folder / file_name, metadata={"format": "pt"})
+        weight_map |= dict.fromkeys(shard, file_name)
+    index = {"metadata": {}, "weight_map": weight_map}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def _shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    shard: dict[str, Tensor] = {}
+    size = 0
+    for name, tensor in tensors:
+        if shard and size + tensor.nbytes > SHARD_BYTES:
+            yield shard
+            shard, size = {}, 0
+        shard[name] = tensor.contiguous()
+        size += tensor.nbytes
+    yield shard

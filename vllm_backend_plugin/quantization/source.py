@@ -1,0 +1,48 @@
+"""The float model that a conversion starts from."""
+
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from vllm.config import VllmConfig
+
+
+@dataclass(frozen=True)
+class Source:
+    """Arguments of `vllm.LLM`, under its names."""
+
+    model: str
+    revision: str | None = None
+    code_revision: str | None = None
+    tokenizer: str | None = None
+    tokenizer_mode: str = "auto"
+    tokenizer_revision: str | None = None
+    trust_remote_code: bool = False
+    dtype: str = "auto"
+    model_impl: str = "auto"
+    hf_config_path: str | None = None
+    hf_overrides: dict[str, Any] = field(default_factory=dict)
+    config_format: str = "auto"
+    load_format: str = "auto"
+    download_dir: str | None = None
+
+    @classmethod
+    def of(cls, config: VllmConfig) -> Self:
+        model, load = config.model_config, config.load_config
+        if callable(model.hf_overrides):
+            raise ValueError("--quantization smoothquant needs hf_overrides as a dictionary.")
+        return cls(
+            model=model.model,
+            revision=model.revision,
+            code_revision=model.code_revision,
+            tokenizer=model.tokenizer,
+            tokenizer_mode=model.tokenizer_mode,
+            tokenizer_revision=model.tokenizer_revision,
+            trust_remote_code=model.trust_remote_code,
+            dtype=str(model.dtype).removeprefix("torch."),
+            model_impl=model.model_impl,
+            hf_config_path=model.hf_config_path,
+            hf_overrides=model.hf_overrides or {},
+            config_format=model.config_format,
+            load_format=load.load_format,
+            download_dir=load.download_dir,
+        )

@@ -1,0 +1,23 @@
+"""The plugin's own options, which `--additional-config` sets."""
+
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
+
+    mlp_chunk_tokens: PositiveInt = 256
+    """How many tokens go through the MLP at a time, which bounds its memory."""
+
+    @classmethod
+    def parse(cls, additional_config: Any) -> Self:
+        try:
+            return cls.model_validate(additional_config or {})
+        except ValidationError as error:
+            faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+            raise ValueError(
+                f"--additional-config is not valid ({'; '.join(faults)}). "
+                f"Its options are: {', '.join(cls.model_fields)}."
+            ) from None

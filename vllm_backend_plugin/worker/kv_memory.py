@@ -1,0 +1,43 @@
+"""How large the KV cache is, and where its memory comes from."""
+
+import mmap
+
+import torch
+from vllm.config import CacheConfig
+from vllm.logger import init_logger
+
+from vllm_backend_models.patches import PatchSet
+from vllm_backend_plugin import host
+
+logger = init_logger(f"vllm.{__name__}")
+
+GIB = 1 << 30
+DEFAULT_LIMIT = 4 * GIB
+
+KV_MEMORY_PATCHES = PatchSet("torch.zeros touches every page of the KV cache at start-up.")
+
+
+@KV_MEMORY_PATCHES.replaces("vllm.v1.worker.utils._allocate_kv_cache_buffer")
+def _allocate_untouched(raw_size: int, device: torch.device) -> torch.Tensor:
+    pages = mmap.mmap(-1, raw_size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    return torch.frombuffer(pages, dtype=torch.int8)
+
+
+def kv_cache_bytes(config: CacheConfig, workers: int) -> int:
+    """For one of this host's `workers`, once its weights are loaded."""
+    free = host.free_memory() // workers
+    if config.kv_cache_memory_bytes is not None:
+        flag, size = "--kv-cache-memory-bytes", config.kv_cache_memory_bytes
+    elif config.gpu_memory_utilization is not None:
+        share = int(config.gpu_memory_utilization * host.total_memory()) // workers
+        flag, size = "--gpu-memory-utilization", share - host.used_memory()
+    else:
+        size = min(DEFAULT_LIMIT, free // 2)
+        logger.info("The KV cache may grow to %.2f GiB (--kv-cache-memory-bytes).", size / GIB)
+        return size
+    if not 0 < size <= free:
+        raise ValueError(
+            f"{flag} leaves {size / GIB:.2f} GiB for the KV cache, which must be above 0 and "
+            f"within the {free / GIB:.2f} GiB that are free. Change the flag, or leave it out."
+        )
+    return size

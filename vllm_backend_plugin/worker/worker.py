@@ -1,0 +1,84 @@
+"""The worker, around vLLM's own CPU model runner."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from vllm.logger import init_logger
+from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
+from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
+from vllm.v1.worker.worker_base import CompilationTimes
+
+from vllm_backend_models import patches
+from vllm_backend_models.patcher import patch_model
+from vllm_backend_ops.registry import select_backend
+from vllm_backend_plugin import host
+from vllm_backend_plugin.layers import LINEAR_PATCHES, register_layers
+from vllm_backend_plugin.settings import Settings
+from vllm_backend_plugin.worker.bookkeeping import BOOKKEEPING_PATCHES
+from vllm_backend_plugin.worker.kv_memory import KV_MEMORY_PATCHES, kv_cache_bytes
+from vllm_backend_plugin.worker.sampling import SAMPLING_PATCHES
+
+logger = init_logger(f"vllm.{__name__}")
+
+
+class PatchingModelRunner(StandaloneCPUModelRunner):
+    model_patches: tuple[patches.Patch, ...] = ()
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
+        settings = Settings.parse(self.vllm_config.additional_config)
+        self.model_patches = patch_model(self.model, self.model_config, settings.mlp_chunk_tokens)
+        if not self.is_first_pp_rank:
+            self.intermediate_tensors = self.model.make_empty_intermediate_tensors(
+                batch_size=self.max_num_tokens, dtype=self.dtype, device=self.device
+            )
+
+    def shutdown(self) -> None:
+        for patch in self.model_patches:
+            patches.undo(patch)
+        self.model_patches = ()
+        super().shutdown()
+
+
+class HostWorker(Worker):
+    def init_device(self) -> None:
+        self.device = torch.device("cpu")
+        self.threads = host.thread_count(self.parallel_config.local_world_size)
+        torch.set_num_threads(self.threads)
+        # vLLM wraps some helpers in torch.compile, and serving must need no compiler.
+        torch.compiler.set_stance("force_eager")
+        logger.info("Ops, on %d threads:\n%s", self.threads, select_backend().table())
+
+        register_layers()
+        for patch_set in (LINEAR_PATCHES, BOOKKEEPING_PATCHES, SAMPLING_PATCHES, KV_MEMORY_PATCHES):
+            patch_set.apply()
+
+        init_worker_distributed_environment(
+            self.vllm_config,
+            self.rank,
+            self.distributed_init_method,
+            self.local_rank,
+            self.current_platform.dist_backend,
+        )
+        set_random_seed(self.model_config.seed)
+        self.model_runner = PatchingModelRunner(self.vllm_config, self.device)
+
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        super().load_model(load_dummy_weights=load_dummy_weights)
+        torch.set_num_threads(self.threads)  # vLLM leaves one, which suits a GPU
+
+    def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def determine_available_memory(self) -> int:
+        return kv_cache_bytes(self.cache_config, self.parallel_config.local_world_size)
+
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        # One token, so that a model which our ops cannot serve fails now, not at a request.
+        _, hidden_states = self.model_runner._dummy_run(1, uniform_decode=True)
+        if hidden_states is not None:
+            self.model_runner._dummy_sampler_run(hidden_states)
+        set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
+        return CompilationTimes(language_model=0.0, encoder=0.0)
