@@ -1,14 +1,11 @@
+import logging
 import os
+import shutil
+
+from server import LOCAL_ONLY
 
 # Before vLLM is imported. Engines run in this process, so tests can look inside them.
-os.environ.update(
-    VLLM_NO_USAGE_STATS="1",
-    DO_NOT_TRACK="1",
-    HF_HUB_DISABLE_TELEMETRY="1",
-    VLLM_HOST_IP="127.0.0.1",
-    GLOO_SOCKET_IFNAME="lo",
-    VLLM_ENABLE_V1_MULTIPROCESSING="0",
-)
+os.environ.update(LOCAL_ONLY, VLLM_ENABLE_V1_MULTIPROCESSING="0")
 
 import pytest
 import torch
@@ -28,8 +25,20 @@ def backend():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def vllm_cache(tmp_path_factory):
-    """Keeps converted models out of the user's cache."""
-    path = tmp_path_factory.mktemp("vllm-cache")
+def vllm_cache(request):
+    """Apart from the user's. What vLLM has learnt about its own classes is kept between runs."""
+    path = request.config.cache.mkdir("vllm")
+    shutil.rmtree(path / "smoothquant", ignore_errors=True)
     os.environ["VLLM_CACHE_ROOT"] = str(path)
     return path
+
+
+@pytest.fixture
+def plugin_log(caplog):
+    """vLLM's loggers, and so ours, do not reach the root logger that caplog listens to."""
+    loggers = [logging.getLogger(f"vllm.vllm_backend_{part}") for part in ("models", "plugin")]
+    for logger in loggers:
+        logger.addHandler(caplog.handler)
+    yield caplog
+    for logger in loggers:
+        logger.removeHandler(caplog.handler)

@@ -1,7 +1,8 @@
 cmake_minimum_required(VERSION 3.21)
 project(vllm_backend_ops LANGUAGES CXX)
 
-option(VBP_EMULATE_NEON "Also build the NEON path over SIMDe, to test it on other machines" OFF)
+option(VBP_EMULATE_NEON "Also build the NEON path over SIMDe, to test it on other machines"
+  $ENV{VBP_EMULATE_NEON})
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)

@@ -17,7 +17,7 @@ from vllm_backend_plugin.layers import on_rows
 class SmoothQuantLinearMethod(LinearMethodBase):
     def create_weights(
         self,
-        layer: nn.Module,
+        layer: Any,
         input_size_per_partition: int,
         output_partition_sizes: list[int],
         input_size: int,

@@ -1,0 +1,92 @@
+"""Real vLLM engines, and what tests read from them."""
+
+import json
+import random
+from collections import Counter
+from contextlib import ExitStack, contextmanager
+
+import torch
+from vllm import LLM, SamplingParams
+
+from support.checkpoints import VOCABULARY, oracle_logprobs, save_tokenizer, with_plain_int8
+from vllm_backend_ops.op import OPS
+from vllm_backend_plugin.quantization import SmoothQuantConfig
+from vllm_backend_plugin.quantization.convert import convert
+from vllm_backend_plugin.quantization.source import Source
+
+
+@contextmanager
+def engine(model, **options):
+    """By default, prompts are prefilled in several chunks, beside other requests' decoding."""
+    defaults = {"max_num_batched_tokens": 48, "max_num_seqs": 8, "max_logprobs": -1}
+    llm = LLM(str(model), **defaults | options)
+    try:
+        yield llm
+    finally:
+        llm.llm_engine.engine_core.shutdown()
+
+
+def random_prompts(lengths=(1, 7, 70, 150)):
+    generator = random.Random(0)
+    return [generator.choices(range(3, VOCABULARY), k=length) for length in lengths]
+
+
+def generate(llm, prompts, **params):
+    requests = [{"prompt_token_ids": p} if isinstance(p, list) else p for p in prompts]
+    return llm.generate(requests, SamplingParams(**params), use_tqdm=False)
+
+
+def as_tensor(logprobs):
+    return torch.tensor([[step[token].logprob for token in sorted(step)] for step in logprobs])
+
+
+def run_scored(llm, prompts, new_tokens=6):
+    """For each prompt, all its tokens, and the engine's distribution of each after the first."""
+    scoring = {"logprobs": -1, "prompt_logprobs": -1, "detokenize": False, "ignore_eos": True}
+    return [
+        (
+            [*result.prompt_token_ids, *result.outputs[0].token_ids],
+            as_tensor([*result.prompt_logprobs[1:], *result.outputs[0].logprobs]),
+        )
+        for result in generate(llm, prompts, max_tokens=new_tokens, temperature=0, **scoring)
+    ]
+
+
+def largest_error(scored, model):
+    errors = [(actual - oracle_logprobs(model, tokens)).abs().max() for tokens, actual in scored]
+    return torch.stack(errors).max().item()
+
+
+def mean_kl(scored, model):
+    expected = torch.cat([oracle_logprobs(model, tokens) for tokens, _ in scored])
+    actual = torch.cat([logprobs for _, logprobs in scored])
+    return (expected.exp() * (expected - actual)).sum(dim=-1).mean().item()
+
+
+def assert_no_worse_than_plain_int8(scored, model):
+    """Random weights amplify rounding each in their own way, so the bar is a simulation's."""
+    plain = with_plain_int8(model)
+    simulated = [(tokens, oracle_logprobs(plain, tokens)) for tokens, _ in scored]
+    assert mean_kl(scored, model) <= mean_kl(simulated, model)
+
+
+@contextmanager
+def counted_ops(backend):
+    """Counts the calls of each op, all of which must be on the backend's own kernels."""
+    assert all(op.kernel is backend.kernels[name] for name, op in OPS.items())
+    counts = Counter()
+    with ExitStack() as stack:
+        for name, op in OPS.items():
+            stack.enter_context(op.observed(lambda *_, name=name, **__: counts.update([name])))
+        yield counts
+
+
+def quantize(source, folder, **options):
+    """A SmoothQuant checkpoint, converted in this process, which spares starting another."""
+    folder.mkdir()
+    convert(Source(str(source)), folder, **options)
+    config = json.loads((source / "config.json").read_text())
+    config["quantization_config"] = SmoothQuantConfig().to_dict()
+    (folder / "config.json").write_text(json.dumps(config))
+    save_tokenizer(folder)
+    return folder

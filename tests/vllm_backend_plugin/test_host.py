@@ -1,0 +1,54 @@
+import os
+
+import pytest
+import torch
+from vllm.config import CacheConfig
+
+from vllm_backend_plugin import host
+from vllm_backend_plugin.worker.kv_memory import GIB, KV_MEMORY_PATCHES, kv_cache_bytes
+
+
+@pytest.fixture
+def eight_cores_with_two_threads_each(tmp_path, monkeypatch):
+    for cpu in range(16):
+        topology = tmp_path / f"cpu{cpu}/topology"
+        topology.mkdir(parents=True)
+        (topology / "thread_siblings_list").write_text(f"{cpu % 8},{cpu % 8 + 8}\n")
+    monkeypatch.setattr(host, "_CPU_TOPOLOGY", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)))
+    monkeypatch.setattr("vllm.utils.torch_utils._cgroup_cpu_limit", lambda: None)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.delenv("VLLM_OMP_NUM_THREADS_SET_BY_VLLM", raising=False)
+
+
+@pytest.mark.usefixtures("eight_cores_with_two_threads_each")
+def test_thread_count(monkeypatch):
+    assert [host.thread_count(workers) for workers in (1, 2, 9)] == [8, 4, 1]
+    monkeypatch.setenv("OMP_NUM_THREADS", "11")
+    assert host.thread_count(1) == 11
+    monkeypatch.setenv("VLLM_OMP_NUM_THREADS_SET_BY_VLLM", "1")
+    assert host.thread_count(1) == 8
+    monkeypatch.setattr("vllm.utils.torch_utils._cgroup_cpu_limit", lambda: 1.5)
+    assert host.thread_count(1) == 1
+
+
+def test_the_kv_cache_fits_a_memory_limit(monkeypatch):
+    monkeypatch.setattr(host, "used_memory", lambda: GIB)
+    monkeypatch.setattr(host, "get_cgroup_memory_limit", lambda: 2 * GIB)
+    assert kv_cache_bytes(CacheConfig(), workers=1) == GIB // 2
+    assert kv_cache_bytes(CacheConfig(gpu_memory_utilization=0.625), workers=1) == GIB // 4
+    assert kv_cache_bytes(CacheConfig(kv_cache_memory_bytes=GIB), workers=1) == GIB
+    with pytest.raises(ValueError, match=r"--kv-cache-memory-bytes leaves 3\.00 GiB.*1\.00 GiB"):
+        kv_cache_bytes(CacheConfig(kv_cache_memory_bytes=3 * GIB), workers=1)
+    with pytest.raises(ValueError, match=r"--gpu-memory-utilization leaves -0\.50 GiB"):
+        kv_cache_bytes(CacheConfig(gpu_memory_utilization=0.25), workers=1)
+
+
+def test_the_kv_cache_is_touched_only_as_it_fills():
+    from vllm.v1.worker import utils
+
+    KV_MEMORY_PATCHES.apply()
+    before = host.used_memory()
+    cache = utils._allocate_kv_cache_buffer(GIB, torch.device("cpu"))
+    assert host.used_memory() - before < GIB // 16
+    assert (len(cache), cache[-1]) == (GIB, 0)

@@ -1,0 +1,126 @@
+"""Scheduling and sampling, through one engine with a small KV cache."""
+
+import json
+from collections import Counter
+
+import pytest
+import torch
+from vllm import SamplingParams
+from vllm.sampling_params import StructuredOutputsParams
+
+from support.checkpoints import TINY, oracle_logprobs, save_tiny
+from support.engines import as_tensor, engine, generate, largest_error, random_prompts, run_scored
+
+PROMPT = [11, 22, 33]
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama")
+    oracle = save_tiny(folder, "llama")
+    options = {"num_gpu_blocks_override": 20, "block_size": 16, "disable_log_stats": False}
+    with engine(folder, dtype="float32", **options) as llm:
+        yield llm, oracle
+
+
+@pytest.fixture
+def llm(served):
+    return served[0]
+
+
+@pytest.fixture
+def oracle(served):
+    return served[1]
+
+
+def tokens_of(llm, prompt=PROMPT, **params):
+    return list(generate(llm, [prompt], **params)[0].outputs[0].token_ids)
+
+
+def test_preempted_requests_are_recomputed_rightly(llm, oracle):
+    scored = run_scored(llm, random_prompts([60, 61, 62, 63]), new_tokens=60)
+    assert largest_error(scored, oracle) < 2e-3
+    (preemptions,) = (m.value for m in llm.get_metrics() if m.name == "vllm:num_preemptions")
+    assert preemptions > 0
+
+
+def test_a_cached_prefix_beside_other_requests(llm, oracle):
+    shared, other = random_prompts([100, 90])
+    generate(llm, [shared], max_tokens=1)
+    prompts = [[7], other, shared[:70] + other[:30]]
+    results = generate(llm, prompts, max_tokens=8, logprobs=-1, ignore_eos=True, detokenize=False)
+    assert [result.num_cached_tokens for result in results] == [0, 0, 64]
+    for prompt, result in zip(prompts, results, strict=True):
+        expected = oracle_logprobs(oracle, [*prompt, *result.outputs[0].token_ids])[-8:]
+        assert (as_tensor(result.outputs[0].logprobs) - expected).abs().max() < 2e-3
+
+
+def test_the_longest_request(llm, oracle):
+    prompts = random_prompts([TINY["max_position_embeddings"] - 1])
+    assert largest_error(run_scored(llm, prompts, new_tokens=1), oracle) < 2e-3
+
+
+def test_a_seeded_request_is_the_same_alone_and_in_a_batch(llm):
+    options = {"max_tokens": 20, "top_p": 0.9, "ignore_eos": True}
+    alone = tokens_of(llm, seed=5, **options)
+    params = [SamplingParams(seed=seed, **options) for seed in (None, 5, 6, None)]
+    results = llm.generate([{"prompt_token_ids": PROMPT}] * 4, params, use_tqdm=False)
+    batched = [tuple(result.outputs[0].token_ids) for result in results]
+    assert list(batched[1]) == alone
+    assert len(set(batched)) == 4
+
+
+@pytest.mark.parametrize("rule", ["top_k", "top_p", "min_p"])
+def test_sampling_follows_the_filtered_distribution(llm, oracle, rule):
+    draws, kept, temperature = 600, 5, 0.5
+    ranked = (
+        (oracle_logprobs(oracle, [*PROMPT, 0])[-1] / temperature)
+        .softmax(dim=0)
+        .sort(descending=True)
+    )
+    chances, tokens = ranked.values, ranked.indices[:kept].tolist()
+    limit = {
+        "top_k": kept,
+        "top_p": float(chances[:kept].sum() - chances[kept - 1] / 2),
+        "min_p": float(chances[kept - 1 : kept + 1].mean() / chances[0]),
+    }[rule]
+    params = {"n": draws, "seed": 0, "max_tokens": 1, "temperature": temperature, rule: limit}
+    counts = Counter(each.token_ids[0] for each in generate(llm, [PROMPT], **params)[0].outputs)
+
+    assert set(counts) == set(tokens)
+    expected = chances[:kept] / chances[:kept].sum() * draws
+    observed = torch.tensor([counts[token] for token in tokens])
+    # Chi-squared with 4 degrees of freedom passes 18.5 once in a thousand.
+    assert ((observed - expected) ** 2 / expected).sum() < 18.5
+
+
+def test_logit_bias_allowed_tokens_and_ranks(llm, oracle):
+    first, second, third = oracle_logprobs(oracle, [*PROMPT, 0])[-1].topk(3).indices.tolist()
+    greedy = {"temperature": 0, "max_tokens": 1}
+    assert tokens_of(llm, **greedy) == [first]
+    assert tokens_of(llm, logit_bias={first: -100}, **greedy) == [second]
+    (result,) = generate(llm, [PROMPT], allowed_token_ids=[third], logprobs=0, **greedy)
+    assert result.outputs[0].logprobs[0][third].rank == 3
+
+
+def test_min_tokens_holds_back_a_stop_token(llm):
+    tokens = tokens_of(llm, temperature=0, logit_bias={9: 100}, stop_token_ids=[9], min_tokens=4)
+    assert tokens.index(9) == 4 == len(tokens) - 1
+
+
+def test_penalties_see_the_earlier_output(llm):
+    options = {"temperature": 0, "max_tokens": 12, "allowed_token_ids": [40, 41, 42]}
+    tokens = tokens_of(llm, frequency_penalty=2, **options)
+    assert set(tokens) == {40, 41, 42}
+    assert tokens != tokens_of(llm, **options)
+
+
+def test_structured_and_plain_requests_together(llm):
+    schema = {"type": "array", "items": {"type": "boolean"}, "minItems": 2, "maxItems": 2}
+    structured = SamplingParams(
+        structured_outputs=StructuredOutputsParams(json=schema), max_tokens=200, seed=1
+    )
+    params = [structured, SamplingParams(max_tokens=5, ignore_eos=True)]
+    results = llm.generate([{"prompt_token_ids": PROMPT}] * 2, params, use_tqdm=False)
+    assert [type(item) for item in json.loads(results[0].outputs[0].text)] == [bool, bool]
+    assert len(results[1].outputs[0].token_ids) == 5

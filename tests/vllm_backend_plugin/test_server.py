@@ -1,0 +1,101 @@
+"""The README's command, on SmolLM2-135M-Instruct, with the real OpenAI client."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from vllm.engine.arg_utils import EngineArgs
+
+from server import serve
+from support.checkpoints import SMOLLM, oracle_logprobs
+
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    empty = tmp_path_factory.mktemp("server")
+    environment = {
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "1",
+        "PATH": str(empty),  # no compiler
+        "CUDA_VISIBLE_DEVICES": "",  # makes vLLM think that Triton works
+    }
+    with serve([SMOLLM, "--quantization", "smoothquant"], empty / "log", environment) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def client(server):
+    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
+
+
+def test_start_up_shows_progress_and_what_runs(server, backend):
+    log = server.log.read_text()
+    assert "Calibrating: 100%" in log
+    assert backend.table() in log
+    assert "LlamaForCausalLM runs on the fused decoder" in log
+
+
+def test_chat_streamed_and_whole(client):
+    request = {"model": SMOLLM, "messages": QUESTION, "temperature": 0, "max_tokens": 20}
+    whole = client.chat.completions.create(**request).choices[0].message.content
+    chunks = list(client.chat.completions.create(**request, stream=True))
+    assert "Paris" in whole
+    assert len(chunks) > 3
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == whole
+
+
+def test_concurrent_sampled_requests_equal_serial_ones(client):
+    def complete(seed):
+        answer = client.completions.create(
+            model=SMOLLM,
+            prompt="Once upon a time" + ", long ago" * seed,
+            seed=seed,
+            top_p=0.9,
+            logprobs=1,
+            extra_body={"top_k": 40, "min_p": 0.01},
+        )
+        return answer.choices[0].text, answer.choices[0].logprobs.token_logprobs
+
+    with ThreadPoolExecutor(8) as clients:
+        together = list(clients.map(complete, range(8)))
+    assert together == list(map(complete, range(8)))
+
+
+def test_int8_scores_a_text_as_float32_does(client):
+    text = (
+        "A lighthouse keeper's day began at dusk. He climbed the stairs, trimmed the wick, wound "
+        "the clockwork that turned the lens, and wrote the weather in a book that nobody read. "
+        "When electricity came, most keepers were sent ashore, and their houses were sold."
+    )
+    tokens = AutoTokenizer.from_pretrained(SMOLLM).encode(text)
+    model = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
+    expected = oracle_logprobs(model, tokens).gather(1, torch.tensor(tokens[1:])[:, None])[:, 0]
+
+    answer = client.completions.create(
+        model=SMOLLM, prompt=tokens, max_tokens=0, echo=True, logprobs=0
+    )
+
+    errors = torch.tensor(answer.choices[0].logprobs.token_logprobs[1:]) - expected
+    # KL is half the mean squared error over tokens drawn from the model; a text's are rarer.
+    assert 0 < errors.square().mean().sqrt() < 1.5 * math.sqrt(2 * 0.004)
+
+
+def test_a_bad_request_does_not_harm_the_server(client):
+    with pytest.raises(openai.BadRequestError):
+        client.completions.create(model=SMOLLM, prompt=[10**6])
+    assert client.completions.create(
+        model=SMOLLM, prompt="Hi", max_tokens=1
+    ).usage.completion_tokens
+
+
+def test_the_next_start_skips_the_conversion(server, plugin_log, vllm_cache):
+    config = EngineArgs(SMOLLM, quantization="smoothquant").create_engine_config()
+    entry = config.load_config.model_loader_extra_config["entry"]
+    assert entry.startswith(str(vllm_cache))
+    assert entry in server.log.read_text()
+    assert entry in plugin_log.text
+    assert "Quantizing" not in plugin_log.text

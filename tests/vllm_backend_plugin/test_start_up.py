@@ -1,0 +1,76 @@
+"""What cannot be served fails before serving starts, with the cause and the remedy."""
+
+import pytest
+from transformers import AutoConfig
+from vllm.engine.arg_utils import EngineArgs
+
+from support.checkpoints import save_tiny
+from support.engines import engine
+from vllm_backend_ops import BackendError
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama")
+    save_tiny(folder, "llama", max_position_embeddings=131_072)
+    return str(folder)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"enable_lora": True}, "--enable-lora. Leave it out"),
+        ({"kv_cache_dtype": "fp8"}, "--kv-cache-dtype fp8. Use one of auto"),
+        ({"block_size": 8}, "--block-size 8. Use a multiple of 16"),
+        ({"attention_backend": "FLASH_ATTN"}, "--attention-backend"),
+        ({"cpu_offload_gb": 1}, "--cpu-offload-gb"),
+        ({"compilation_config": {"mode": 3}}, "--compilation-config"),
+        ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "speculative"),
+        ({"quantization": "awq"}, "no kernels for awq.*--quantization smoothquant"),
+        ({"quantization": "smoothquant", "load_format": "dummy"}, "--load-format dummy"),
+        ({"runner": "pooling"}, "needs pooling"),
+        ({"additional_config": {"mlp_chunk": 4}}, "mlp_chunk: Extra.*are: mlp_chunk_tokens"),
+        ({"additional_config": {"mlp_chunk_tokens": 0}}, "greater than 0"),
+    ],
+    ids=lambda value: "+".join(value) if isinstance(value, dict) else "",
+)
+def test_unsupported_options(llama, options, message):
+    with pytest.raises(ValueError, match=message):
+        EngineArgs(llama, **options).create_engine_config()
+
+
+@pytest.mark.parametrize(
+    ("model_type", "architecture", "need"),
+    [("mamba2", "Mamba2ForCausalLM", "Mamba"), ("deepseek_v3", "DeepseekV3ForCausalLM", "MLA")],
+)
+def test_a_model_that_needs_an_op_we_lack(model_type, architecture, need, tmp_path):
+    AutoConfig.for_model(model_type, architectures=[architecture]).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=rf"which needs .*\({need}\)"):
+        EngineArgs(str(tmp_path), skip_tokenizer_init=True).create_engine_config()
+
+
+@pytest.mark.parametrize(
+    ("variables", "error", "message"),
+    [
+        ({"VBP_BACKEND": "gpu"}, BackendError, "No backend is called 'gpu'.*cpu, reference"),
+        ({"VBP_BACKEND": "cpu", "VBP_ISA": "sse9"}, BackendError, "VBP_ISA is 'sse9'"),
+        ({"OMP_NUM_THREADS": "many"}, ValueError, "OMP_NUM_THREADS is 'many'"),
+    ],
+)
+def test_wrong_environment(llama, variables, error, message, monkeypatch):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(error, match=message):
+        EngineArgs(llama).create_engine_config()
+
+
+def test_the_context_shrinks_to_fit_the_cache_unless_the_user_chose_it(llama):
+    cache = {"kv_cache_memory_bytes": 8 << 20}
+    with engine(llama, **cache) as llm:
+        fits = llm.model_config.max_model_len
+    assert 10_000 < fits < 11_000  # 768 bytes a token
+    with (
+        pytest.raises(ValueError, match=f"maximum model length is {fits}"),
+        engine(llama, max_model_len=20_000, **cache),
+    ):
+        pass
