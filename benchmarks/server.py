@@ -34,6 +34,10 @@ class Server:
     process: subprocess.Popen[bytes]
     log: Path
 
+    def get(self, path: str) -> str:
+        with _without_proxy.open(self.url + path, timeout=5) as response:
+            return response.read().decode()
+
     def complete(self, **request: Any) -> dict[str, Any]:
         post = urllib.request.Request(
             f"{self.url}/v1/completions",
@@ -54,7 +58,8 @@ class Server:
     def wait_until_ready(self) -> None:
         deadline = time.monotonic() + TIMEOUT_SECONDS
         while self.process.poll() is None and time.monotonic() < deadline:
-            with suppress(OSError), _without_proxy.open(f"{self.url}/health", timeout=5):
+            with suppress(OSError):
+                self.get("/health")
                 return
             time.sleep(0.2)
         raise RuntimeError(f"The server did not start:\n{self.log.read_text()[-6000:]}")
@@ -70,20 +75,31 @@ def free_port() -> int:
 def serve(
     arguments: Sequence[str], log: Path, environment: Mapping[str, str] | None = None
 ) -> Iterator[Server]:
+    with launch(arguments, log, environment) as server:
+        server.wait_until_ready()
+        yield server
+
+
+@contextmanager
+def launch(
+    arguments: Sequence[str],
+    log: Path,
+    environment: Mapping[str, str] | None = None,
+    wrapper: Sequence[str] = (),
+) -> Iterator[Server]:
+    """`serve`, without waiting. `wrapper` is a command that runs its arguments."""
     port = free_port()
     vllm = Path(sys.executable).with_name("vllm")
     with log.open("wb") as output:
         process = subprocess.Popen(
-            [vllm, "serve", *arguments, "--host", "127.0.0.1", "--port", str(port)],
+            [*wrapper, vllm, "serve", *arguments, "--host", "127.0.0.1", "--port", str(port)],
             env={**os.environ, **LOCAL_ONLY, **(environment or {})},
             stdout=output,
             stderr=subprocess.STDOUT,
             start_new_session=True,
         )
     try:
-        server = Server(f"http://127.0.0.1:{port}", process, log)
-        server.wait_until_ready()
-        yield server
+        yield Server(f"http://127.0.0.1:{port}", process, log)
     finally:
         process.terminate()
         with suppress(subprocess.TimeoutExpired):

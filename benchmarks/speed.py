@@ -80,7 +80,7 @@ def main() -> None:
         if not needed.is_file():
             parser.error(f"{needed} does not exist")
 
-    threads = thread_count(workers=1)
+    threads = thread_count()
     flags = [] if args.float else ["--quantization", "smoothquant"]
     rates: dict[Work, list[tuple[float, float]]] = {work: [] for work in WORK}
     with (

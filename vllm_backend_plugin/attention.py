@@ -135,8 +135,8 @@ class PagedAttention(AttentionImpl):
         self,
         layer: Any,
         query: Tensor,
-        key: Tensor | None,
-        value: Tensor | None,
+        key: Tensor,
+        value: Tensor,
         positions: Tensor,
         rotary: Rotary,
     ) -> Tensor:
@@ -144,8 +144,8 @@ class PagedAttention(AttentionImpl):
         batch = get_forward_context().attn_metadata[layer.layer_name]
         query = ops.rotary_cache_write(
             query,
-            key,
-            value,
+            key if self.owns_cache else None,
+            value if self.owns_cache else None,
             layer.kv_cache,
             batch.slot_mapping,
             positions,

@@ -38,7 +38,7 @@ def _other_platforms() -> Iterator[str | None]:
 
 
 def register() -> None:
-    """Adds SmoothQuant to vLLM, if our platform is the active one."""
+    """Adds SmoothQuant and the families that vLLM lacks, if our platform is the active one."""
     from vllm.platforms import current_platform, vllm_version_matches_substr
 
     from vllm_backend_ops.registry import requested_backend
@@ -56,6 +56,10 @@ def register() -> None:
     from vllm_backend_plugin.platform import HostPlatform
 
     if isinstance(current_platform, HostPlatform):
+        from vllm_backend_models.definitions import register_definitions
         from vllm_backend_plugin.quantization.registration import register_smoothquant
+        from vllm_backend_plugin.queues import QUEUE_PATCHES
 
         register_smoothquant()
+        register_definitions()
+        QUEUE_PATCHES.apply()

@@ -39,7 +39,7 @@ class HostPlatform(Platform):
                     f"Backend {backend.name!r} computes on {backend.device.type}, which needs a "
                     "vLLM platform of its own. Install that, or set VBP_BACKEND=cpu."
                 )
-            host.thread_count(workers=1)
+            host.thread_count()
             Settings.parse(vllm_config.additional_config)
             check_supported(vllm_config)
         vllm_config.compilation_config.mode = CompilationMode.NONE
@@ -52,8 +52,12 @@ class HostPlatform(Platform):
 
         # A forked child inherits OpenMP's bookkeeping without its threads.
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
-        if vllm_config.parallel_config.worker_cls == "auto":
-            vllm_config.parallel_config.worker_cls = "vllm_backend_plugin.worker.worker.HostWorker"
+        parallel = vllm_config.parallel_config
+        if parallel.worker_cls == "auto":
+            parallel.worker_cls = "vllm_backend_plugin.worker.worker.HostWorker"
+        if parallel.data_parallel_size_local > 1:  # vLLM tells each replica that it is alone
+            replicas = {"local_replicas": parallel.data_parallel_size_local}
+            vllm_config.additional_config = vllm_config.additional_config | replicas
         if (model_config := vllm_config.model_config) is not None:
             if model_config.original_max_model_len is None:
                 model_config.original_max_model_len = -1  # vLLM's word for "as much as fits"

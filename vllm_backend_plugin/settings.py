@@ -10,6 +10,10 @@ class Settings(BaseModel):
 
     mlp_chunk_tokens: PositiveInt = 256
     """How many tokens go through the MLP at a time, which bounds its memory."""
+    link_timeout_seconds: PositiveInt = 30
+    """How long another host may be silent before the server stops."""
+    local_replicas: PositiveInt = 1
+    """How many data-parallel replicas share this host. The platform fills it in."""
 
     @classmethod
     def parse(cls, additional_config: Any) -> Self:

@@ -4,17 +4,23 @@ from collections.abc import Iterator
 
 from vllm.config import CompilationMode, ModelConfig, VllmConfig
 
+from vllm_backend_models.families import find_family
+from vllm_backend_models.kv_sharing import share_factor, stage_layers
 from vllm_backend_plugin.attention import BLOCK_SIZE_STEP, PagedAttentionBackend
 
 
 def check_supported(config: VllmConfig) -> None:
-    faults = [*_unsupported_options(config), *_unsupported_model(config.model_config)]
+    faults = [
+        *_unsupported_options(config),
+        *_unsupported_model(config.model_config),
+        *_unsupported_split(config),
+    ]
     if faults:
         raise ValueError("vllm-backend-plugin does not support " + " Nor ".join(faults))
 
 
 def _unsupported_options(config: VllmConfig) -> Iterator[str]:
-    cache, offload = config.cache_config, config.offload_config
+    cache, offload, parallel = config.cache_config, config.offload_config, config.parallel_config
     flags = {
         "--enable-lora": config.lora_config,
         "--speculative-config": config.speculative_config,
@@ -22,6 +28,12 @@ def _unsupported_options(config: VllmConfig) -> Iterator[str]:
         "--kv-offloading-size": cache.kv_offloading_size,
         "--kv-sharing-fast-prefill": cache.kv_sharing_fast_prefill,
         "--cpu-offload-gb": offload.uva.cpu_offload_gb,
+        "--enable-expert-parallel": parallel.enable_expert_parallel,
+        "--decode-context-parallel-size": parallel.decode_context_parallel_size > 1,
+        "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
+        "--enable-dbo": parallel.enable_dbo,
+        "--numa-bind": parallel.numa_bind,  # workers bind themselves
+        "--distributed-executor-backend ray": parallel.use_ray,
         "--attention-backend": config.attention_config.backend,
         "--compilation-config": config.compilation_config.mode not in (None, CompilationMode.NONE),
     }
@@ -36,10 +48,13 @@ def _unsupported_options(config: VllmConfig) -> Iterator[str]:
 
 
 def _unsupported_model(model: ModelConfig) -> Iterator[str]:
+    family = find_family(model.hf_config)
+    if family and family.definition and model.model_impl not in ("auto", "vllm"):
+        yield f"--model-impl {model.model_impl} for {model.model}. Leave it out."
     needs = {
         "multi-head latent attention (MLA)": model.use_mla,
         "state-space (Mamba) layers": model.is_hybrid or model.is_attention_free,
-        "mixture-of-experts layers": model.is_moe,
+        "vLLM's own expert layers": model.is_moe and not (family and family.routing),
         "an encoder with cross-attention": model.is_encoder_decoder,
         "image or audio input": model.is_multimodal_model,
         "pooling (embedding, scoring or classification)": model.runner_type == "pooling",
@@ -47,5 +62,18 @@ def _unsupported_model(model: ModelConfig) -> Iterator[str]:
     if missing := [feature for feature, needed in needs.items() if needed]:
         yield (
             f"{model.model}, which needs {' and '.join(missing)}. "
-            "Serve a dense text-generation model."
+            "Serve a text-generation model from docs/models.md."
         )
+
+
+def _unsupported_split(config: VllmConfig) -> Iterator[str]:
+    layers = config.model_config.get_total_num_hidden_layers()
+    factor = share_factor(config.model_config.hf_text_config)
+    stages = config.parallel_config.pipeline_parallel_size
+    for stage in range(stages if stages > 1 else 0):
+        if not (held := stage_layers(layers, factor, stage, stages)):
+            yield (
+                f"a pipeline stage with no layers: stage {stage} would end where it starts, at "
+                f"layer {held.start} of {layers}. Use a smaller --pipeline-parallel-size, or give "
+                "each stage a layer in VLLM_PP_LAYER_PARTITION."
+            )

@@ -6,9 +6,11 @@ from vllm.logger import init_logger
 from vllm.model_executor.models.transformers.base import Base as TransformersBacked
 
 from vllm_backend_models import patches
-from vllm_backend_models.binding import FusedDecoder
+from vllm_backend_models.binding import bind
+from vllm_backend_models.definitions.base import DefinedModel
 from vllm_backend_models.families import find_family
 from vllm_backend_models.family import NotExpressibleError
+from vllm_backend_models.fused import FusedDecoder
 from vllm_backend_models.patches import Patch
 
 logger = init_logger(f"vllm.{__name__}")
@@ -22,6 +24,11 @@ def patch_model(
     try:
         fused = _fuse(model, model_config, mlp_chunk_tokens)
     except NotExpressibleError as cause:
+        if isinstance(model, DefinedModel):
+            raise ValueError(
+                f"{name} runs only on the fused decoder, which cannot serve this checkpoint, "
+                f"because {cause}. Serve one that keeps to its family's usual config."
+            ) from None
         logger.info("%s keeps vLLM's forward, on the plugin's ops, because %s.", name, cause)
         return ()
 
@@ -31,7 +38,8 @@ def patch_model(
         forward = Patch(model, "forward", fused.forward, reason, ("args", "kwargs"))
     else:
         leading = "input_ids", "positions", "intermediate_tensors", "inputs_embeds"
-        forward = Patch(model.model, "forward", fused.forward, reason, leading)
+        owner = model if isinstance(model, DefinedModel) else model.model
+        forward = Patch(owner, "forward", fused.forward, reason, leading)
     applied = (
         forward,
         Patch(
@@ -52,7 +60,7 @@ def _fuse(model: nn.Module, model_config: ModelConfig, mlp_chunk_tokens: int) ->
     if family is None:
         raise NotExpressibleError("no family describes it")
     decoder = model.get_submodule("model")
-    if not type(decoder).__module__.startswith(("vllm.", "transformers.")):
+    if not type(decoder).__module__.startswith(("vllm.", "transformers.", "torch.")):
         raise NotExpressibleError(f"its code is {type(decoder).__module__}, which may differ")
     config = model_config.hf_text_config
-    return FusedDecoder(decoder, family, config, model_config.max_model_len, mlp_chunk_tokens)
+    return bind(decoder, family, config, model_config.max_model_len, mlp_chunk_tokens)

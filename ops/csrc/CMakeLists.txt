@@ -14,7 +14,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE
   python/module.cpp python/tensor.cpp python/rows.cpp python/linear.cpp python/attention.cpp
-  python/sampling.cpp isa.cpp launch.cpp)
+  python/experts.cpp python/sampling.cpp isa.cpp launch.cpp)
 target_include_directories(_native PRIVATE .)
 target_compile_options(_native PRIVATE -Wall -Wextra)
 target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS})

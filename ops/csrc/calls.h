@@ -28,6 +28,10 @@ struct Matrix {
   T* row(int64_t index) const {
     return reinterpret_cast<T*>(data) + index * stride;
   }
+
+  Matrix slice(int64_t begin, int64_t count) const {
+    return {data ? data + begin * stride * size_of(dtype) : data, dtype, count, cols, stride};
+  }
 };
 
 // Where a row-wise op puts its rows: as floats, or, if `values` is int8, smoothed, rotated and
@@ -42,6 +46,7 @@ struct RowOutput {
 struct QuantizeCall {
   Matrix x;
   RowOutput out;
+  const int32_t* source_rows = nullptr;  // if given, which row of x each row of out comes from
 };
 
 struct NormCall {
@@ -73,6 +78,43 @@ struct Int8LinearCall {
   std::span<const float> x_scales;
   const int8_t* packed_weight;
   std::span<const float> weight_scales;
+  LinearOutput out;
+};
+
+struct RouteCall {
+  Matrix scores;
+  bool renormalize;
+  Matrix expert_ids, expert_weights;
+};
+
+// The experts op works on one row for each choice of each token, sorted by expert.
+struct Grouping {
+  struct Group {
+    int32_t expert, begin, size;
+  };
+  int32_t* count;  // of the experts that were chosen
+  Group* groups;
+  int32_t *token_of_row, *row_of_choice;
+};
+
+struct GroupCall {
+  Matrix expert_ids;
+  int64_t experts;
+  Grouping grouping;
+};
+
+// One call for each group of rows. In `all`, what belongs to an expert is the first one's, with
+// the others' in the following rows, or `weight_stride` bytes apart.
+template <class Inner>
+struct PerExpert {
+  Inner all;
+  Grouping grouping;
+  int64_t weight_stride = 0;
+};
+
+struct CombineCall {
+  Matrix rows, expert_weights;
+  Grouping grouping;
   LinearOutput out;
 };
 
@@ -143,7 +185,9 @@ struct RanksCall {
 };
 
 using Call = std::variant<QuantizeCall, NormCall, GatedActivationCall, LinearCall, Int8LinearCall,
-                          RotaryCacheWriteCall, AttentionCall, FilterLogitsCall, SampleCall,
-                          LogprobsCall, RanksCall>;
+                          RouteCall, GroupCall, PerExpert<QuantizeCall>,
+                          PerExpert<GatedActivationCall>, PerExpert<LinearCall>,
+                          PerExpert<Int8LinearCall>, CombineCall, RotaryCacheWriteCall,
+                          AttentionCall, FilterLogitsCall, SampleCall, LogprobsCall, RanksCall>;
 
 }  // namespace vbp

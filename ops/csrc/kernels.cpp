@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, into the namespace VBP_ISA.
 #include "isa.h"
 #include "kernels/attention.h"
+#include "kernels/experts.h"
 #include "kernels/int8_linear.h"
 #include "kernels/linear.h"
 #include "kernels/rotary.h"

@@ -4,7 +4,7 @@
 
 namespace vbp {
 
-// Runs a call to its end on torch's threads.
-void launch(const Isa& isa, const Call& call);
+// Runs the calls in turn, in one parallel region of torch's thread pool.
+void launch(const Isa& isa, std::span<const Call> calls);
 
 }  // namespace vbp

@@ -1,18 +1,15 @@
 """Each family, on a real engine, against transformers."""
 
-import sys
-
 import pytest
 import torch
 
-from support.checkpoints import TINY, save_tiny
+from support.checkpoints import FAMILIES, TINY, save_tiny
 from support.engines import (
     assert_no_worse_than_plain_int8,
-    counted_ops,
     engine,
-    generate,
     largest_error,
     mean_kl,
+    one_step,
     quantize,
     random_prompts,
     run_scored,
@@ -20,48 +17,16 @@ from support.engines import (
 from vllm_backend_ops import ops
 
 LAYERS = TINY["num_hidden_layers"]
-LLAMA3_ROTARY = {
-    "rope_type": "llama3",
-    "rope_theta": 10_000.0,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 32,
-}
-YARN = {
-    "rope_type": "yarn",
-    "rope_theta": 10_000.0,
-    "factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
-MODELS = {
-    "llama": {"rope_parameters": LLAMA3_ROTARY, "attention_bias": True, "mlp_bias": True},
-    "mistral": {"sliding_window": 20, "head_dim": 80},
-    "qwen2": {"use_sliding_window": True, "sliding_window": 33, "max_window_layers": 1},
-    "qwen3": {"rope_parameters": YARN, "head_dim": 16, "tie_word_embeddings": True},
-}
 
 
-@pytest.fixture(scope="module", params=MODELS)
+@pytest.fixture(scope="module", params=FAMILIES)
 def tiny(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
-    return folder, save_tiny(folder, request.param, **MODELS[request.param])
+    return folder, save_tiny(folder, request.param, **FAMILIES[request.param])
 
 
-def one_step(llm, backend):
-    """The ops and the base functions that one token goes through."""
-    functions = []
-
-    def trace(frame, event, _):
-        if event == "call" and "_forward_base" in frame.f_code.co_name:
-            functions.append(frame.f_code.co_name)
-
-    with counted_ops(backend) as counts:
-        sys.setprofile(trace)
-        try:
-            generate(llm, [[5]], max_tokens=1)
-        finally:
-            sys.setprofile(None)
+def fused_ops(llm, backend):
+    functions, counts = one_step(llm, backend)
     assert functions == ["decoder_model_forward_base_pp"] + ["decoder_layer_forward_base"] * LAYERS
     return counts
 
@@ -85,7 +50,7 @@ def test_float32(tiny, backend):
     folder, oracle = tiny
     with engine(folder, dtype="float32") as llm:
         assert largest_error(run_scored(llm, random_prompts()), oracle) < 2e-3
-        assert one_step(llm, backend) == FLOAT_STEP
+        assert fused_ops(llm, backend) == FLOAT_STEP
 
 
 def test_bfloat16(tiny, backend):
@@ -93,14 +58,14 @@ def test_bfloat16(tiny, backend):
     with engine(folder, dtype="bfloat16") as llm:
         # The weights are exact, so only the cache rounds: by up to 2^-8 of each key and value.
         assert mean_kl(run_scored(llm, random_prompts()), oracle) < (4 * 2**-8) ** 2 / 2
-        assert one_step(llm, backend) == FLOAT_STEP
+        assert fused_ops(llm, backend) == FLOAT_STEP
 
 
 def test_int8(tiny, backend, tmp_path):
     folder, oracle = tiny
     with engine(quantize(folder, tmp_path / "int8")) as llm:
         assert_no_worse_than_plain_int8(run_scored(llm, random_prompts()), oracle)
-        assert one_step(llm, backend) == INT8_STEP
+        assert fused_ops(llm, backend) == INT8_STEP
 
         (parameters,) = llm.apply_model(lambda model: dict(model.named_parameters()))
         float_matrices = [n for n, p in parameters.items() if p.ndim > 1 and p.is_floating_point()]
@@ -113,7 +78,7 @@ def test_the_mlp_runs_in_chunks_and_on_transformers_modules_too(tmp_path, backen
     options = {"model_impl": "transformers", "additional_config": {"mlp_chunk_tokens": 5}}
     rows = []
     with engine(tmp_path, dtype=torch.float32, **options) as llm:
-        assert one_step(llm, backend) == FLOAT_STEP
+        assert fused_ops(llm, backend) == FLOAT_STEP
         with ops.gated_activation.observed(lambda x, _: rows.append(len(x))):
             assert largest_error(run_scored(llm, random_prompts()), oracle) < 2e-3
     assert max(rows) == 5

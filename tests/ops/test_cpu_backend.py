@@ -1,5 +1,7 @@
 """What the C++ kernels promise beyond their contracts."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -33,10 +35,16 @@ def test_every_op_is_native(cpu_backend):
         assert torch_ops <= {"aten::empty", "aten::new_empty"}, name
 
 
-def test_the_process_has_one_openmp_runtime():
-    ops.linear(torch.ones(64, 64), torch.ones(64, 64))
-    mapped = {line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
-    assert len([path for path in mapped if "omp" in Path(path).name]) == 1
+def test_the_kernels_bring_no_openmp_runtime_beside_torchs():
+    """In a process of its own, since some of vLLM's dependencies bundle one."""
+    program = """
+import torch, vllm_backend_ops
+vllm_backend_ops.ops.linear(torch.ones(64, 64), torch.ones(64, 64))
+print(open("/proc/self/maps").read())
+"""
+    maps = subprocess.check_output([sys.executable, "-c", program], text=True)
+    mapped = {Path(line.split()[-1]) for line in maps.strip().splitlines()}
+    assert [path.parts[-3] for path in mapped if "omp" in path.name] == ["torch"]
 
 
 DAMAGE = {
@@ -79,6 +87,11 @@ def test_each_wrong_tensor_raises(name, damage):
         ("linear", {"residual": torch.ones(2, 5)}, r"shape \[3, 5\], not \[2, 5\]"),
         ("int8_linear", {"weight": torch.ones(5, 16, dtype=torch.int8)}, "pack_int8_weight"),
         ("int8_linear", {"x": torch.ones(3, 2**17, dtype=torch.int8)}, "at most 131071"),
+        ("route", {"top_k": 11}, "from 1 to the 10 experts"),
+        ("route", {"top_k": -1}, "from 1 to the 10 experts"),
+        ("experts", {"expert_ids": int32([[0, 1], [2, 3], [4, 0]])}, "expert_ids holds 4"),
+        ("experts", {"down": torch.ones(3, 16, 8)}, r"down must have shape \[4, 16, 8\]"),
+        ("int8_experts", {"expert_ids": int32([[0, 1], [2, 3], [-1, 0]])}, "expert_ids holds -1"),
         ("cache_write", {"slots": torch.tensor([0, 1, 64])}, "slots holds 64"),
         ("cache_write", {"slots": torch.tensor([0, 1, -2])}, "slots holds -2"),
         ("cache_write", {"kv_cache": torch.ones(8, 2, 8, 16)}, "multiple of 16"),

@@ -22,6 +22,27 @@ TINY = {
     "eos_token_id": 1,
     "pad_token_id": 2,
 }
+LLAMA3_ROTARY = {
+    "rope_type": "llama3",
+    "rope_theta": 10_000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 10_000.0,
+    "factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+# Options for each patched family that transformers has.
+FAMILIES = {
+    "llama": {"rope_parameters": LLAMA3_ROTARY, "attention_bias": True, "mlp_bias": True},
+    "mistral": {"sliding_window": 20, "head_dim": 80},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 33, "max_window_layers": 1},
+    "qwen3": {"rope_parameters": YARN, "head_dim": 16, "tie_word_embeddings": True},
+}
 
 
 def save_tokenizer(folder):
@@ -56,7 +77,7 @@ def save_tiny(folder, model_type, **options):
 def oracle_logprobs(model, tokens):
     """Row i is the distribution of token i + 1."""
     with torch.no_grad():
-        return model(torch.tensor([tokens[:-1]])).logits[0].log_softmax(dim=-1)
+        return model(torch.tensor([tokens[:-1]])).logits[0].float().log_softmax(dim=-1)
 
 
 def with_plain_int8(model):

@@ -2,13 +2,15 @@
 
 import json
 import random
+import shutil
+import sys
 from collections import Counter
 from contextlib import ExitStack, contextmanager
 
 import torch
 from vllm import LLM, SamplingParams
 
-from support.checkpoints import VOCABULARY, oracle_logprobs, save_tokenizer, with_plain_int8
+from support.checkpoints import VOCABULARY, oracle_logprobs, with_plain_int8
 from vllm_backend_ops.op import OPS
 from vllm_backend_plugin.quantization import SmoothQuantConfig
 from vllm_backend_plugin.quantization.convert import convert
@@ -19,6 +21,7 @@ from vllm_backend_plugin.quantization.source import Source
 def engine(model, **options):
     """By default, prompts are prefilled in several chunks, beside other requests' decoding."""
     defaults = {"max_num_batched_tokens": 48, "max_num_seqs": 8, "max_logprobs": -1}
+    defaults["kv_cache_memory_bytes"] = 64 << 20  # vLLM takes its time over each block
     llm = LLM(str(model), **defaults | options)
     try:
         yield llm
@@ -57,17 +60,21 @@ def largest_error(scored, model):
     return torch.stack(errors).max().item()
 
 
-def mean_kl(scored, model):
+def token_kl(scored, model):
     expected = torch.cat([oracle_logprobs(model, tokens) for tokens, _ in scored])
     actual = torch.cat([logprobs for _, logprobs in scored])
-    return (expected.exp() * (expected - actual)).sum(dim=-1).mean().item()
+    return (expected.exp() * (expected - actual)).sum(dim=-1)
 
 
-def assert_no_worse_than_plain_int8(scored, model):
+def mean_kl(scored, model):
+    return token_kl(scored, model).mean().item()
+
+
+def assert_no_worse_than_plain_int8(scored, model, average=torch.mean):
     """Random weights amplify rounding each in their own way, so the bar is a simulation's."""
     plain = with_plain_int8(model)
     simulated = [(tokens, oracle_logprobs(plain, tokens)) for tokens, _ in scored]
-    assert mean_kl(scored, model) <= mean_kl(simulated, model)
+    assert average(token_kl(scored, model)) <= average(token_kl(simulated, model))
 
 
 @contextmanager
@@ -81,6 +88,23 @@ def counted_ops(backend):
         yield counts
 
 
+def one_step(llm, backend):
+    """The base functions that one short prompt goes through, and how often each op."""
+    functions = []
+
+    def trace(frame, event, _):
+        if event == "call" and "_forward_base" in frame.f_code.co_name:
+            functions.append(frame.f_code.co_name)
+
+    with counted_ops(backend) as counts:
+        sys.setprofile(trace)
+        try:
+            generate(llm, [[5, 6]], max_tokens=1)
+        finally:
+            sys.setprofile(None)
+    return functions, counts
+
+
 def quantize(source, folder, **options):
     """A SmoothQuant checkpoint, converted in this process, which spares starting another."""
     folder.mkdir()
@@ -88,5 +112,6 @@ def quantize(source, folder, **options):
     config = json.loads((source / "config.json").read_text())
     config["quantization_config"] = SmoothQuantConfig().to_dict()
     (folder / "config.json").write_text(json.dumps(config))
-    save_tokenizer(folder)
+    for file in source.glob("tokenizer*"):
+        shutil.copy(file, folder)
     return folder

@@ -20,7 +20,27 @@ def valid_calls():
     write = cache | {"key": x["x"], "value": x["x"], "slots": torch.tensor([0, 1, 63])}
     query = {"query": torch.randn(3, 32)}
     logits = {"logits": torch.randn(3, 10)}
+    mixture = x | {
+        "expert_ids": int32([[0, 1], [3, 0], [1, 3]]),
+        "expert_weights": torch.rand(3, 2),
+        "activation": "silu",
+        "gate_up_bias": torch.randn(4, 16),
+        "down_bias": torch.randn(4, 16),
+        "residual": torch.randn(3, 16),
+    }
+    int8_experts = {}
+    for name, inputs in (("gate_up", 16), ("down", 8)):
+        packed = ops.pack_int8_weight(torch.ones(16, inputs, dtype=torch.int8))
+        int8_experts |= {
+            name: torch.stack([packed] * 4),
+            f"{name}_scales": torch.rand(4, 16),
+            f"{name}_smooth": torch.rand(4, inputs),
+            f"{name}_rotation": 8,
+        }
     return {
+        "route": logits | {"top_k": 2, "renormalize": False},
+        "experts": mixture | {"gate_up": torch.randn(4, 16, 16), "down": torch.randn(4, 16, 8)},
+        "int8_experts": mixture | int8_experts,
         "quantize": x | quant,
         "rms_norm": rms,
         "layer_norm": layer,

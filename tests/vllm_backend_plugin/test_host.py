@@ -9,10 +9,11 @@ from vllm_backend_plugin.worker.kv_memory import GIB, KV_MEMORY_PATCHES, kv_cach
 
 
 @pytest.fixture
-def eight_cores_with_two_threads_each(tmp_path, monkeypatch):
+def two_nodes_of_four_cores_with_two_threads_each(tmp_path, monkeypatch):
     for cpu in range(16):
         topology = tmp_path / f"cpu{cpu}/topology"
         topology.mkdir(parents=True)
+        (topology.parent / f"node{cpu % 8 // 4}").mkdir()
         (topology / "thread_siblings_list").write_text(f"{cpu % 8},{cpu % 8 + 8}\n")
     monkeypatch.setattr(host, "_CPU_TOPOLOGY", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)))
@@ -21,15 +22,38 @@ def eight_cores_with_two_threads_each(tmp_path, monkeypatch):
     monkeypatch.delenv("VLLM_OMP_NUM_THREADS_SET_BY_VLLM", raising=False)
 
 
-@pytest.mark.usefixtures("eight_cores_with_two_threads_each")
+@pytest.mark.usefixtures("two_nodes_of_four_cores_with_two_threads_each")
+@pytest.mark.parametrize(
+    "shares",
+    [
+        [[0, 1, 2, 3, 4, 5, 6, 7]],
+        [[0, 1, 2, 3], [4, 5, 6, 7]],
+        [[0, 1], [2, 3], [4, 5, 6, 7]],
+        [[0, 1], [2, 3], [4, 5], [6, 7]],
+        [[0], [0], [1], [2], [3], [4], [5], [6], [7]],
+    ],
+    ids=len,
+)
+def test_workers_get_whole_cores_of_one_node(shares):
+    for index, share in enumerate(shares):
+        assert host.worker_cores(index, len(shares)) == [{core, core + 8} for core in share]
+
+
+def test_a_host_that_shows_no_topology_is_one_node(tmp_path, monkeypatch):
+    monkeypatch.setattr(host, "_CPU_TOPOLOGY", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {1, 4, 5, 9})
+    assert [host.worker_cores(index, 2) for index in (0, 1)] == [[{1}, {4}], [{5}, {9}]]
+
+
+@pytest.mark.usefixtures("two_nodes_of_four_cores_with_two_threads_each")
 def test_thread_count(monkeypatch):
-    assert [host.thread_count(workers) for workers in (1, 2, 9)] == [8, 4, 1]
+    assert [host.thread_count(0, workers) for workers in (1, 2, 9)] == [8, 4, 1]
     monkeypatch.setenv("OMP_NUM_THREADS", "11")
-    assert host.thread_count(1) == 11
+    assert host.thread_count() == 11
     monkeypatch.setenv("VLLM_OMP_NUM_THREADS_SET_BY_VLLM", "1")
-    assert host.thread_count(1) == 8
+    assert host.thread_count() == 8
     monkeypatch.setattr("vllm.utils.torch_utils._cgroup_cpu_limit", lambda: 1.5)
-    assert host.thread_count(1) == 1
+    assert host.thread_count() == 1
 
 
 def test_the_kv_cache_fits_a_memory_limit(monkeypatch):

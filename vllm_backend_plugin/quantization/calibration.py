@@ -23,11 +23,27 @@ def input_peaks(llm: LLM) -> dict[int, Tensor]:
         seen = x.abs().amax(dim=0).float()
         peaks[weight.data_ptr()] = torch.maximum(seen, peaks.get(weight.data_ptr(), seen))
 
+    def observe_experts(
+        x: Tensor,
+        ids: Tensor,
+        _: Tensor,
+        gate_up: Tensor,
+        down: Tensor,
+        activation: str,
+        **rest: Any,
+    ) -> None:
+        # The op keeps the input of `down` to itself, so that is computed once more.
+        biases = rest["gate_up_bias"]
+        for expert in ids.unique().tolist():
+            bias = None if biases is None else biases[expert]
+            projected = ops.linear(x[(ids == expert).any(dim=1)], gate_up[expert], bias)
+            observe(ops.gated_activation(projected, activation), down[expert])
+
     samples = _tokenize(llm.get_tokenizer(), llm.model_config.max_model_len - 1)
     # Prompt log-probabilities send every token through the head, not just the last.
     params = SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=0, detokenize=False)
     progress = tqdm(desc="Calibrating", total=sum(map(len, samples)), unit="token", smoothing=0)
-    with progress, ops.linear.observed(observe):
+    with progress, ops.linear.observed(observe), ops.experts.observed(observe_experts):
         for tokens in samples:
             llm.generate({"prompt_token_ids": tokens}, params, use_tqdm=False)
             progress.update(len(tokens))

@@ -1,5 +1,6 @@
 """The worker, around vLLM's own CPU model runner."""
 
+import gc
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -17,6 +18,7 @@ from vllm_backend_plugin import host
 from vllm_backend_plugin.layers import LINEAR_PATCHES, register_layers
 from vllm_backend_plugin.settings import Settings
 from vllm_backend_plugin.worker.bookkeeping import BOOKKEEPING_PATCHES
+from vllm_backend_plugin.worker.heartbeat import Heartbeat
 from vllm_backend_plugin.worker.kv_memory import KV_MEMORY_PATCHES, kv_cache_bytes
 from vllm_backend_plugin.worker.sampling import SAMPLING_PATCHES
 
@@ -43,10 +45,13 @@ class PatchingModelRunner(StandaloneCPUModelRunner):
 
 
 class HostWorker(Worker):
+    heartbeat: Heartbeat | None = None
+
     def init_device(self) -> None:
+        gc.freeze()  # or each of vLLM's collections during loading walks all the imported modules
         self.device = torch.device("cpu")
-        self.threads = host.thread_count(self.parallel_config.local_world_size)
-        torch.set_num_threads(self.threads)
+        self.settings = Settings.parse(self.vllm_config.additional_config)
+        self._take_cores()
         # vLLM wraps some helpers in torch.compile, and serving must need no compiler.
         torch.compiler.set_stance("force_eager")
         logger.info("Ops, on %d threads:\n%s", self.threads, select_backend().table())
@@ -62,8 +67,21 @@ class HostWorker(Worker):
             self.local_rank,
             self.current_platform.dist_backend,
         )
+        if self.parallel_config.nnodes_within_dp > 1:
+            self.heartbeat = Heartbeat(self.settings.link_timeout_seconds)
         set_random_seed(self.model_config.seed)
         self.model_runner = PatchingModelRunner(self.vllm_config, self.device)
+
+    def _take_cores(self) -> None:
+        ranks, replicas = self.parallel_config.local_world_size, self.settings.local_replicas
+        replica = self.parallel_config.data_parallel_rank_local if replicas > 1 else 0
+        place = replica * ranks + self.local_rank, replicas * ranks
+        self.local_workers, self.threads = place[1], host.thread_count(*place)
+        if self.local_workers > 1:
+            cores = host.worker_cores(*place)
+            host.bind(cores)
+            logger.info("This worker runs on CPUs %s.", sorted(frozenset().union(*cores)))
+        torch.set_num_threads(self.threads)
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         super().load_model(load_dummy_weights=load_dummy_weights)
@@ -73,7 +91,7 @@ class HostWorker(Worker):
         return nullcontext()
 
     def determine_available_memory(self) -> int:
-        return kv_cache_bytes(self.cache_config, self.parallel_config.local_world_size)
+        return kv_cache_bytes(self.cache_config, self.local_workers)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         # One token, so that a model which our ops cannot serve fails now, not at a request.
@@ -82,3 +100,8 @@ class HostWorker(Worker):
             self.model_runner._dummy_sampler_run(hidden_states)
         set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
         return CompilationTimes(language_model=0.0, encoder=0.0)
+
+    def shutdown(self) -> None:
+        if self.heartbeat is not None:
+            self.heartbeat.stop()
+        super().shutdown()

@@ -7,6 +7,7 @@ from vllm.model_executor.layers.attention import Attention
 from vllm_backend_models.blocks.linear import Linear
 from vllm_backend_models.blocks.rotary import Rotary
 from vllm_backend_models.family import NotExpressibleError
+from vllm_backend_models.kv_sharing import KvStates
 
 
 @runtime_checkable
@@ -17,8 +18,8 @@ class RotaryAttentionImpl(Protocol):
         self,
         layer: Attention,
         query: Tensor,
-        key: Tensor | None,
-        value: Tensor | None,
+        key: Tensor,
+        value: Tensor,
         positions: Tensor,
         rotary: Rotary,
     ) -> Tensor: ...
@@ -33,9 +34,14 @@ def attention_layer(module: nn.Module) -> Attention:
 @dataclass(frozen=True, slots=True)
 class SelfAttention:
     qkv: Linear
+    """Only the queries' projection, in a layer that is given its keys and values."""
     rotary: Rotary
     layer: Attention
     output: Linear
+
+    @property
+    def kv_width(self) -> int:
+        return self.layer.num_kv_heads * self.layer.head_size
 
     def __call__(
         self,
@@ -44,10 +50,21 @@ class SelfAttention:
         residual: Tensor | None,
         smooth_quant_scale: Tensor | None,
     ) -> Tensor:
-        layer = self.layer
-        query_width = layer.num_heads * layer.head_size
-        kv_width = layer.num_kv_heads * layer.head_size
-        qkv = self.qkv(hidden_states, smooth_quant_scale)
-        query, key, value = qkv.split_with_sizes((query_width, kv_width, kv_width), -1)
-        attended = layer.impl.forward_with_rotary(layer, query, key, value, positions, self.rotary)
-        return self.output(attended, None, residual)
+        return self.sharing(positions, hidden_states, residual, smooth_quant_scale, None)[0]
+
+    def sharing(
+        self,
+        positions: Tensor,
+        hidden_states: Tensor,
+        residual: Tensor | None,
+        smooth_quant_scale: Tensor | None,
+        kv_states: KvStates | None,
+    ) -> tuple[Tensor, KvStates]:
+        """Also takes and returns keys and values, as they are before the rotary."""
+        layer, query = self.layer, self.qkv(hidden_states, smooth_quant_scale)
+        if kv_states is None:
+            widths = layer.num_heads * layer.head_size, self.kv_width, self.kv_width
+            query, key, value = query.split_with_sizes(widths, -1)
+            kv_states = key, value
+        attended = layer.impl.forward_with_rotary(layer, query, *kv_states, positions, self.rotary)
+        return self.output(attended, None, residual), kv_states

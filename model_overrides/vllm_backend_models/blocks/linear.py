@@ -6,6 +6,8 @@ from torch import Tensor, nn
 from vllm.distributed import tensor_model_parallel_all_reduce
 from vllm.model_executor.layers.linear import (
     ColumnParallelLinear,
+    LinearBase,
+    ReplicatedLinear,
     RowParallelLinear,
     UnquantizedLinearMethod,
 )
@@ -41,6 +43,10 @@ class Linear:
     def int8(self) -> Int8Weight | None:
         return self.weight if isinstance(self.weight, Int8Weight) else None
 
+    def unsummed(self) -> "Linear":
+        """Returns this rank's term of the sum, for a caller that has more to add to it."""
+        return Linear(self.weight, None if self.rank else self.bias)
+
     def __call__(
         self, x: Tensor, scales: Tensor | None = None, residual: Tensor | None = None
     ) -> Tensor:
@@ -74,7 +80,13 @@ def row_linear(module: nn.Module) -> Linear:
     return Linear(_weight(module), module.bias, module.tp_rank if module.tp_size > 1 else None)
 
 
-def _weight(module: ColumnParallelLinear | RowParallelLinear) -> Tensor | Int8Weight:
+def replicated_linear(module: nn.Module) -> Linear:
+    if not isinstance(module, ReplicatedLinear):
+        raise NotExpressibleError(f"{module} is no linear that every rank holds whole")
+    return Linear(_weight(module), module.bias)
+
+
+def _weight(module: LinearBase) -> Tensor | Int8Weight:
     method = module.quant_method
     if isinstance(method, Int8LinearMethod):
         return method.int8_weight(module)

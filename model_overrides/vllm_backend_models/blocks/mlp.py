@@ -1,4 +1,5 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from torch import Tensor
 
@@ -28,6 +29,9 @@ class GatedMlp:
     down: Linear
     activation: str
     chunk_tokens: int
+
+    def unsummed(self) -> Self:
+        return replace(self, down=self.down.unsummed())
 
     def __call__(
         self, x: Tensor, residual: Tensor | None, smooth_quant_scale: Tensor | None = None

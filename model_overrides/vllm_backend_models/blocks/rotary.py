@@ -1,12 +1,13 @@
 """Float32 rotary tables. The frequencies come from the model's own rotary module."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
+from vllm_backend_models.blocks.norm import Norm
 from vllm_backend_models.family import NotExpressibleError
 
 
@@ -20,6 +21,20 @@ class Rotary:
     key_norm: Tensor | None = None
     norm_eps: float = 0.0
     norm_after_rotary: bool = False
+
+    def with_norms(self, query: Norm, key: Norm, after_rotary: bool) -> Self:
+        weights = query.weight, key.weight
+        if after_rotary:
+            # The keys' weight then scales each term of a score, and so can move to the queries.
+            # That leaves cached keys which suit every layer of a sharing group.
+            weights = query.weight.float() * key.weight.float(), torch.ones_like(key.weight)
+        return replace(
+            self,
+            query_norm=weights[0],
+            key_norm=weights[1],
+            norm_eps=key.eps,
+            norm_after_rotary=after_rotary,
+        )
 
 
 def rotary_from_vllm(module: nn.Module, positions: int) -> Rotary:

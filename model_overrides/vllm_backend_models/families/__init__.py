@@ -2,13 +2,14 @@
 
 from typing import Any
 
+from vllm_backend_models.families.hunyuan import HUNYUAN
 from vllm_backend_models.families.llama import LLAMA
 from vllm_backend_models.families.mistral import MISTRAL
 from vllm_backend_models.families.qwen2 import QWEN2
 from vllm_backend_models.families.qwen3 import QWEN3
 from vllm_backend_models.family import Family
 
-FAMILIES = (LLAMA, MISTRAL, QWEN2, QWEN3)
+FAMILIES = (HUNYUAN, LLAMA, MISTRAL, QWEN2, QWEN3)
 
 
 def find_family(config: Any) -> Family | None:

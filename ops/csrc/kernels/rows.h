@@ -9,7 +9,7 @@ namespace vbp::VBP_ISA {
 template <class RowCall>
   requires std::is_same_v<decltype(RowCall::out), RowOutput>
 Plan plan(const RowCall& call, int threads) {
-  return {row_tasks(call.x, threads), float_bytes(call.out.values.cols)};
+  return {row_tasks(call.out.values, threads), float_bytes(call.out.values.cols)};
 }
 
 // `compute(index, row)` fills `row`, and pads it with zeros to whole vectors.
@@ -17,7 +17,7 @@ template <class RowCall, class F>
 void produce_rows(const RowCall& call, Task task, F compute) {
   const Matrix& values = call.out.values;
   float* row = take_floats(task, values.cols);
-  for_each_row(call.x, task, [&](int64_t index) {
+  for_each_row(values, task, [&](int64_t index) {
     compute(index, row);
     if (values.dtype == DType::i8) {
       quantize_row(row, index, call.out);
@@ -28,8 +28,9 @@ void produce_rows(const RowCall& call, Task task, F compute) {
 }
 
 inline void run(const QuantizeCall& call, Task task) {
-  produce_rows(call, task,
-               [&](int64_t index, float* row) { read_floats(call.x, index, 0, call.x.cols, row); });
+  produce_rows(call, task, [&](int64_t index, float* row) {
+    read_floats(call.x, call.source_rows ? call.source_rows[index] : index, 0, call.x.cols, row);
+  });
 }
 
 inline void subtract_mean(float* row, int64_t width) {

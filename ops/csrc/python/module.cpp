@@ -30,10 +30,10 @@ void use_isa(const std::string& name) {
 
 const Isa& active_isa() { return *active; }
 
-void submit(const Call& call) {
+void submit(std::initializer_list<Call> calls) {
   const Isa& isa = active_isa();
   nb::gil_scoped_release unlocked;
-  launch(isa, call);
+  launch(isa, calls);
 }
 
 }  // namespace vbp
@@ -46,6 +46,7 @@ NB_MODULE(_native, module) {
   module.def("int8_panel_shape", [] { return std::pair(active->panel_width, active->depth_step); });
   bind_rows(module);
   bind_linear(module);
+  bind_experts(module);
   bind_attention(module);
   bind_sampling(module);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/string_view.h>
 
 #include "isa.h"
 #include "python/tensor.h"
@@ -12,8 +13,16 @@ namespace nb = nanobind;
 
 const Isa& active_isa();
 
-// Runs a checked call, with the GIL released.
-void submit(const Call& call);
+// Runs checked calls in turn, with the GIL released.
+void submit(std::initializer_list<Call> calls);
+inline void submit(const Call& call) { submit({call}); }
+
+// Floats if `scales` is None, else int8.
+RowOutput row_output(nb::handle values, nb::handle scales, Matrix smooth, int64_t rotation,
+                     int64_t rows, int64_t width);
+Activation parse_activation(std::string_view name);
+// The panels of `packed`, which must be what pack_int8_weight makes of this shape.
+const int8_t* int8_panels(const Matrix& packed, int64_t outputs, int64_t inputs);
 
 // Like module.def, but any argument may be None.
 template <class... Arguments>
@@ -23,6 +32,7 @@ void define(nb::module_& module, const char* name, void (*function)(Arguments...
 
 void bind_rows(nb::module_& module);
 void bind_linear(nb::module_& module);
+void bind_experts(nb::module_& module);
 void bind_attention(nb::module_& module);
 void bind_sampling(nb::module_& module);
 

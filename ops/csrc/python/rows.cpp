@@ -1,27 +1,37 @@
-#include <nanobind/stl/string_view.h>
-
 #include <bit>
 
 #include "python/module.h"
 
 namespace vbp {
-namespace {
 
-// Floats if `scales` is None, else int8.
-RowOutput row_output(nb::handle values, nb::handle scales, nb::handle smooth, int64_t rotation,
+RowOutput row_output(nb::handle values, nb::handle scales, Matrix smooth, int64_t rotation,
                      int64_t rows, int64_t width) {
   require(width > 0, "x must have at least one column");
   if (scales.is_none()) return {matrix("out", values, kFloats, {rows, width}), {}, {}, 1};
   require(rotation > 0 && std::has_single_bit<uint64_t>(rotation) && width % rotation == 0,
           "rotation must be a power of two that divides the width ", width, ", not ", rotation);
   return {matrix("out", values, {DType::i8}, {rows, width}), vector<float>("scales", scales, rows),
-          optional_matrix("smooth", smooth, kFloats, {width}), rotation};
+          smooth, rotation};
+}
+
+Activation parse_activation(std::string_view name) {
+  if (name == "silu") return Activation::silu;
+  if (name == "gelu") return Activation::gelu;
+  require(name == "gelu_tanh", "activation must be silu, gelu or gelu_tanh, not ", name);
+  return Activation::gelu_tanh;
+}
+
+namespace {
+
+Matrix smoothing(nb::handle smooth, int64_t width) {
+  return optional_matrix("smooth", smooth, kFloats, {width});
 }
 
 void quantize(nb::handle values, nb::handle scales, nb::handle input, nb::handle smooth,
               int64_t rotation) {
   const Matrix x = matrix("x", input, kFloats, {kAny, kAny});
-  submit(QuantizeCall{x, row_output(values, scales, smooth, rotation, x.rows, x.cols)});
+  submit(QuantizeCall{
+      x, row_output(values, scales, smoothing(smooth, x.cols), rotation, x.rows, x.cols)});
 }
 
 void norm(nb::handle values, nb::handle scales, nb::handle input, nb::handle weight,
@@ -36,23 +46,17 @@ void norm(nb::handle values, nb::handle scales, nb::handle input, nb::handle wei
       .bias = optional_matrix("bias", bias, kFloats, {x.cols}),
       .eps = eps,
       .subtract_mean = subtract_mean,
-      .out = row_output(values, scales, smooth, rotation, x.rows, x.cols),
+      .out = row_output(values, scales, smoothing(smooth, x.cols), rotation, x.rows, x.cols),
   });
-}
-
-Activation parse_activation(std::string_view name) {
-  if (name == "silu") return Activation::silu;
-  if (name == "gelu") return Activation::gelu;
-  require(name == "gelu_tanh", "activation must be silu, gelu or gelu_tanh, not ", name);
-  return Activation::gelu_tanh;
 }
 
 void gated_activation(nb::handle values, nb::handle scales, nb::handle input,
                       std::string_view activation, nb::handle smooth, int64_t rotation) {
   const Matrix x = matrix("x", input, kFloats, {kAny, kAny});
   require(x.cols % 2 == 0, "x holds gate and up side by side, so its width must be even");
-  submit(GatedActivationCall{x, parse_activation(activation),
-                             row_output(values, scales, smooth, rotation, x.rows, x.cols / 2)});
+  submit(GatedActivationCall{
+      x, parse_activation(activation),
+      row_output(values, scales, smoothing(smooth, x.cols / 2), rotation, x.rows, x.cols / 2)});
 }
 
 }  // namespace

@@ -7,13 +7,16 @@ from torch.nn import functional
 from vllm_backend_ops import _native
 
 
-def _quantized(x: Tensor, width: int) -> tuple[Tensor, Tensor]:
-    rows = x.shape[0]
-    return torch.empty(rows, width, dtype=torch.int8), torch.empty(rows, dtype=torch.float32)
+def _floats(*shape: int) -> Tensor:
+    return torch.empty(shape, dtype=torch.float32)
+
+
+def _quantized(rows: int, width: int) -> tuple[Tensor, Tensor]:
+    return torch.empty(rows, width, dtype=torch.int8), _floats(rows)
 
 
 def quantize(x: Tensor, smooth: Tensor | None = None, rotation: int = 1) -> tuple[Tensor, Tensor]:
-    out = _quantized(x, x.shape[-1])
+    out = _quantized(x.shape[0], x.shape[-1])
     _native.quantize(*out, x, smooth, rotation)
     return out
 
@@ -46,7 +49,7 @@ def rms_norm_quant(
     smooth: Tensor | None = None,
     rotation: int = 1,
 ) -> tuple[Tensor, Tensor]:
-    out = _quantized(x, x.shape[-1])
+    out = _quantized(x.shape[0], x.shape[-1])
     _native.norm(*out, x, weight, None, eps, False, residual, smooth, rotation)
     return out
 
@@ -60,7 +63,7 @@ def layer_norm_quant(
     smooth: Tensor | None = None,
     rotation: int = 1,
 ) -> tuple[Tensor, Tensor]:
-    out = _quantized(x, x.shape[-1])
+    out = _quantized(x.shape[0], x.shape[-1])
     _native.norm(*out, x, weight, bias, eps, True, residual, smooth, rotation)
     return out
 
@@ -74,7 +77,7 @@ def gated_activation(x: Tensor, activation: str) -> Tensor:
 def gated_activation_quant(
     x: Tensor, activation: str, smooth: Tensor | None = None, rotation: int = 1
 ) -> tuple[Tensor, Tensor]:
-    out = _quantized(x, x.shape[-1] // 2)
+    out = _quantized(x.shape[0], x.shape[-1] // 2)
     _native.gated_activation(*out, x, activation, smooth, rotation)
     return out
 
@@ -109,6 +112,65 @@ def int8_linear(
 ) -> Tensor:
     out = torch.empty(x.shape[0], weight_scales.shape[0], dtype=out_dtype)
     _native.int8_linear(out, x, x_scales, weight, weight_scales, bias, residual)
+    return out
+
+
+def route(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
+    shape = logits.shape[0], max(top_k, 0)
+    out = torch.empty(shape, dtype=torch.int32), _floats(*shape)
+    _native.route(*out, logits, renormalize)
+    return out
+
+
+def _expert_work(rows: int, experts: int, projected: int, width: int) -> tuple[Tensor, ...]:
+    grouping = torch.empty(1 + 2 * rows + 3 * experts, dtype=torch.int32)
+    return grouping, _floats(rows, projected), _floats(rows, width)
+
+
+def experts(
+    x: Tensor,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    activation: str,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    out, rows, width, inner = x.new_empty(x.shape), expert_ids.numel(), x.shape[-1], down.shape[-1]
+    work = _expert_work(rows, gate_up.shape[0], 2 * inner, width)
+    inputs = _floats(rows, width), _floats(rows, inner)
+    rest = activation, gate_up_bias, down_bias, residual
+    _native.experts(out, work, *inputs, x, expert_ids, expert_weights, gate_up, down, *rest)
+    return out
+
+
+def int8_experts(
+    x: Tensor,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    gate_up: Tensor,
+    gate_up_scales: Tensor,
+    gate_up_smooth: Tensor | None,
+    gate_up_rotation: int,
+    down: Tensor,
+    down_scales: Tensor,
+    down_smooth: Tensor | None,
+    down_rotation: int,
+    activation: str,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    out, rows, width = x.new_empty(x.shape), expert_ids.numel(), x.shape[-1]
+    projected = gate_up_scales.shape[-1]
+    work = _expert_work(rows, gate_up.shape[0], projected, width)
+    inputs = _quantized(rows, width), _quantized(rows, projected // 2)
+    first = gate_up, gate_up_scales, gate_up_smooth, gate_up_rotation
+    second = down, down_scales, down_smooth, down_rotation
+    rest = activation, gate_up_bias, down_bias, residual
+    _native.int8_experts(out, work, *inputs, x, expert_ids, expert_weights, *first, *second, *rest)
     return out
 
 
@@ -171,7 +233,7 @@ def sample(logits: Tensor, temperatures: Tensor, seeds: Tensor, positions: Tenso
 
 
 def token_logprobs(logits: Tensor, token_ids: Tensor) -> Tensor:
-    out = torch.empty(token_ids.shape, dtype=torch.float32)
+    out = _floats(*token_ids.shape)
     _native.token_logprobs(out, logits, token_ids)
     return out
 

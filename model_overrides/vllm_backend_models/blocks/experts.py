@@ -1,0 +1,74 @@
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+from vllm.distributed import tensor_model_parallel_all_reduce
+
+from vllm_backend_models.blocks.linear import Int8Weight, Linear
+from vllm_backend_models.blocks.mlp import GatedMlp
+from vllm_backend_models.family import NotExpressibleError, Routing
+from vllm_backend_ops import PerToken, compute_in_loop, ops
+
+
+@dataclass(frozen=True, slots=True)
+class Mixture:
+    """Its parts leave the sum over tensor-parallel ranks to it, so that there is only one."""
+
+    router: Linear
+    routing: Routing
+    experts: Callable[..., Tensor]
+    shared: GatedMlp | None
+    chunk_tokens: int
+    rank: int | None
+
+    def __call__(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        residual = None if self.rank else residual
+        y = compute_in_loop(self._chunk, x, self.chunk_tokens, residual=PerToken(residual))
+        return y if self.rank is None else tensor_model_parallel_all_reduce(y)
+
+    def _chunk(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        if self.shared is not None:
+            residual = self.shared(x, residual)
+        return self.experts(x, *ops.route(self.router(x), *self.routing), residual=residual)
+
+
+def mixture(
+    router: Linear, routing: Routing, experts: Sequence[GatedMlp], shared: GatedMlp | None
+) -> Mixture:
+    first, parts = experts[0], [expert.unsummed() for expert in experts]
+    gate_ups, downs = [part.gate_up for part in parts], [part.down for part in parts]
+    arguments = _stacked_arguments("gate_up", gate_ups) | _stacked_arguments("down", downs)
+    if (first.gate_up.int8 is None) != (first.down.int8 is None):
+        raise NotExpressibleError("its experts are quantized only in part")
+    op = ops.experts if first.down.int8 is None else ops.int8_experts
+    run = partial(op, activation=first.activation, **arguments)  # type: ignore[arg-type]
+    shared = shared and shared.unsummed()
+    return Mixture(router, routing, run, shared, first.chunk_tokens, first.down.rank)
+
+
+def _stacked_arguments(name: str, linears: Sequence[Linear]) -> dict[str, Tensor | int | None]:
+    biases = [linear.bias for linear in linears if linear.bias is not None]
+    bias = {f"{name}_bias": _stack(biases) if biases else None}
+    weights = [linear.weight for linear in linears if isinstance(linear.weight, Tensor)]
+    if len(weights) == len(linears):
+        return {name: _stack(weights), **bias}
+    int8 = [linear.weight for linear in linears if isinstance(linear.weight, Int8Weight)]
+    if weights or len({each.rotation for each in int8}) > 1:
+        raise NotExpressibleError("its experts are not all quantized alike")
+    return {
+        name: _stack([each.packed for each in int8]),
+        f"{name}_scales": _stack([each.scales for each in int8]),
+        f"{name}_smooth": _stack([each.smooth for each in int8]),
+        f"{name}_rotation": int8[0].rotation,
+        **bias,
+    }
+
+
+def _stack(parameters: Sequence[Tensor]) -> Tensor:
+    """Moves the parameters into one tensor, of which they become views."""
+    stacked = torch.stack([parameter.data for parameter in parameters])
+    for parameter, view in zip(parameters, stacked, strict=True):
+        parameter.data = view
+    return stacked

@@ -1,0 +1,151 @@
+"""A model's forward, as the base functions called on its blocks. Activations are float32."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.distributed import get_tp_group
+from vllm.sequence import IntermediateTensors
+
+from vllm_backend_models.blocks.norm import Norm
+from vllm_backend_models.decoder import (
+    decoder_layer_forward_base,
+    decoder_model_forward_base_pp,
+    hunyuan_decoder_layer_forward_base,
+    hunyuan_decoder_model_forward_base_pp,
+)
+from vllm_backend_models.kv_sharing import SHARED_KV_NAMES, KvStates, share_factor
+
+
+@dataclass(frozen=True, slots=True)
+class FusedLayer:
+    input_norm: Norm
+    attention: Any
+    post_norm: Norm
+    mlp: Callable[..., Tensor]
+
+    def __call__(self, positions: Tensor, hidden_states: Tensor) -> Tensor:
+        return decoder_layer_forward_base(
+            positions,
+            hidden_states,
+            self.input_norm,
+            self.attention,
+            self.post_norm,
+            self.mlp,
+            input_norm_fuse_en=self.input_norm.feeds is not None,
+            post_norm_fuse_en=self.post_norm.feeds is not None,
+        )
+
+    def sharing(
+        self, positions: Tensor, hidden_states: Tensor, kv_states: KvStates | None
+    ) -> tuple[Tensor, KvStates | None]:
+        return hunyuan_decoder_layer_forward_base(
+            positions,
+            hidden_states,
+            self.input_norm,
+            self.attention.sharing,
+            self.post_norm,
+            self.mlp,
+            kv_states,
+            input_norm_fuse_en=self.input_norm.feeds is not None,
+            post_norm_fuse_en=self.post_norm.feeds is not None,
+        )
+
+
+@dataclass(frozen=True)
+class FusedDecoder:
+    """This pipeline stage's part of a decoder. `layers` has None for other stages' layers."""
+
+    config: Any
+    embedding: Callable[[Tensor], Tensor]
+    layers: Sequence[Any]
+    here: range
+    final_norm: Callable[[Tensor], Any]
+
+    def forward(
+        self,
+        input_ids: Tensor | None,
+        positions: Tensor,
+        intermediate_tensors: IntermediateTensors | None = None,
+        inputs_embeds: Tensor | None = None,
+    ) -> Tensor | IntermediateTensors:
+        embeds = None if inputs_embeds is None else inputs_embeds.float()
+        return self._stage(input_ids, positions, intermediate_tensors, embeds)
+
+    def make_empty_intermediate_tensors(
+        self, batch_size: int, dtype: torch.dtype, device: torch.device
+    ) -> IntermediateTensors:
+        return IntermediateTensors(
+            {
+                name: torch.zeros(batch_size, width, dtype=torch.float32, device=device)
+                for name, width in self._received_widths().items()
+            }
+        )
+
+    def _received_widths(self) -> dict[str, int]:
+        return {"hidden_states": self.config.hidden_size}
+
+    def _embed(self, input_ids: Tensor) -> Tensor:
+        return self.embedding(input_ids).float()
+
+    def _stage(
+        self,
+        input_ids: Tensor | None,
+        positions: Tensor,
+        received: IntermediateTensors | None,
+        embeds: Tensor | None,
+    ) -> Tensor | IntermediateTensors:
+        layers = self.layers, self.here.start, self.here.stop
+        return decoder_model_forward_base_pp(
+            input_ids, positions, received, *layers, self._embed, self.final_norm, embeds
+        )
+
+
+class KvSharingDecoder(FusedDecoder):
+    """vLLM takes what travels between stages to be the same on every tensor-parallel rank.
+
+    So the ranks' keys and values are put side by side for the journey.
+    """
+
+    def _received_widths(self) -> dict[str, int]:
+        widths = super()._received_widths()
+        if self.here.start % share_factor(self.config):
+            width = self.layers[self.here.start].attention.kv_width * get_tp_group().world_size
+            widths |= dict.fromkeys(SHARED_KV_NAMES, width)
+        return widths
+
+    def _stage(
+        self,
+        input_ids: Tensor | None,
+        positions: Tensor,
+        received: IntermediateTensors | None,
+        embeds: Tensor | None,
+    ) -> Tensor | IntermediateTensors:
+        ranks = get_tp_group()
+        if received is not None:
+            received = _with_shared_kv(
+                received, lambda kv: kv.chunk(ranks.world_size, dim=-1)[ranks.rank_in_group]
+            )
+        layers: Any = [layer and layer.sharing for layer in self.layers]
+        stage = layers, self.here.start, self.here.stop
+        output = hunyuan_decoder_model_forward_base_pp(
+            self.config,
+            input_ids,
+            positions,
+            received,
+            *stage,
+            self._embed,
+            self.final_norm,
+            embeds,
+        )
+        return output if isinstance(output, Tensor) else _with_shared_kv(output, ranks.all_gather)
+
+
+def _with_shared_kv(
+    tensors: IntermediateTensors, change: Callable[[Tensor], Tensor]
+) -> IntermediateTensors:
+    return IntermediateTensors(
+        {name: change(t) if name in SHARED_KV_NAMES else t for name, t in tensors.items()}
+    )

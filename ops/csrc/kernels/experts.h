@@ -1,0 +1,136 @@
+// Routing, and the steps of the experts op: sort the tokens' choices by expert, run the ordinary
+// kernels on each chosen expert's rows, and sum each token's results in the order of its choices.
+#pragma once
+
+#include "kernels/int8_linear.h"
+#include "kernels/rows.h"
+
+namespace vbp::VBP_ISA {
+
+inline Plan plan(const RouteCall& call, int threads) {
+  return {row_tasks(call.scores, threads), 2 * float_bytes(call.scores.cols)};
+}
+
+inline void run(const RouteCall& call, Task task) {
+  const int64_t experts = call.scores.cols, top_k = call.expert_ids.cols;
+  float* scores = take_floats(task, experts);
+  auto* order = reinterpret_cast<int32_t*>(take_floats(task, experts));
+  for_each_row(call.scores, task, [&](int64_t token) {
+    read_floats(call.scores, token, 0, experts, scores);
+    for (int32_t e = 0; e < experts; ++e) order[e] = e;
+    for (int32_t* next = order; next < order + top_k; ++next) {
+      int32_t* best = std::max_element(next, order + experts,
+                                       [&](int32_t a, int32_t b) { return scores[a] < scores[b]; });
+      std::rotate(next, best, best + 1);  // the rest stay in order, so a tie goes to the first
+    }
+    std::copy_n(order, top_k, call.expert_ids.row<int32_t>(token));
+
+    const auto weight = [&](int64_t rank) { return exp(scores[order[rank]] - scores[order[0]]); };
+    double total = 0;
+    for (int64_t i = 0; i < (call.renormalize ? top_k : experts); ++i) total += weight(i);
+    for (int64_t i = 0; i < top_k; ++i)
+      call.expert_weights.row<float>(token)[i] = weight(i) / total;
+  });
+}
+
+inline Plan plan(const GroupCall& call, int) { return {1, float_bytes(call.experts)}; }
+
+inline void run(const GroupCall& call, Task task) {
+  const Matrix& ids = call.expert_ids;
+  const auto for_each_choice = [&](auto f) {
+    for (int64_t token = 0; token < ids.rows; ++token) {
+      for (int64_t i = 0; i < ids.cols; ++i) {
+        // In a graph the ids are made after the checks have run.
+        f(token, i, std::clamp<int64_t>(ids.row<int32_t>(token)[i], 0, call.experts - 1));
+      }
+    }
+  };
+  auto* rows = reinterpret_cast<int32_t*>(task.scratch);  // each expert's count, then next row
+  std::fill_n(rows, call.experts, 0);
+  for_each_choice([&](int64_t, int64_t, int64_t expert) { ++rows[expert]; });
+
+  const Grouping& grouping = call.grouping;
+  *grouping.count = 0;
+  for (int32_t expert = 0, begin = 0; expert < call.experts; ++expert) {
+    const int32_t size = std::exchange(rows[expert], begin);
+    if (size > 0) grouping.groups[(*grouping.count)++] = {expert, begin, size};
+    begin += size;
+  }
+  for_each_choice([&](int64_t token, int64_t i, int64_t expert) {
+    grouping.token_of_row[rows[expert]] = token;
+    grouping.row_of_choice[token * ids.cols + i] = rows[expert]++;
+  });
+}
+
+using Group = Grouping::Group;
+
+inline RowOutput part(const RowOutput& out, Group group) {
+  return {out.values.slice(group.begin, group.size),
+          out.scales.empty() ? out.scales : out.scales.subspan(group.begin, group.size),
+          out.smooth.slice(group.expert, 1), out.rotation};
+}
+
+inline LinearOutput part(const LinearOutput& out, Group group) {
+  return {out.values.slice(group.begin, group.size), out.bias.slice(group.expert, 1), {}};
+}
+
+inline QuantizeCall part(const PerExpert<QuantizeCall>& call, Group group) {
+  return {call.all.x, part(call.all.out, group), call.grouping.token_of_row + group.begin};
+}
+
+inline GatedActivationCall part(const PerExpert<GatedActivationCall>& call, Group group) {
+  return {call.all.x.slice(group.begin, group.size), call.all.activation,
+          part(call.all.out, group)};
+}
+
+inline LinearCall part(const PerExpert<LinearCall>& call, Group group) {
+  Matrix weight = call.all.weight;
+  weight.data += group.expert * call.weight_stride;
+  return {call.all.x.slice(group.begin, group.size), weight, part(call.all.out, group)};
+}
+
+inline Int8LinearCall part(const PerExpert<Int8LinearCall>& call, Group group) {
+  const Int8LinearCall& all = call.all;
+  const size_t outputs = all.out.values.cols;
+  return {all.x.slice(group.begin, group.size), all.x_scales.subspan(group.begin, group.size),
+          all.packed_weight + group.expert * call.weight_stride,
+          all.weight_scales.subspan(group.expert * outputs, outputs), part(all.out, group)};
+}
+
+// Each group gets as many task numbers as the busiest one needs.
+template <class Inner>
+Plan plan(const PerExpert<Inner>& call, int threads) {
+  Plan most{0, 0};
+  for (const Group& group : std::span(call.grouping.groups, *call.grouping.count)) {
+    const Plan one = plan(part(call, group), threads);
+    most = {std::max(most.tasks, one.tasks), std::max(most.scratch_bytes, one.scratch_bytes)};
+  }
+  return {most.tasks * *call.grouping.count, most.scratch_bytes};
+}
+
+template <class Inner>
+void run(const PerExpert<Inner>& call, Task task) {
+  const int64_t groups = *call.grouping.count;
+  const Inner one = part(call, call.grouping.groups[task.index % groups]);
+  task.index /= groups;
+  if (task.index < plan(one, task.threads).tasks) run(one, task);
+}
+
+inline Plan plan(const CombineCall& call, int threads) {
+  return {row_tasks(call.out.values, threads), 0};
+}
+
+inline void run(const CombineCall& call, Task task) {
+  const int64_t top_k = call.expert_weights.cols;
+  for_each_row(call.out.values, task, [&](int64_t token) {
+    const int32_t* rows = call.grouping.row_of_choice + token * top_k;
+    const float* weights = call.expert_weights.row<float>(token);
+    for (int64_t col = 0; col < call.rows.cols; col += kLanes) {
+      Floats sum{};
+      for (int64_t i = 0; i < top_k; ++i) sum += load(call.rows, rows[i], col) * weights[i];
+      finish(call.out, token, col, sum);
+    }
+  });
+}
+
+}  // namespace vbp::VBP_ISA

@@ -1,0 +1,140 @@
+"""Pipeline and tensor parallelism on real workers, against one worker."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from huggingface_hub import snapshot_download
+from transformers import AutoTokenizer
+
+from support.checkpoints import FAMILIES, SMOLLM, save_tiny
+from support.engines import engine, largest_error, quantize, random_prompts, run_scored, token_kl
+from support.hunyuan import EXPERTS, save_hunyuan
+
+slow = pytest.mark.slow
+TEXT = (
+    "The tide tables were printed a year ahead, and the harbour master trusted them less than his "
+    "knee. On the night of the storm both agreed, so he rang the bell, woke the crews, and had "
+    "every boat hauled above the wall before the water came.\n\ndef depth(hour):\n    return 4 + "
+    "3 * cos(2 * pi * hour / 12.42)"
+)
+
+
+def scores(model, prompts=None, **options):
+    with engine(model, **options) as llm:
+        return run_scored(llm, prompts or random_prompts())
+
+
+def assert_identical(split, whole):
+    for (tokens, logprobs), (expected_tokens, expected) in zip(split, whole, strict=True):
+        assert tokens == expected_tokens
+        assert torch.equal(logprobs, expected)
+
+
+def tiny(name, folder):
+    """With tied embeddings, and with windows that differ by layer where the family has them."""
+    if name == "hunyuan":
+        return save_hunyuan(folder, **EXPERTS | {"moe_topk": 2})
+    options = FAMILIES[name] | {"tie_word_embeddings": True, "num_hidden_layers": 6}
+    if name == "qwen2":
+        options["layer_types"] = ["sliding_attention", "full_attention"] * 3
+    return save_tiny(folder, name, **options)
+
+
+def test_a_sharing_group_across_three_stages(tmp_path, monkeypatch):
+    save_hunyuan(tmp_path, cla_share_factor=4, **EXPERTS)
+    model = quantize(tmp_path, tmp_path / "int8")
+    whole = scores(model)
+
+    def caches(worker):
+        layers = worker.vllm_config.compilation_config.static_forward_context.values()
+        return len({layer.kv_cache.data_ptr() for layer in layers})
+
+    monkeypatch.setenv("VLLM_PP_LAYER_PARTITION", "1,2,3")
+    with engine(model, pipeline_parallel_size=3) as llm:
+        assert_identical(run_scored(llm, random_prompts()), whole)
+        assert llm.collective_rpc(caches) == [1, 1, 2]
+
+
+def test_tensor_parallel_stages_that_cut_a_pair(tmp_path, monkeypatch):
+    oracle = save_hunyuan(tmp_path, attention_bias=True, **EXPERTS)
+    monkeypatch.setenv("VLLM_PP_LAYER_PARTITION", "3,3")
+    split = scores(tmp_path, dtype="float32", tensor_parallel_size=2, pipeline_parallel_size=2)
+    assert largest_error(split, oracle) < 2e-3
+
+
+@pytest.mark.parametrize(
+    "name", ["llama", *(pytest.param(n, marks=slow) for n in ("qwen3", "hunyuan"))]
+)
+def test_tensor_parallel_int8(name, tmp_path):
+    """The MLP is 192 wide, so two ranks need a smaller rotation than one."""
+    oracle = tiny(name, tmp_path)
+    whole = scores(quantize(tmp_path, tmp_path / "one"))
+    with engine(
+        quantize(tmp_path, tmp_path / "two", tensor_parallel_size=2), tensor_parallel_size=2
+    ) as llm:
+        split = run_scored(llm, random_prompts())
+        first, second = llm.collective_rpc(lambda _: os.sched_getaffinity(0))
+    assert token_kl(split, oracle).mean() <= 1.5 * token_kl(whole, oracle).mean()
+    assert first.isdisjoint(second) or len(os.sched_getaffinity(0)) == 1
+
+
+@slow
+@pytest.mark.parametrize("name", [*FAMILIES, "hunyuan"])
+def test_two_stages_in_bfloat16(name, tmp_path):
+    tiny(name, tmp_path)
+    split = scores(tmp_path, dtype="bfloat16", pipeline_parallel_size=2)
+    assert_identical(split, scores(tmp_path, dtype="bfloat16"))
+
+
+@slow
+@pytest.mark.parametrize("name", ["mistral", "qwen2"])
+def test_tensor_parallel_float32(name, tmp_path):
+    oracle = tiny(name, tmp_path)
+    assert largest_error(scores(tmp_path, dtype="float32", tensor_parallel_size=2), oracle) < 2e-3
+
+
+@slow
+def test_a_rotation_that_the_ranks_cannot_split_names_its_layer(tmp_path, capfd):
+    tiny("llama", tmp_path)
+    with pytest.raises(Exception, match="WorkerProc initialization failed"):
+        scores(quantize(tmp_path, tmp_path / "int8"), tensor_parallel_size=2)
+    assert "layers.0.mlp.down_proj.rotation_block is 64" in "".join(capfd.readouterr())
+
+
+def real_prompts(model):
+    tokens = AutoTokenizer.from_pretrained(model).encode(TEXT)
+    return [tokens, tokens[40:45]]
+
+
+@slow
+@pytest.mark.parametrize("quantization", [None, "smoothquant"])
+def test_stages_on_real_weights(quantization):
+    prompts = real_prompts(SMOLLM)
+    whole = scores(SMOLLM, prompts, quantization=quantization)
+    for stages in (2, 3):
+        split = scores(SMOLLM, prompts, quantization=quantization, pipeline_parallel_size=stages)
+        assert_identical(split, whole)
+
+
+@slow
+def test_tensor_parallel_on_real_weights(tmp_path):
+    files = ["*.json", "*.safetensors", "*.txt"]
+    model = Path(snapshot_download("HuggingFaceTB/SmolLM2-1.7B-Instruct", allow_patterns=files))
+    int8, prompts = quantize(model, tmp_path / "int8"), real_prompts(model)
+
+    def prompt_scores(model, **options):
+        with engine(model, max_model_len=128, **options) as llm:
+            return torch.cat([logprobs for _, logprobs in run_scored(llm, prompts, new_tokens=1)])
+
+    exact = prompt_scores(model, dtype="float32")
+    error = (prompt_scores(model, dtype="float32", tensor_parallel_size=2) - exact).abs().max()
+    one, two = (
+        (exact.exp() * (exact - prompt_scores(int8, tensor_parallel_size=ranks))).sum(dim=-1).mean()
+        for ranks in (1, 2)
+    )
+    print(json.dumps({"float32 error": error.item(), "KL": [one.item(), two.item()]}))
+    assert error < 2e-3
+    assert two <= 1.5 * one
