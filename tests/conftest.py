@@ -42,3 +42,17 @@ def plugin_log(caplog):
     yield caplog
     for logger in loggers:
         logger.removeHandler(caplog.handler)
+
+
+@pytest.fixture(scope="module")
+def cpu_backend():
+    """For what only the C++ kernels promise, whichever backend is under test."""
+    yield select_backend("cpu")
+    select_backend()
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

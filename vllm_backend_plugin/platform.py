@@ -89,6 +89,10 @@ class HostPlatform(Platform):
         return ".".join(PagedAttentionBackend.full_cls_name())
 
     @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "vllm_backend_plugin.communicator.OrderedCommunicator"
+
+    @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:
         return cls.device_name
 

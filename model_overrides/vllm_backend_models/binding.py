@@ -8,6 +8,7 @@ from torch import nn
 from vllm.model_executor.models.utils import PPMissingLayer
 
 from vllm_backend_models.blocks.attention import SelfAttention, attention_layer
+from vllm_backend_models.blocks.embedding import embedding
 from vllm_backend_models.blocks.experts import Mixture, mixture
 from vllm_backend_models.blocks.linear import column_linear, replicated_linear, row_linear
 from vllm_backend_models.blocks.mlp import GatedMlp, activation_name
@@ -29,7 +30,7 @@ def bind(
     held = [i for i, module in enumerate(modules) if not isinstance(module, PPMissingLayer)]
     here = range(held[0], held[-1] + 1)
     layers = [binder.layer(module, i) if i in here else None for i, module in enumerate(modules)]
-    embedding = binder.claim(decoder, family.embedding)
+    embed = embedding(binder.claim(decoder, family.embedding))
     last_norm = binder.claim(decoder, family.final_norm)
 
     claimed = {id(parameter) for module in binder.claimed for parameter in module.parameters()}
@@ -38,7 +39,7 @@ def bind(
             raise NotExpressibleError(f"its family has no role for {name}")
     kind = KvSharingDecoder if family.sharing_query else FusedDecoder
     final_norm = norm(last_norm) if here.stop == len(modules) else last_norm
-    return kind(config, embedding, layers, here, final_norm)
+    return kind(config, embed, layers, here, final_norm)
 
 
 class _Binder:

@@ -87,9 +87,6 @@ class FusedDecoder:
     def _received_widths(self) -> dict[str, int]:
         return {"hidden_states": self.config.hidden_size}
 
-    def _embed(self, input_ids: Tensor) -> Tensor:
-        return self.embedding(input_ids).float()
-
     def _stage(
         self,
         input_ids: Tensor | None,
@@ -99,7 +96,7 @@ class FusedDecoder:
     ) -> Tensor | IntermediateTensors:
         layers = self.layers, self.here.start, self.here.stop
         return decoder_model_forward_base_pp(
-            input_ids, positions, received, *layers, self._embed, self.final_norm, embeds
+            input_ids, positions, received, *layers, self.embedding, self.final_norm, embeds
         )
 
 
@@ -136,7 +133,7 @@ class KvSharingDecoder(FusedDecoder):
             positions,
             received,
             *stage,
-            self._embed,
+            self.embedding,
             self.final_norm,
             embeds,
         )

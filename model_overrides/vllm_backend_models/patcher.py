@@ -1,5 +1,8 @@
 """Replaces the forward of a model that vLLM has built and loaded."""
 
+from collections.abc import Callable
+from typing import Any
+
 from torch import nn
 from vllm.config import ModelConfig
 from vllm.logger import init_logger
@@ -15,11 +18,19 @@ from vllm_backend_models.patches import Patch
 
 logger = init_logger(f"vllm.{__name__}")
 
+Forward = Callable[..., Any]
+
 
 def patch_model(
-    model: nn.Module, model_config: ModelConfig, mlp_chunk_tokens: int
+    model: nn.Module,
+    model_config: ModelConfig,
+    mlp_chunk_tokens: int,
+    wrap: Callable[[Forward], Forward],
 ) -> tuple[Patch, ...]:
-    """Returns the patches, which hold on to the model until they are undone."""
+    """Returns the patches, which hold on to the model until they are undone.
+
+    The model gets what `wrap` makes of the fused forward.
+    """
     name = model_config.hf_config.architectures[0]
     try:
         fused = _fuse(model, model_config, mlp_chunk_tokens)
@@ -35,11 +46,11 @@ def patch_model(
     reason = "The shared decoder fuses norms, quantization and residuals."
     if isinstance(model, TransformersBacked):
         # Its inner model speaks transformers' language, so the seam is the outer one.
-        forward = Patch(model, "forward", fused.forward, reason, ("args", "kwargs"))
+        forward = Patch(model, "forward", wrap(fused.forward), reason, ("args", "kwargs"))
     else:
         leading = "input_ids", "positions", "intermediate_tensors", "inputs_embeds"
         owner = model if isinstance(model, DefinedModel) else model.model
-        forward = Patch(owner, "forward", fused.forward, reason, leading)
+        forward = Patch(owner, "forward", wrap(fused.forward), reason, leading)
     applied = (
         forward,
         Patch(

@@ -1,33 +1,49 @@
 #include "isa.h"
 
-#ifdef __aarch64__
+#ifdef __x86_64__
+#include <cpuid.h>
+#elif defined(__aarch64__)
 #include <sys/auxv.h>
 #endif
 
-namespace vbp {
+#define VBP_DECLARE(name) \
+  namespace vbp::name {   \
+  extern const Isa kIsa;  \
+  }
 
-namespace portable {
-extern const Isa kIsa;
-}
-namespace avx2 {
-extern const Isa kIsa;
-}
-namespace neon {
-extern const Isa kIsa;
-}
+VBP_DECLARE(portable)
+VBP_DECLARE(avx2)
+VBP_DECLARE(avx_vnni)
+VBP_DECLARE(avx512_vnni)
+VBP_DECLARE(neon)
+VBP_DECLARE(emulated_avx_vnni)
+VBP_DECLARE(emulated_avx512_vnni)
+VBP_DECLARE(emulated_neon)
+
+namespace vbp {
 
 std::vector<const Isa*> supported_isas() {
   std::vector<const Isa*> isas;
-#ifdef VBP_HAS_AVX2
-  // Every CPU with these two has F16C, which older compilers cannot ask about.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) isas.push_back(&avx2::kIsa);
-#endif
-#ifdef __aarch64__
+#ifdef __x86_64__
+  // Every CPU with these two has F16C. Older compilers can ask neither about it nor AVX-VNNI.
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  unsigned features = 0, unused;
+  __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);
+  if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    isas.push_back(&avx512_vnni::kIsa);
+  }
+  if (has_avx2 && features & bit_AVXVNNI) isas.push_back(&avx_vnni::kIsa);
+  if (has_avx2) isas.push_back(&avx2::kIsa);
+#elif defined(__aarch64__)
   if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) isas.push_back(&neon::kIsa);
-#elif defined(VBP_HAS_NEON)
-  isas.push_back(&neon::kIsa);
 #endif
   isas.push_back(&portable::kIsa);
+#ifdef VBP_EMULATE
+  // Last, so that each is used only when named, and only if the CPU lacks it.
+  if (has_avx2) isas.insert(isas.end(), {&emulated_avx512_vnni::kIsa, &emulated_avx_vnni::kIsa});
+  isas.push_back(&emulated_neon::kIsa);
+#endif
   return isas;
 }
 

@@ -10,13 +10,14 @@ namespace vbp {
 // A call is cut into tasks that any thread may run, in any order, with the same result.
 struct Plan {
   int64_t tasks;
-  int64_t scratch_bytes;  // for each thread
+  int64_t scratch_bytes;     // for each thread
+  int64_t shared_bytes = 0;  // for all of them, filled by `prepare`
 };
 
 struct Task {
-  int64_t index;
-  int threads;  // as given to `plan`
-  std::byte* scratch;
+  int64_t index = 0;
+  int threads = 1;  // as given to `plan`
+  std::byte *scratch = nullptr, *shared = nullptr;
 };
 
 constexpr int64_t kScratchAlignment = 64;
@@ -25,8 +26,11 @@ struct Isa {
   const char* name;
   // Int8 weights are packed as [N / panel_width, K / depth_step, panel_width, depth_step].
   int64_t panel_width, depth_step;
+  bool unsigned_weights;  // with 128 added to each
   Plan (*plan)(const Call&, int threads);
+  void (*prepare)(const Call&, int threads, std::byte* shared);
   void (*run)(const Call&, Task);
+  int64_t (*cost)(const Call&, Task);  // relative to the call's other tasks
 };
 
 // Best first.

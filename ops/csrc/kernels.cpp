@@ -10,15 +10,26 @@
 
 namespace vbp::VBP_ISA {
 
+// Most kernels' tasks share nothing, and are of one size.
+void prepare(const auto&, int, std::byte*) {}
+int64_t cost(const auto&, Task) { return 1; }
+
 extern const Isa kIsa = {
     kName,
     kPanelWidth,
     kDepthStep,
+    kUnsignedWeights,
     [](const Call& call, int threads) {
       return std::visit([&](const auto& arguments) { return plan(arguments, threads); }, call);
     },
+    [](const Call& call, int threads, std::byte* shared) {
+      std::visit([&](const auto& arguments) { prepare(arguments, threads, shared); }, call);
+    },
     [](const Call& call, Task task) {
       std::visit([&](const auto& arguments) { run(arguments, task); }, call);
+    },
+    [](const Call& call, Task task) {
+      return std::visit([&](const auto& arguments) { return cost(arguments, task); }, call);
     },
 };
 

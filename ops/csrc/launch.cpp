@@ -24,16 +24,45 @@ Function* torch_openmp(const char* name) {
   return reinterpret_cast<Function*>(symbol);
 }
 
-struct alignas(kScratchAlignment) CacheLine {
-  std::byte bytes[kScratchAlignment];
+// Memory that only grows, so that calls seldom allocate.
+class Room {
+ public:
+  std::byte* at_least(int64_t bytes) {
+    const size_t count = bytes / kScratchAlignment + 1;
+    if (lines_.size() < count) lines_ = std::vector<Line>(count);
+    return lines_.data()->bytes;
+  }
+
+ private:
+  struct alignas(kScratchAlignment) Line {
+    std::byte bytes[kScratchAlignment];
+  };
+  std::vector<Line> lines_;
 };
 
-void run_task(const Isa& isa, const Call& call, const Plan& plan, int64_t index, int threads) {
-  thread_local std::vector<CacheLine> scratch;
-  const int64_t lines = plan.scratch_bytes / kScratchAlignment + 1;
-  if (std::ssize(scratch) < lines) scratch.resize(lines);
-  isa.run(call, {index, threads, reinterpret_cast<std::byte*>(scratch.data())});
-}
+// A call that is ready for its tasks to run.
+struct Prepared {
+  Prepared() = default;
+  Prepared(const Isa& isa, const Call& call, int threads, Room& room)
+      : isa(&isa),
+        call(&call),
+        threads(threads),
+        plan(isa.plan(call, threads)),
+        shared(room.at_least(plan.shared_bytes)) {
+    isa.prepare(call, threads, shared);
+  }
+
+  void run(int64_t index) const {
+    thread_local Room scratch;
+    isa->run(*call, {index, threads, scratch.at_least(plan.scratch_bytes), shared});
+  }
+
+  const Isa* isa;
+  const Call* call = nullptr;
+  int threads;
+  Plan plan;
+  std::byte* shared;
+};
 
 // Waits are microseconds long, unless a thread has lost its core to another process.
 void wait_a_moment(int attempt) {
@@ -48,12 +77,12 @@ void wait_a_moment(int attempt) {
 // ends a call's last task plans the next call, whose tasks may depend on the results so far.
 class Job {
  public:
-  Job(const Isa& isa, std::span<const Call> calls, int threads)
-      : isa_(isa), waiting_(calls), threads_(threads) {
+  Job(const Isa& isa, std::span<const Call> calls, int threads, Room& shared)
+      : isa_(isa), waiting_(calls), threads_(threads), shared_(shared) {
     advance();
   }
 
-  bool finished() const { return call_ == nullptr; }
+  bool finished() const { return current_.call == nullptr; }
 
   void work() {
     while (true) {
@@ -62,8 +91,8 @@ class Job {
         wait_a_moment(attempt);
       }
       if (finished()) return;
-      const int64_t end = first_ + plan_.tasks;
-      run_task(isa_, *call_, plan_, number - first_, threads_);
+      const int64_t end = first_ + current_.plan.tasks;
+      current_.run(number - first_);
       if (++ended_ == end) advance();
     }
   }
@@ -72,27 +101,27 @@ class Job {
   // Runs the calls that are not worth sharing, and opens the next one that is.
   void advance() {
     while (!waiting_.empty()) {
-      call_ = &waiting_.front();
+      current_ = {isa_, waiting_.front(), threads_, shared_};
       waiting_ = waiting_.subspan(1);
-      plan_ = isa_.plan(*call_, threads_);
-      if (threads_ > 1 && plan_.tasks > 1) {
+      const int64_t tasks = current_.plan.tasks;
+      if (threads_ > 1 && tasks > 1) {
         first_ = ended_;
-        return opened_.store(first_ + plan_.tasks, std::memory_order_release);
+        return opened_.store(first_ + tasks, std::memory_order_release);
       }
-      for (int64_t i = 0; i < plan_.tasks; ++i) run_task(isa_, *call_, plan_, i, threads_);
+      for (int64_t index = 0; index < tasks; ++index) current_.run(index);
     }
-    call_ = nullptr;
+    current_.call = nullptr;
     opened_.store(std::numeric_limits<int64_t>::max(), std::memory_order_release);
   }
 
   const Isa& isa_;
   std::span<const Call> waiting_;
   const int threads_;
-  const Call* call_;
-  Plan plan_;
+  Room& shared_;
+  Prepared current_;
   int64_t first_;
-  alignas(CacheLine) std::atomic<int64_t> opened_ = 0;
-  alignas(CacheLine) std::atomic<int64_t> drawn_ = 0, ended_ = 0;
+  alignas(kScratchAlignment) std::atomic<int64_t> opened_ = 0;
+  alignas(kScratchAlignment) std::atomic<int64_t> drawn_ = 0, ended_ = 0;
 };
 
 }  // namespace
@@ -102,11 +131,23 @@ void launch(const Isa& isa, std::span<const Call> calls) {
   static auto* parallel =
       torch_openmp<void(void (*)(void*), void*, unsigned, unsigned)>("GOMP_parallel");
 
+  thread_local Room shared;
+
   const int threads = max_threads();
-  Job job(isa, calls, threads);
+  Job job(isa, calls, threads, shared);
   // Always the whole pool: OpenMP ends and restarts threads when a team's size changes.
   if (!job.finished())
     parallel([](void* job) { static_cast<Job*>(job)->work(); }, &job, threads, 0);
+}
+
+std::vector<int64_t> task_costs(const Isa& isa, const Call& call, int threads) {
+  Room room;
+  const Prepared prepared(isa, call, threads, room);
+  std::vector<int64_t> costs;
+  for (int64_t index = 0; index < prepared.plan.tasks; ++index) {
+    costs.push_back(isa.cost(call, {index, threads, nullptr, prepared.shared}));
+  }
+  return costs;
 }
 
 }  // namespace vbp

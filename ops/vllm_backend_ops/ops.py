@@ -3,6 +3,7 @@
 from vllm_backend_ops.contracts.activation import gated_activation, gated_activation_quant
 from vllm_backend_ops.contracts.attention import paged_attention
 from vllm_backend_ops.contracts.cache import cache_write, rotary_cache_write
+from vllm_backend_ops.contracts.embedding import embedding
 from vllm_backend_ops.contracts.experts import experts, int8_experts, route
 from vllm_backend_ops.contracts.linear import int8_linear, linear, pack_int8_weight
 from vllm_backend_ops.contracts.norm import layer_norm, layer_norm_quant, rms_norm, rms_norm_quant
@@ -11,6 +12,7 @@ from vllm_backend_ops.contracts.sampling import filter_logits, sample, token_log
 
 __all__ = [
     "cache_write",
+    "embedding",
     "experts",
     "filter_logits",
     "gated_activation",

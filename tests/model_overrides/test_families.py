@@ -31,7 +31,12 @@ def fused_ops(llm, backend):
     return counts
 
 
-ATTENTION_AND_SAMPLING = {"rotary_cache_write": LAYERS, "paged_attention": LAYERS, "sample": 1}
+ATTENTION_AND_SAMPLING = {
+    "embedding": 1,
+    "rotary_cache_write": LAYERS,
+    "paged_attention": LAYERS,
+    "sample": 1,
+}
 FLOAT_STEP = ATTENTION_AND_SAMPLING | {
     "rms_norm": 2 * LAYERS + 1,
     "linear": 4 * LAYERS + 1,

@@ -86,6 +86,12 @@ def test_score_options(options):
     check_attention(MIXED_BATCH, 4, 2, 32, **options)
 
 
+@pytest.mark.parametrize("options", [{}, {"window": 700, "sinks": torch.ones(4)}], ids="+".join)
+def test_one_token_whose_keys_are_shared_among_threads(options, set_threads):
+    set_threads(8)
+    check_attention([(2000, 1), (3, 1), (1100, 2)], 4, 2, 24, **options)
+
+
 def test_no_queries():
     check_attention([(5, 0)], 2, 1, 8)
 

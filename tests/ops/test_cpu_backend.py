@@ -9,20 +9,8 @@ import torch
 
 from support.op_calls import CALLED_OPS, int32, valid_calls
 from vllm_backend_ops import ops
-from vllm_backend_ops.registry import select_backend
 
-
-@pytest.fixture(scope="module", autouse=True)
-def cpu_backend():
-    yield select_backend("cpu")
-    select_backend()
-
-
-@pytest.fixture
-def set_threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
+pytestmark = pytest.mark.usefixtures("cpu_backend")
 
 
 def test_every_op_is_native(cpu_backend):
@@ -56,7 +44,12 @@ DAMAGE = {
     "sparse": lambda tensor: tensor.to_sparse(),
 }
 # These set a size that no other argument has to match.
-ANY_WIDTH = {("paged_attention", "block_table"), ("token_logprobs", "token_ids")}
+ANY_WIDTH = {
+    ("embedding", "token_ids"),
+    ("embedding", "weight"),
+    ("paged_attention", "block_table"),
+    ("token_logprobs", "token_ids"),
+}
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
@@ -87,6 +80,7 @@ def test_each_wrong_tensor_raises(name, damage):
         ("linear", {"residual": torch.ones(2, 5)}, r"shape \[3, 5\], not \[2, 5\]"),
         ("int8_linear", {"weight": torch.ones(5, 16, dtype=torch.int8)}, "pack_int8_weight"),
         ("int8_linear", {"x": torch.ones(3, 2**17, dtype=torch.int8)}, "at most 131071"),
+        ("embedding", {"token_ids": int32([5])}, "token_ids holds 5"),
         ("route", {"top_k": 11}, "from 1 to the 10 experts"),
         ("route", {"top_k": -1}, "from 1 to the 10 experts"),
         ("experts", {"expert_ids": int32([[0, 1], [2, 3], [4, 0]])}, "expert_ids holds 4"),
@@ -120,7 +114,7 @@ def test_what_is_no_tensor_raises():
         ops.linear(torch.ones(1, 1), torch.ones(1, 1), [1.0])
 
 
-@pytest.mark.parametrize("threads", [1, 3, 8])
+@pytest.mark.parametrize("threads", [1, 3, 8, 64])
 def test_a_token_gets_the_same_bits_in_any_batch_on_any_threads(threads, set_threads):
     tokens, cache = 300, torch.randn(19, 2, 16, 64).bfloat16()
     x, weight = torch.randn(tokens, 192), torch.randn(100, 192).bfloat16()

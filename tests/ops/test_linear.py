@@ -78,3 +78,13 @@ def test_int8_sums_are_exact_at_the_ends_of_the_range(tokens, inputs):
     x[0], weight[0], weight[1] = -128, -128, 127
     actual = ops.int8_linear(x, torch.ones(tokens), ops.pack_int8_weight(weight), torch.ones(19))
     assert torch.equal(actual, (x.long() @ weight.long().T).float())
+
+
+def test_int8_sums_are_exact_for_every_pair_of_neighbouring_inputs():
+    """AVX2 sums each pair's products in 16 bits."""
+    values = torch.arange(-128, 128, dtype=torch.int8)
+    x = torch.cartesian_prod(values, values).view(-1, 32)
+    weight = torch.tensor([[127, 127], [-128, -128], [127, -128], [-128, 127]]).repeat(1, 16)
+    packed = ops.pack_int8_weight(weight.to(torch.int8))
+    actual = ops.int8_linear(x, torch.ones(len(x)), packed, torch.ones(4))
+    assert torch.equal(actual, (x.long() @ weight.T).float())

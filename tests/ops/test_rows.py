@@ -97,3 +97,12 @@ def test_quantize_extreme_tokens():
     values, scales = ops.quantize(x)
     assert values[:3, 0].tolist() == [0, 0, 127]
     assert scales.isfinite().tolist() == [True, True, True, False, False]
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("tokens", [0, 1, 300])
+def test_embedding(tokens, dtype):
+    table, ids = strided(torch.randn(50, 67).to(dtype)), torch.randint(50, (tokens,))
+    actual = ops.embedding(ids.int(), table)
+    assert actual.dtype == torch.float32
+    assert torch.equal(actual, functional.one_hot(ids, 50).float() @ table.float())

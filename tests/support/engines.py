@@ -55,6 +55,12 @@ def run_scored(llm, prompts, new_tokens=6):
     ]
 
 
+def assert_identical(scored, others):
+    for (tokens, logprobs), (expected_tokens, expected) in zip(scored, others, strict=True):
+        assert tokens == expected_tokens
+        assert torch.equal(logprobs, expected)
+
+
 def largest_error(scored, model):
     errors = [(actual - oracle_logprobs(model, tokens)).abs().max() for tokens, actual in scored]
     return torch.stack(errors).max().item()

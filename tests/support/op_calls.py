@@ -38,6 +38,7 @@ def valid_calls():
             f"{name}_rotation": 8,
         }
     return {
+        "embedding": {"token_ids": int32([0, 4, 4]), "weight": torch.randn(5, 16)},
         "route": logits | {"top_k": 2, "renormalize": False},
         "experts": mixture | {"gate_up": torch.randn(4, 16, 16), "down": torch.randn(4, 16, 8)},
         "int8_experts": mixture | int8_experts,

@@ -10,7 +10,15 @@ from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
 from support.checkpoints import FAMILIES, SMOLLM, save_tiny
-from support.engines import engine, largest_error, quantize, random_prompts, run_scored, token_kl
+from support.engines import (
+    assert_identical,
+    engine,
+    largest_error,
+    quantize,
+    random_prompts,
+    run_scored,
+    token_kl,
+)
 from support.hunyuan import EXPERTS, save_hunyuan
 
 slow = pytest.mark.slow
@@ -25,12 +33,6 @@ TEXT = (
 def scores(model, prompts=None, **options):
     with engine(model, **options) as llm:
         return run_scored(llm, prompts or random_prompts())
-
-
-def assert_identical(split, whole):
-    for (tokens, logprobs), (expected_tokens, expected) in zip(split, whole, strict=True):
-        assert tokens == expected_tokens
-        assert torch.equal(logprobs, expected)
 
 
 def tiny(name, folder):

@@ -71,6 +71,7 @@ def test_smoothing_balances_inputs_against_weights():
             "layers.1.self_attn.qkv_proj need equal smooth",
         ),
         ("mlp.up_proj.per_channel_scale", None, "gate_up_proj.per_channel_scale is missing"),
+        ("mlp.up_proj.qweight", None, "gate_up_proj.qweight is missing"),
         ("mlp.down_proj.rotation_block", lambda t: 8 * t, "is 64, which does not divide.* 200"),
     ],
 )

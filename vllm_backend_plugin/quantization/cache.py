@@ -1,5 +1,6 @@
-"""Keeps converted weights between starts. An entry appears whole or not at all."""
+"""Keeps converted and packed weights between starts. An entry appears whole or not at all."""
 
+import errno
 import hashlib
 import json
 import os
@@ -13,6 +14,14 @@ from vllm import envs
 from vllm.logger import init_logger
 
 logger = init_logger(f"vllm.{__name__}")
+
+
+class UnwritableError(RuntimeError):
+    def __init__(self, entry: Path, cause: OSError) -> None:
+        super().__init__(
+            f"Cannot keep the quantized model in {entry.parent}: {cause}. "
+            "Set VLLM_CACHE_ROOT to a folder that you can write to."
+        )
 
 
 def entry_path(model: str, files: Sequence[Path], settings: Any) -> Path:
@@ -35,10 +44,7 @@ def fill_once(entry: Path, fill: Callable[[Path], None]) -> None:
         logger.info("Waiting for another process to finish %s.", entry)
         lock.acquire()
     except OSError as error:
-        raise RuntimeError(
-            f"Cannot keep the quantized model in {entry.parent}: {error}. "
-            "Set VLLM_CACHE_ROOT to a folder that you can write to."
-        ) from error
+        raise UnwritableError(entry, error) from error
 
     partial = Path(f"{entry}.partial")
     try:
@@ -50,6 +56,10 @@ def fill_once(entry: Path, fill: Callable[[Path], None]) -> None:
                 with file.open("rb") as written:
                     os.fsync(written.fileno())
             partial.rename(entry)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise UnwritableError(entry, error) from error
+        raise
     finally:
         shutil.rmtree(partial, ignore_errors=True)
         lock.release()

@@ -29,6 +29,7 @@ def convert(source: Source, folder: Path, tensor_parallel_size: int = 1) -> None
     all_float = {"quantization_config": SmoothQuantConfig(float_modules=["*"]).to_dict()}
     llm = LLM(
         **asdict(source) | {"hf_overrides": source.hf_overrides | all_float},
+        enforce_eager=True,  # a replayed step would pass the observers by
         max_num_seqs=1,
         max_num_batched_tokens=LONGEST_SAMPLE,
         enable_chunked_prefill=True,

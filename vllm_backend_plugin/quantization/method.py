@@ -1,5 +1,6 @@
 """A SmoothQuant linear inside vLLM: its parameters, their loading, and its forward."""
 
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -15,6 +16,12 @@ from vllm_backend_plugin.layers import on_rows
 
 
 class SmoothQuantLinearMethod(LinearMethodBase):
+    """One for each layer."""
+
+    def __init__(self) -> None:
+        self._packed = False
+        self._loads: Counter[str] = Counter()
+
     def create_weights(
         self,
         layer: Any,
@@ -26,8 +33,12 @@ class SmoothQuantLinearMethod(LinearMethodBase):
         **extra_weight_attrs: Any,
     ) -> None:
         def add(name: str, data: Tensor, loader: Callable[..., None], **dims: int) -> None:
+            def load(*arguments: Any) -> None:
+                self._loads[name] += 1
+                loader(*arguments)
+
             parameter = nn.Parameter(data, requires_grad=False)
-            set_weight_attrs(parameter, {"weight_loader": loader, **dims})
+            set_weight_attrs(parameter, {"weight_loader": load, **dims})
             layer.register_parameter(name, parameter)
 
         inputs, outputs = input_size_per_partition, sum(output_partition_sizes)
@@ -51,6 +62,19 @@ class SmoothQuantLinearMethod(LinearMethodBase):
     def tie_weights(self, layer: nn.Module, embed_tokens: nn.Module) -> nn.Module:
         return layer  # a quantized head has weights of its own
 
+    def pack(self, layer: Any) -> Tensor:
+        if not self._packed:
+            if self._loads["qweight"] < self._loads["per_channel_scale"]:
+                raise ValueError(
+                    f"{layer.prefix}.qweight is missing from the checkpoint. "
+                    "Quantize the model again."
+                )
+            self.use_packed(layer, ops.pack_int8_weight(layer.qweight.data))
+        return layer.qweight.data
+
+    def use_packed(self, layer: Any, packed: Tensor) -> None:
+        layer.qweight.data, self._packed = packed, True
+
     def process_weights_after_loading(self, layer: Any) -> None:
         for name in ("per_channel_scale", "smooth"):
             if not getattr(layer, name).isfinite().all():
@@ -58,14 +82,14 @@ class SmoothQuantLinearMethod(LinearMethodBase):
                     f"{layer.prefix}.{name} is missing from the checkpoint, or is not finite. "
                     "Quantize the model again."
                 )
-        rotation, inputs = int(layer.rotation_block), layer.qweight.shape[1]
+        rotation, inputs = int(layer.rotation_block), len(layer.smooth)
         if rotation < 1 or inputs % rotation:
             raise ValueError(
                 f"{layer.prefix}.rotation_block is {rotation}, which does not divide the layer's "
                 f"{inputs} inputs on this rank. Use a smaller --tensor-parallel-size, or serve the "
                 "float checkpoint with --quantization smoothquant."
             )
-        layer.qweight.data = ops.pack_int8_weight(layer.qweight.data)
+        self.pack(layer)
         self._weight = Int8Weight(layer.qweight, layer.per_channel_scale, layer.smooth, rotation)
 
     def int8_weight(self, layer: nn.Module) -> Int8Weight:

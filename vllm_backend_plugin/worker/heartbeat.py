@@ -7,6 +7,7 @@ Once a worker has gone, vLLM fails the requests and ends the rest of its host's 
 import os
 import threading
 from datetime import timedelta
+from typing import Any
 
 import torch.distributed
 from vllm.logger import init_logger
@@ -22,7 +23,7 @@ class Heartbeat:
         self._stopped = threading.Event()
         self._timeout_seconds = timeout_seconds
         # A group of its own, since the others are silent while the server is idle or busy.
-        self._group = torch.distributed.new_group(
+        self._group: Any = torch.distributed.new_group(
             backend="gloo", timeout=timedelta(seconds=timeout_seconds)
         )
         threading.Thread(target=self._beat, name="Heartbeat", daemon=True).start()

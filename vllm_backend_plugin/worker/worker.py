@@ -18,6 +18,7 @@ from vllm_backend_plugin import host
 from vllm_backend_plugin.layers import LINEAR_PATCHES, register_layers
 from vllm_backend_plugin.settings import Settings
 from vllm_backend_plugin.worker.bookkeeping import BOOKKEEPING_PATCHES
+from vllm_backend_plugin.worker.graphs import GraphedForward
 from vllm_backend_plugin.worker.heartbeat import Heartbeat
 from vllm_backend_plugin.worker.kv_memory import KV_MEMORY_PATCHES, kv_cache_bytes
 from vllm_backend_plugin.worker.sampling import SAMPLING_PATCHES
@@ -27,11 +28,13 @@ logger = init_logger(f"vllm.{__name__}")
 
 class PatchingModelRunner(StandaloneCPUModelRunner):
     model_patches: tuple[patches.Patch, ...] = ()
+    use_graphs = False
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
-        settings = Settings.parse(self.vllm_config.additional_config)
-        self.model_patches = patch_model(self.model, self.model_config, settings.mlp_chunk_tokens)
+        chunk_tokens = Settings.parse(self.vllm_config.additional_config).mlp_chunk_tokens
+        wrap: Any = GraphedForward if self.use_graphs else lambda forward: forward
+        self.model_patches = patch_model(self.model, self.model_config, chunk_tokens, wrap)
         if not self.is_first_pp_rank:
             self.intermediate_tensors = self.model.make_empty_intermediate_tensors(
                 batch_size=self.max_num_tokens, dtype=self.dtype, device=self.device
@@ -54,7 +57,8 @@ class HostWorker(Worker):
         self._take_cores()
         # vLLM wraps some helpers in torch.compile, and serving must need no compiler.
         torch.compiler.set_stance("force_eager")
-        logger.info("Ops, on %d threads:\n%s", self.threads, select_backend().table())
+        backend = select_backend()
+        logger.info("Ops, on %d threads:\n%s", self.threads, backend.table())
 
         register_layers()
         for patch_set in (LINEAR_PATCHES, BOOKKEEPING_PATCHES, SAMPLING_PATCHES, KV_MEMORY_PATCHES):
@@ -71,6 +75,8 @@ class HostWorker(Worker):
             self.heartbeat = Heartbeat(self.settings.link_timeout_seconds)
         set_random_seed(self.model_config.seed)
         self.model_runner = PatchingModelRunner(self.vllm_config, self.device)
+        # Only our own kernels can be recorded.
+        self.model_runner.use_graphs = backend.name == "cpu" and not self.model_config.enforce_eager
 
     def _take_cores(self) -> None:
         ranks, replicas = self.parallel_config.local_world_size, self.settings.local_replicas

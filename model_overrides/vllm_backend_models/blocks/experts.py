@@ -67,7 +67,16 @@ def _stacked_arguments(name: str, linears: Sequence[Linear]) -> dict[str, Tensor
 
 
 def _stack(parameters: Sequence[Tensor]) -> Tensor:
-    """Moves the parameters into one tensor, of which they become views."""
+    """One tensor, of which the parameters become views. Those mapped from a file stay there."""
+    first = parameters[0].data
+    step = parameters[1].storage_offset() - first.storage_offset() if parameters[1:] else 0
+    size = first.element_size()
+    if step > 0 and all(
+        each.untyped_storage().data_ptr() == first.untyped_storage().data_ptr()
+        and each.data_ptr() == first.data_ptr() + index * step * size
+        for index, each in enumerate(parameters)
+    ):
+        return first.as_strided((len(parameters), *first.shape), (step, *first.stride()))
     stacked = torch.stack([parameter.data for parameter in parameters])
     for parameter, view in zip(parameters, stacked, strict=True):
         parameter.data = view

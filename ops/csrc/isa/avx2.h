@@ -1,42 +1,33 @@
 // AVX2 with FMA and F16C. isa/portable.h explains the primitives.
 #pragma once
 
-#include <immintrin.h>
+#include "isa/avx2_floats.h"
 
-#include <cstdint>
-
-#include "float16.h"
-
-namespace vbp::avx2 {
+namespace vbp::VBP_ISA {
 
 constexpr const char* kName = "avx2";
-constexpr int kLanes = 8;
-using Floats = float __attribute__((vector_size(32)));
-using Ints = int32_t __attribute__((vector_size(32)));
 
-inline __m128i load_half(const void* p) { return _mm_loadu_si128(static_cast<const __m128i*>(p)); }
+constexpr int kInt8TileRows = 4, kInt8TilePanels = 1, kPanelVectors = 2, kDepthStep = 4;
+constexpr bool kUnsignedWeights = true;
+using DotInput = int8_t;
 
-inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
-inline Floats widen(const Float16* p) { return _mm256_cvtph_ps(load_half(p)); }
-inline Floats widen(const BFloat16* p) {
-  return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load_half(p)), 16));
+inline __m256i load_weights(const int8_t* p) {
+  return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(p));
 }
-
-// Products are taken in 16 bits. The 8-bit vpmaddubsw saturates, and the vpsignb that avoids that
-// cannot negate -128 and costs as much as widening does.
-constexpr int kInt8TileRows = 4, kPanelVectors = 2, kDepthStep = 2;
-using DotInput = int16_t;
-
-inline __m256i load_weights(const int8_t* p) { return _mm256_cvtepi8_epi16(load_half(p)); }
-inline __m256i broadcast_inputs(const DotInput* p) {
-  int32_t pair;
-  __builtin_memcpy(&pair, p, sizeof pair);
-  return _mm256_set1_epi32(pair);
-}
+inline __m256i broadcast_inputs(const DotInput* p) { return _mm256_set1_epi32(load_int32(p)); }
 inline Ints dot(Ints sums, __m256i inputs, __m256i weights) {
-  sums += Ints(_mm256_madd_epi16(inputs, weights));
-  asm("" : "+x"(sums));  // or GCC postpones the additions, and spills the products
+  const __m256i pairs = _mm256_maddubs_epi16(weights, inputs);
+  // Left to itself, GCC postpones the additions, and spills the products or copies the sums.
+  asm("vpaddd %1, %0, %0" : "+x"(sums) : "x"(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
   return sums;
 }
 
-}  // namespace vbp::avx2
+// vpmaddubsw sums two products in 16 bits, which hold 255 * 128 and little more. So it is exact
+// unless two neighbouring inputs add up to more than ±128, as about one pair in seventy does.
+inline unsigned inexact_steps(const DotInput* p) {
+  const __m256i pairs = _mm256_maddubs_epi16(_mm256_set1_epi8(1), load_weights(p));
+  const __m256i large = _mm256_cmpgt_epi16(_mm256_abs_epi16(pairs), _mm256_set1_epi16(128));
+  return _mm256_movemask_ps(__m256(Ints(large) != 0));
+}
+
+}  // namespace vbp::VBP_ISA

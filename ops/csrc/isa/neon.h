@@ -13,7 +13,7 @@
 
 #include "float16.h"
 
-namespace vbp::neon {
+namespace vbp::VBP_ISA {
 
 constexpr const char* kName = "neon";
 constexpr int kLanes = 4;
@@ -28,7 +28,8 @@ inline Floats widen(const BFloat16* p) {
   return vreinterpretq_f32_u32(vshll_n_u16(vld1_u16(&p->bits), 16));
 }
 
-constexpr int kInt8TileRows = 4, kPanelVectors = 4, kDepthStep = 4;
+constexpr int kInt8TileRows = 6, kInt8TilePanels = 1, kPanelVectors = 4, kDepthStep = 4;
+constexpr bool kUnsignedWeights = false;
 using DotInput = int8_t;
 
 inline int8x16_t load_weights(const int8_t* p) { return vld1q_s8(p); }
@@ -40,5 +41,6 @@ inline int8x16_t broadcast_inputs(const DotInput* p) {
 inline Ints dot(Ints sums, int8x16_t inputs, int8x16_t weights) {
   return Ints(vdotq_s32(int32x4_t(sums), inputs, weights));
 }
+inline unsigned inexact_steps(const DotInput*) { return 0; }
 
-}  // namespace vbp::neon
+}  // namespace vbp::VBP_ISA

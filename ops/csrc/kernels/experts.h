@@ -128,7 +128,7 @@ inline void run(const CombineCall& call, Task task) {
     for (int64_t col = 0; col < call.rows.cols; col += kLanes) {
       Floats sum{};
       for (int64_t i = 0; i < top_k; ++i) sum += load(call.rows, rows[i], col) * weights[i];
-      finish(call.out, token, col, sum);
+      finish(call.out, token, col, {&sum, 1});
     }
   });
 }

@@ -6,25 +6,37 @@
 
 namespace vbp::VBP_ISA {
 
-// Adds the bias and the residual to one vector of products, and stores it.
-VBP_INLINE void finish(const LinearOutput& out, int64_t row, int64_t col, Floats products) {
-  if (out.bias) products += load(out.bias, 0, col);
-  if (out.residual) products += load(out.residual, row, col);
-  store(out.values, row, col, products);
+// Adds the bias and the residual to one vector of products for each of some rows, and stores them.
+[[gnu::noinline]] inline void finish(const LinearOutput& out, int64_t row, int64_t col,
+                                     std::span<const Floats> products) {
+  const Floats bias = out.bias ? load(out.bias, 0, col) : Floats{};
+  for (Floats sum : products) {
+    if (out.bias) sum += bias;
+    if (out.residual) sum += load(out.residual, row, col);
+    store(out.values, row++, col, sum);
+  }
+}
+
+// Rows lie far apart, so without this `finish` would wait for each of them.
+VBP_INLINE void prefetch_rows(const LinearOutput& out, int64_t row, int rows, int64_t col) {
+  for (const Matrix* m : {&out.values, &out.residual}) {
+    const int64_t size = size_of(m->dtype);
+    for (int r = 0; *m && r < rows; ++r)
+      __builtin_prefetch(m->data + ((row + r) * m->stride + col) * size);
+  }
 }
 
 constexpr int kFloatTileRows = 3, kFloatTileCols = 4;
 
-// results[r][c] = x[r] . weights[c], summed in the same order whatever `Rows` is.
-template <int Rows, class T>
-void float_tile(const float* x, int64_t x_stride, const T* const* weights, int64_t depth,
-                int64_t prefetch_offset, float* results) {
+// Calls f(r, c, x[r] . weights[c]), summed in the same order whatever `Rows` is.
+template <int Rows, class T, class F>
+VBP_INLINE void float_tile(const float* x, int64_t x_stride, const T* const* weights, int64_t depth,
+                           F f) {
   Floats sums[Rows][kFloatTileCols] = {};
-  const auto step = [&](int64_t k, int64_t count) __attribute__((always_inline)) {
+  const auto step = [&](int64_t k, int64_t count) VBP_INLINE_LAMBDA {
     Floats inputs[Rows];
     VBP_UNROLL for (int r = 0; r < Rows; ++r) inputs[r] = load(x + r * x_stride + k);
     VBP_UNROLL for (int c = 0; c < kFloatTileCols; ++c) {
-      if (Rows == 1) __builtin_prefetch(weights[c] + k + prefetch_offset);
       const Floats weight = load(weights[c] + k, count);
       VBP_UNROLL for (int r = 0; r < Rows; ++r) {
         sums[r][c] = multiply_add(inputs[r], weight, sums[r][c]);
@@ -32,37 +44,44 @@ void float_tile(const float* x, int64_t x_stride, const T* const* weights, int64
     }
   };
   int64_t k = 0;
-  for (; k + kLanes <= depth; k += kLanes) step(k, kLanes);
+  _Pragma("GCC unroll 2") for (; k + kLanes <= depth; k += kLanes) step(k, kLanes);
   if (k < depth) step(k, depth - k);
   VBP_UNROLL for (int r = 0; r < Rows; ++r) {
-    VBP_UNROLL for (int c = 0; c < kFloatTileCols; ++c) {
-      results[r * kLanes + c] = sum_lanes(sums[r][c]);
-    }
+    VBP_UNROLL for (int c = 0; c < kFloatTileCols; ++c) f(r, c, sum_lanes(sums[r][c]));
   }
+}
+
+// `Vectors` vectors of outputs, `spread` apart from column `col` on, for `Rows` tokens.
+template <int Rows, int Vectors, class T>
+[[gnu::noinline]] void float_outputs(const LinearCall& call, const float* x, int64_t x_stride,
+                                     int64_t row, int64_t col, int64_t spread) {
+  const Matrix& weight = call.weight;
+  Floats products[Vectors][Rows];
+  for (int lane = 0; lane < kLanes; lane += kFloatTileCols / Vectors) {
+    const T* weights[kFloatTileCols];
+    for (int c = 0; c < kFloatTileCols; ++c) {
+      // Past the last output, repeat it; `finish` drops those lanes.
+      const int64_t output = col + c % Vectors * spread + lane + c / Vectors;
+      weights[c] = weight.row<T>(std::min(output, weight.rows - 1));
+    }
+    float_tile<Rows>(x, x_stride, weights, weight.cols, [&](int r, int c, float sum) {
+      products[c % Vectors][r][lane + c / Vectors] = sum;
+    });
+  }
+  for (int v = 0; v < Vectors; ++v) finish(call.out, row, col + v * spread, products[v]);
 }
 
 inline Grid grid(const LinearCall& call, int threads) {
   return {call.out.values, float_bytes(call.x.cols), kFloatTileRows, kLanes, threads};
 }
 
-inline Plan plan(const LinearCall& call, int threads) { return grid(call, threads).plan(); }
+inline Plan plan(const LinearCall& call, int threads) {
+  const Grid tasks = grid(call, threads);
+  return {tasks.count(), tasks.most_rows() * float_bytes(call.x.cols)};
+}
 
-// One vector of outputs, from column `col` on, for `Rows` tokens.
-template <int Rows, class T>
-void float_outputs(const LinearCall& call, const float* x, int64_t x_stride, int64_t row,
-                   int64_t col) {
-  const Matrix& weight = call.weight;
-  float results[Rows * kLanes];
-  for (int lane = 0; lane < kLanes; lane += kFloatTileCols) {
-    const T* weights[kFloatTileCols];
-    for (int c = 0; c < kFloatTileCols; ++c) {
-      // Past the last output, repeat it; `finish` drops those lanes.
-      weights[c] = weight.row<T>(std::min(col + lane + c, weight.rows - 1));
-    }
-    float_tile<Rows>(x, x_stride, weights, weight.cols, kFloatTileCols * weight.stride,
-                     results + lane);
-  }
-  for (int r = 0; r < Rows; ++r) finish(call.out, row + r, col, load(results + r * kLanes));
+inline int64_t cost(const LinearCall& call, Task task) {
+  return grid(call, task.threads).outputs(task);
 }
 
 inline void run(const LinearCall& call, Task task) {
@@ -73,11 +92,19 @@ inline void run(const LinearCall& call, Task task) {
   for (int64_t r = 0; r < rows.size(); ++r) {
     read_floats(call.x, rows.begin + r, 0, call.x.cols, x + r * stride);
   }
+  // Few tokens: memory is the limit, and it serves several long streams faster than one.
+  const int64_t spread =
+      rows.size() <= kFloatTileRows ? cols.size() / kLanes / kFloatTileCols * kLanes : 0;
   with_float_type(call.weight.dtype, [&]<class T>(T) {
-    for (int64_t col = cols.begin; col < cols.end; col += kLanes) {
+    for (int64_t col = cols.begin; col < cols.begin + spread; col += kLanes) {
+      with_constant<kFloatTileRows>(rows.size(), [&](auto tile_rows) {
+        float_outputs<tile_rows, kFloatTileCols, T>(call, x, stride, rows.begin, col, spread);
+      });
+    }
+    for (int64_t col = cols.begin + kFloatTileCols * spread; col < cols.end; col += kLanes) {
       for (int64_t r = 0; r < rows.size(); r += kFloatTileRows) {
         with_constant<kFloatTileRows>(rows.size() - r, [&](auto tile_rows) {
-          float_outputs<tile_rows, T>(call, x + r * stride, stride, rows.begin + r, col);
+          float_outputs<tile_rows, 1, T>(call, x + r * stride, stride, rows.begin + r, col, 0);
         });
       }
     }

@@ -12,6 +12,7 @@
 #include VBP_ISA_HEADER
 
 #define VBP_INLINE [[gnu::always_inline]] inline
+#define VBP_INLINE_LAMBDA __attribute__((always_inline))
 #define VBP_UNROLL _Pragma("GCC unroll 16")
 
 namespace vbp::VBP_ISA {
@@ -113,15 +114,16 @@ VBP_INLINE Floats load(const Matrix& m, int64_t row, int64_t col) {
 VBP_INLINE void store(float* p, Floats v) { std::memcpy(p, &v, sizeof v); }
 
 // Copies `count` elements of a row, from `col` on, and pads them with zeros to whole vectors.
-inline void read_floats(const Matrix& m, int64_t row, int64_t col, int64_t count, float* to) {
+[[gnu::noinline]] inline void read_floats(const Matrix& m, int64_t row, int64_t col, int64_t count,
+                                          float* to) {
   with_float_type(m.dtype, [&]<class T>(T) {
     const T* from = m.row<T>(row) + col;
     for (int64_t i = 0; i < count; i += kLanes) store(to + i, load(from + i, count - i));
   });
 }
 
-inline void write_floats(const Matrix& m, int64_t row, int64_t col, int64_t count,
-                         const float* from) {
+[[gnu::noinline]] inline void write_floats(const Matrix& m, int64_t row, int64_t col, int64_t count,
+                                           const float* from) {
   with_float_type(m.dtype, [&]<class T>(T) {
     std::transform(from, from + count, m.row<T>(row) + col, [](float value) { return T(value); });
   });

@@ -33,34 +33,50 @@ void for_each_row(const Matrix& x, Task task, F f) {
 }
 
 // The tasks of a matrix product: blocks of rows that stay in the L2 cache, by ranges of columns.
+// They come in rounds, each half the size of the last, so that threads of unequal speed end
+// together.
 class Grid {
  public:
   Grid(const Matrix& out, int64_t row_bytes, int64_t tile_rows, int64_t tile_cols, int threads)
-      : out_(out), row_bytes_(row_bytes), tile_rows_(tile_rows), tile_cols_(tile_cols) {
-    constexpr int64_t kBlockBytes = 192 << 10;
-    const int64_t row_tiles = ceil_div(out.rows, tile_rows);
-    row_parts_ = std::clamp<int64_t>(ceil_div(out.rows * row_bytes, kBlockBytes), 1,
-                                     std::max<int64_t>(row_tiles, 1));
-    // With few rows the time goes to reading weights, which is fastest in long runs.
-    const int64_t wanted = threads * (row_tiles > 1 ? kTasksPerThread : 1);
-    col_parts_ =
-        std::min(round_up(ceil_div(wanted, row_parts_), threads), ceil_div(out.cols, tile_cols));
+      : out_(out), tile_rows_(tile_rows), tile_cols_(tile_cols) {
+    constexpr int64_t kBlockBytes = 192 << 10, kLeastTilesToSplit = 4, kMostRounds = 5;
+    const int64_t row_tiles = std::max<int64_t>(1, ceil_div(out.rows, tile_rows));
+    const int64_t col_tiles = std::max<int64_t>(1, ceil_div(out.cols, tile_cols));
+    // Rows are split further only if there are too few columns to go round.
+    const int64_t for_threads =
+        std::min(ceil_div(threads * kTasksPerThread, col_tiles), row_tiles / kLeastTilesToSplit);
+    row_parts_ = std::clamp<int64_t>(
+        std::max(ceil_div(out.rows * row_bytes, kBlockBytes), for_threads), 1, row_tiles);
+
+    per_round_ = std::min(ceil_div(threads, row_parts_), col_tiles);
+    rounds_ = std::min<int64_t>(threads > 1 ? kMostRounds : 1,
+                                std::bit_width<uint64_t>(col_tiles / per_round_));
   }
 
-  Plan plan() const {
-    const int64_t most_rows = ceil_div(ceil_div(out_.rows, tile_rows_), row_parts_) * tile_rows_;
-    return {out_.rows ? row_parts_ * col_parts_ : 0, most_rows * row_bytes_};
+  int64_t count() const { return out_.rows && out_.cols ? row_parts_ * per_round_ * rounds_ : 0; }
+  int64_t most_rows() const {
+    return ceil_div(ceil_div(out_.rows, tile_rows_), row_parts_) * tile_rows_;
   }
+  int64_t outputs(Task task) const { return rows(task).size() * cols(task).size(); }
   Range rows(Task task) const {
-    return piece(out_.rows, tile_rows_, row_parts_, task.index / col_parts_);
+    return piece(out_.rows, tile_rows_, row_parts_, task.index % row_parts_);
   }
   Range cols(Task task) const {
-    return piece(out_.cols, tile_cols_, col_parts_, task.index % col_parts_);
+    return {first_col(task.index / row_parts_), first_col(task.index / row_parts_ + 1)};
   }
 
  private:
+  // In units of the smallest range. The last two rounds are of that size.
+  int64_t first_col(int64_t range) const {
+    const int64_t round = range / per_round_, units = per_round_ << (rounds_ - 1);
+    if (round == rounds_) return out_.cols;
+    const int64_t size = int64_t{1} << std::max<int64_t>(rounds_ - 2 - round, 0);
+    const int64_t unit = units - (units >> round) + range % per_round_ * size;
+    return piece(out_.cols, tile_cols_, units, unit).begin;
+  }
+
   const Matrix& out_;
-  int64_t row_bytes_, tile_rows_, tile_cols_, row_parts_, col_parts_;
+  int64_t tile_rows_, tile_cols_, row_parts_, per_round_, rounds_;
 };
 
 // The bytes that `take_floats` uses for `count` floats.

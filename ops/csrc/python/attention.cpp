@@ -31,14 +31,20 @@ void set_keys_and_values(RotaryCacheWriteCall& call, nb::handle key, nb::handle 
   call.key = matrix("key", key, kFloats, {tokens, cache.heads * cache.head_size});
   call.value = matrix("value", value, kFloats, {call.key.rows, call.key.cols});
   call.slots = vector<const int64_t>("slots", slots, call.key.rows);
-  require_indices("slots", call.slots, -1, cache.blocks * cache.block_size);
+}
+
+void submit_write(const RotaryCacheWriteCall& call) {
+  submit(call, [=] {
+    require_indices("slots", call.slots, -1, call.cache.blocks * call.cache.block_size);
+    require_indices("positions", call.positions, 0, call.cos_sin.rows);
+  });
 }
 
 void cache_write(nb::handle key, nb::handle value, nb::handle cache, nb::handle slots) {
   RotaryCacheWriteCall call{};
   call.cache = kv_cache(cache);
   set_keys_and_values(call, key, value, slots, kAny);
-  submit(call);
+  submit_write(call);
 }
 
 void rotary_cache_write(nb::handle out, nb::handle query, nb::handle key, nb::handle value,
@@ -58,14 +64,13 @@ void rotary_cache_write(nb::handle out, nb::handle query, nb::handle key, nb::ha
           "cos_sin's width must be even and from 2 to the head size ", head_size, ", not ",
           call.cos_sin.cols);
   call.positions = vector<const int64_t>("positions", positions, tokens);
-  require_indices("positions", call.positions, 0, call.cos_sin.rows);
   call.interleaved = interleaved;
 
   call.query_norm = optional_matrix("query_norm", query_norm, kFloats, {head_size});
   call.key_norm = optional_matrix("key_norm", key_norm, kFloats, {head_size});
   call.norm_eps = norm_eps;
   call.norm_after_rotary = norm_after_rotary;
-  submit(call);
+  submit_write(call);
 }
 
 void check_sequences(const AttentionCall& call) {
@@ -101,8 +106,7 @@ void paged_attention(nb::handle out, nb::handle query, nb::handle cache, nb::han
   call.soft_cap = soft_cap;
   call.sinks = optional_vector<const float>("sinks", sinks, heads);
   call.alibi_slopes = optional_vector<const float>("alibi_slopes", alibi_slopes, heads);
-  check_sequences(call);
-  submit(call);
+  submit(call, [=] { check_sequences(call); });
 }
 
 }  // namespace

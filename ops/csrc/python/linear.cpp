@@ -10,7 +10,7 @@ const int8_t* int8_panels(const Matrix& packed, int64_t outputs, int64_t inputs)
   constexpr int64_t kMostInputs = (1 << 17) - 1;
   require(inputs <= kMostInputs, "x may be at most ", kMostInputs, " wide, not ", inputs);
   const int64_t width = active_isa().panel_width, step = active_isa().depth_step;
-  const int64_t header[8] = {outputs, inputs, width, step};
+  const int64_t header[8] = {outputs, inputs, width, step, active_isa().unsigned_weights};
   const int64_t bytes = (outputs + width - 1) / width * width * ((inputs + step - 1) / step * step);
   require(packed.cols == bytes + int64_t{sizeof header} &&
               std::memcmp(packed.data, header, sizeof header) == 0,

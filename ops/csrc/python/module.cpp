@@ -1,12 +1,10 @@
 #include "python/module.h"
 
-#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
-
-#include "launch.h"
 
 namespace vbp {
 namespace {
@@ -15,7 +13,9 @@ const Isa* active = nullptr;
 
 std::vector<std::string> isa_names() {
   std::vector<std::string> names;
-  for (const Isa* isa : supported_isas()) names.push_back(isa->name);
+  for (const Isa* isa : supported_isas()) {
+    if (std::ranges::count(names, isa->name) == 0) names.push_back(isa->name);
+  }
   return names;
 }
 
@@ -30,12 +30,6 @@ void use_isa(const std::string& name) {
 
 const Isa& active_isa() { return *active; }
 
-void submit(std::initializer_list<Call> calls) {
-  const Isa& isa = active_isa();
-  nb::gil_scoped_release unlocked;
-  launch(isa, calls);
-}
-
 }  // namespace vbp
 
 NB_MODULE(_native, module) {
@@ -43,7 +37,10 @@ NB_MODULE(_native, module) {
   active = supported_isas().front();
   module.def("supported_isas", isa_names);
   module.def("use_isa", use_isa);
-  module.def("int8_panel_shape", [] { return std::pair(active->panel_width, active->depth_step); });
+  module.def("int8_layout", [] {
+    return std::tuple(active->panel_width, active->depth_step, active->unsigned_weights);
+  });
+  bind_graph(module);
   bind_rows(module);
   bind_linear(module);
   bind_experts(module);

@@ -5,6 +5,7 @@
 #include <nanobind/stl/string_view.h>
 
 #include "isa.h"
+#include "python/graph.h"
 #include "python/tensor.h"
 
 namespace vbp {
@@ -12,10 +13,6 @@ namespace vbp {
 namespace nb = nanobind;
 
 const Isa& active_isa();
-
-// Runs checked calls in turn, with the GIL released.
-void submit(std::initializer_list<Call> calls);
-inline void submit(const Call& call) { submit({call}); }
 
 // Floats if `scales` is None, else int8.
 RowOutput row_output(nb::handle values, nb::handle scales, Matrix smooth, int64_t rotation,
@@ -30,6 +27,7 @@ void define(nb::module_& module, const char* name, void (*function)(Arguments...
   module.def(name, function, (static_cast<void>(sizeof(Arguments)), nb::arg().none())...);
 }
 
+void bind_graph(nb::module_& module);
 void bind_rows(nb::module_& module);
 void bind_linear(nb::module_& module);
 void bind_experts(nb::module_& module);

@@ -34,6 +34,14 @@ void quantize(nb::handle values, nb::handle scales, nb::handle input, nb::handle
       x, row_output(values, scales, smoothing(smooth, x.cols), rotation, x.rows, x.cols)});
 }
 
+void embedding(nb::handle out, nb::handle token_ids, nb::handle weight) {
+  const Matrix table = matrix("weight", weight, kFloats, {kAny, kAny});
+  const auto ids = vector<const int32_t>("token_ids", token_ids, kAny);
+  submit(
+      QuantizeCall{table, row_output(out, nb::none(), {}, 1, ids.size(), table.cols), ids.data()},
+      [=] { require_indices("token_ids", ids, 0, table.rows); });
+}
+
 void norm(nb::handle values, nb::handle scales, nb::handle input, nb::handle weight,
           nb::handle bias, float eps, bool subtract_mean, nb::handle residual, nb::handle smooth,
           int64_t rotation) {
@@ -63,6 +71,7 @@ void gated_activation(nb::handle values, nb::handle scales, nb::handle input,
 
 void bind_rows(nb::module_& module) {
   define(module, "quantize", quantize);
+  define(module, "embedding", embedding);
   define(module, "norm", norm);
   define(module, "gated_activation", gated_activation);
 }

@@ -28,17 +28,18 @@ void sample(nb::handle out, nb::handle input, nb::handle temperatures, nb::handl
 void token_logprobs(nb::handle out, nb::handle input, nb::handle token_ids) {
   const Matrix logits = logit_rows(input);
   const Matrix ids = matrix("token_ids", token_ids, {DType::i64}, {logits.rows, kAny});
-  for (int64_t row = 0; row < ids.rows; ++row) {
-    require_indices("token_ids", std::span(ids.row<int64_t>(row), ids.cols), 0, logits.cols);
-  }
-  submit(LogprobsCall{logits, ids, matrix("out", out, {DType::f32}, {ids.rows, ids.cols})});
+  submit(LogprobsCall{logits, ids, matrix("out", out, {DType::f32}, {ids.rows, ids.cols})}, [=] {
+    for (int64_t row = 0; row < ids.rows; ++row) {
+      require_indices("token_ids", std::span(ids.row<int64_t>(row), ids.cols), 0, logits.cols);
+    }
+  });
 }
 
 void token_ranks(nb::handle out, nb::handle input, nb::handle token_ids) {
   const Matrix logits = logit_rows(input);
   const auto ids = vector<const int64_t>("token_ids", token_ids, logits.rows);
-  require_indices("token_ids", ids, 0, logits.cols);
-  submit(RanksCall{logits, ids, vector<int64_t>("out", out, logits.rows)});
+  submit(RanksCall{logits, ids, vector<int64_t>("out", out, logits.rows)},
+         [=] { require_indices("token_ids", ids, 0, logits.cols); });
 }
 
 }  // namespace

@@ -15,6 +15,12 @@ def _quantized(rows: int, width: int) -> tuple[Tensor, Tensor]:
     return torch.empty(rows, width, dtype=torch.int8), _floats(rows)
 
 
+def embedding(token_ids: Tensor, weight: Tensor) -> Tensor:
+    out = _floats(token_ids.numel(), weight.shape[-1])
+    _native.embedding(out, token_ids, weight)
+    return out
+
+
 def quantize(x: Tensor, smooth: Tensor | None = None, rotation: int = 1) -> tuple[Tensor, Tensor]:
     out = _quantized(x.shape[0], x.shape[-1])
     _native.quantize(*out, x, smooth, rotation)
@@ -93,11 +99,13 @@ def linear(
 def pack_int8_weight(weight: Tensor) -> Tensor:
     if weight.dtype != torch.int8 or weight.ndim != 2:
         raise ValueError("weight must have dtype int8 and shape [outputs, inputs]")
-    width, step = _native.int8_panel_shape()
+    width, step, unsigned = _native.int8_layout()
     outputs, inputs = weight.shape
     padded = functional.pad(weight, (0, -inputs % step, 0, -outputs % width))
+    if unsigned:
+        padded = padded ^ -128
     panels = padded.reshape(padded.shape[0] // width, width, padded.shape[1] // step, step)
-    header = torch.tensor([outputs, inputs, width, step, 0, 0, 0, 0])  # one cache line
+    header = torch.tensor([outputs, inputs, width, step, unsigned, 0, 0, 0])  # one cache line
     return torch.cat([header.view(torch.int8), panels.transpose(1, 2).flatten()])
 
 

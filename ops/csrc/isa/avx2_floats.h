@@ -1,0 +1,23 @@
+// The float primitives of AVX2 with FMA and F16C.
+#pragma once
+
+#include <cstdint>
+
+#include "float16.h"
+#include "isa/x86.h"
+
+namespace vbp::VBP_ISA {
+
+constexpr int kLanes = 8;
+using Floats = float __attribute__((vector_size(32)));
+using Ints = int32_t __attribute__((vector_size(32)));
+
+inline __m128i load_half(const void* p) { return _mm_loadu_si128(static_cast<const __m128i*>(p)); }
+
+inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+inline Floats widen(const Float16* p) { return _mm256_cvtph_ps(load_half(p)); }
+inline Floats widen(const BFloat16* p) {
+  return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load_half(p)), 16));
+}
+
+}  // namespace vbp::VBP_ISA

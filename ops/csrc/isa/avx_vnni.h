@@ -1,0 +1,23 @@
+// AVX2 with the 256-bit VNNI dot product. isa/portable.h explains the primitives.
+#pragma once
+
+#include "isa/avx2_floats.h"
+
+namespace vbp::VBP_ISA {
+
+constexpr const char* kName = "avx-vnni";
+
+constexpr int kInt8TileRows = 6, kInt8TilePanels = 1, kPanelVectors = 2, kDepthStep = 4;
+constexpr bool kUnsignedWeights = true;
+using DotInput = int8_t;
+
+inline __m256i load_weights(const int8_t* p) {
+  return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(p));
+}
+inline __m256i broadcast_inputs(const DotInput* p) { return _mm256_set1_epi32(load_int32(p)); }
+inline Ints dot(Ints sums, __m256i inputs, __m256i weights) {
+  return Ints(_mm256_dpbusd_avx_epi32(__m256i(sums), weights, inputs));
+}
+inline unsigned inexact_steps(const DotInput*) { return 0; }
+
+}  // namespace vbp::VBP_ISA

@@ -1,0 +1,125 @@
+// How a batch's attention is cut into tasks of similar size. An item is a few tokens of one
+// sequence, or a part of one token's keys; each KV head of each item is a task.
+#pragma once
+
+#include "kernels/multiply.h"
+#include "kernels/tasks.h"
+
+namespace vbp::VBP_ISA {
+
+// Keys are taken in spans of this many, at fixed positions.
+constexpr int64_t kSpan = 128;
+
+// A row is one query head of one token.
+struct AttentionShape {
+  int64_t group, most_tokens, padded_head;
+
+  explicit AttentionShape(const AttentionCall& call)
+      : group(call.query.cols / call.cache.head_size / call.cache.heads),
+        most_tokens(std::max<int64_t>(1, 8 * kMultiplyTileRows / group)),
+        padded_head(round_up(call.cache.head_size, kLanes)) {}
+
+  // What is known of some keys: for each row, a weighted sum of values, and its softmax's state.
+  int64_t result_bytes(int64_t rows) const {
+    return float_bytes(rows * padded_head) + 2 * float_bytes(rows);
+  }
+};
+
+struct AttentionItem {
+  int64_t sequence;
+  Range tokens, spans;
+  int64_t first_position;
+  int64_t part, parts;
+  // If there are several parts, each head has `meeting_bytes` in which they meet: a count of the
+  // parts that have ended, then each span's result.
+  int64_t meeting, meeting_bytes;
+
+  Range own_spans() const {
+    const Range own = piece(spans.size(), 1, parts, part);
+    return {spans.begin + own.begin, spans.begin + own.end};
+  }
+};
+
+inline Range visible_keys(const AttentionCall& call, int64_t position) {
+  return {call.window ? std::max<int64_t>(0, position + 1 - call.window) : 0, position + 1};
+}
+
+// Calls f(item), the largest of a prefill first. Returns the bytes that the meetings need.
+template <class F>
+int64_t for_each_item(const AttentionCall& call, int threads, F f) {
+  const AttentionShape shape(call);
+  const int64_t sequences = call.seq_lens.size();
+  const auto queries = [&](int64_t i) { return call.query_starts[i + 1] - call.query_starts[i]; };
+  const auto size = [&](int64_t i) {
+    return queries(i) * visible_keys(call, call.seq_lens[i] - 1).size();
+  };
+  int64_t total = 0, meeting = 0;
+  for (int64_t i = 0; i < sequences; ++i) total += size(i) * call.cache.heads;
+  const int64_t share = total / (threads * kTasksPerThread) + 1;
+
+  for (int64_t i = sequences - 1; i >= 0; --i) {
+    if (queries(i) == 0) continue;
+    // Tokens are split before keys are, which would take memory for each of them.
+    const int64_t pieces = threads > 1 ? ceil_div(size(i), share) : 1;
+    const int64_t tokens = std::clamp<int64_t>(queries(i) / pieces, 1, shape.most_tokens);
+    for (int64_t end = queries(i); end > 0; end -= tokens) {
+      const int64_t begin = std::max<int64_t>(0, end - tokens), start = call.query_starts[i];
+      const int64_t position = call.seq_lens[i] - queries(i) + begin;
+      const Range spans{visible_keys(call, position).begin / kSpan,
+                        ceil_div(position + end - begin, kSpan)};
+      const int64_t parts = std::min(ceil_div(pieces, queries(i)), spans.size());
+      const int64_t bytes =
+          parts > 1 ? kScratchAlignment + spans.size() * shape.result_bytes(shape.group) : 0;
+      for (int64_t part = 0; part < parts; ++part) {
+        f(AttentionItem{
+            i, {start + begin, start + end}, spans, position, part, parts, meeting, bytes});
+      }
+      meeting += bytes * call.cache.heads;
+    }
+  }
+  return meeting;
+}
+
+// The shared memory holds the meetings' address, the items, and the meetings.
+struct AttentionTasks {
+  std::byte* meetings;
+
+  AttentionItem* items() { return reinterpret_cast<AttentionItem*>(this + 1); }
+  static int64_t bytes(int64_t items) {
+    return round_up(sizeof(AttentionTasks) + items * sizeof(AttentionItem), kScratchAlignment);
+  }
+  std::byte* meeting(const AttentionItem& item, int64_t head) const {
+    return meetings + item.meeting + head * item.meeting_bytes;
+  }
+};
+
+inline Plan plan(const AttentionCall& call, int threads) {
+  const AttentionShape shape(call);
+  const int64_t rows = shape.most_tokens * shape.group;
+  int64_t items = 0;
+  const int64_t meetings = for_each_item(call, threads, [&](const AttentionItem&) { ++items; });
+  return {items * call.cache.heads,
+          float_bytes(rows * shape.padded_head) + float_bytes(rows * kSpan) +
+              2 * shape.result_bytes(rows),
+          AttentionTasks::bytes(items) + meetings};
+}
+
+inline void prepare(const AttentionCall& call, int threads, std::byte* shared) {
+  auto& tasks = *reinterpret_cast<AttentionTasks*>(shared);
+  int64_t count = 0;
+  for_each_item(call, threads, [&](const AttentionItem& item) { tasks.items()[count++] = item; });
+  tasks.meetings = shared + AttentionTasks::bytes(count);
+  for (const AttentionItem& item : std::span(tasks.items(), count)) {
+    for (int64_t head = 0; item.part == 1 && head < call.cache.heads; ++head) {
+      *reinterpret_cast<int64_t*>(tasks.meeting(item, head)) = 0;
+    }
+  }
+}
+
+inline int64_t cost(const AttentionCall& call, Task task) {
+  const auto& item =
+      reinterpret_cast<AttentionTasks*>(task.shared)->items()[task.index / call.cache.heads];
+  return item.tokens.size() * item.own_spans().size();
+}
+
+}  // namespace vbp::VBP_ISA

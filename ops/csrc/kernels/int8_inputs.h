@@ -1,0 +1,71 @@
+// A task's copy of its int8 inputs, in the form that `dot` needs to be exact.
+#pragma once
+
+#include "kernels/tasks.h"
+
+namespace vbp::VBP_ISA {
+
+// A step on which `dot` would saturate is taken twice, with half of each input each time.
+struct SecondHalf {
+  int32_t k;
+  DotInput inputs[kDepthStep];
+};
+
+struct InputRow {
+  const DotInput* inputs;
+  std::span<const SecondHalf> second_halves;
+  int32_t first_sum;  // takes back what unsigned weights add
+};
+
+// Rows are padded with zeros to a whole number of vectors of steps.
+constexpr int64_t padded_inputs(int64_t width) { return round_up(width, kLanes * kDepthStep); }
+
+constexpr int64_t input_row_bytes(int64_t width) { return padded_inputs(width) * sizeof(DotInput); }
+
+constexpr int64_t input_bytes(int64_t rows, int64_t width) {
+  const int64_t halves = padded_inputs(width) / kDepthStep * sizeof(SecondHalf);
+  return round_up(rows * sizeof(InputRow), kScratchAlignment) +
+         rows * (input_row_bytes(width) + halves);
+}
+
+// Returns the end of the second halves that it has added.
+inline SecondHalf* halve_inexact_steps(DotInput* inputs, int64_t count, SecondHalf* halves) {
+  for (int32_t first = 0; first < count; first += kLanes * kDepthStep) {
+    for (unsigned steps = inexact_steps(inputs + first); steps != 0; steps &= steps - 1, ++halves) {
+      const int32_t k = halves->k = first + std::countr_zero(steps) * kDepthStep;
+      for (int i = 0; i < kDepthStep; ++i) {
+        halves->inputs[i] = inputs[k + i] / 2;
+        inputs[k + i] -= halves->inputs[i];
+      }
+    }
+  }
+  return halves;
+}
+
+inline int32_t sum_of_bytes(const void* inputs, int64_t count) {
+  DotInput ones[kDepthStep];
+  std::ranges::fill(ones, 1);
+  Ints sums{};
+  for (int64_t k = 0; k < count; k += kLanes * kDepthStep) {
+    sums = dot(sums, load_weights(static_cast<const int8_t*>(inputs) + k), broadcast_inputs(ones));
+  }
+  return sum_lanes(sums);
+}
+
+inline const InputRow* copy_inputs(const Matrix& x, Range rows, std::byte* scratch) {
+  const int64_t width = x.cols, padded = padded_inputs(width);
+  auto* copies = reinterpret_cast<InputRow*>(scratch);
+  auto* inputs = reinterpret_cast<DotInput*>(
+      scratch + round_up(rows.size() * sizeof(InputRow), kScratchAlignment));
+  auto* halves = reinterpret_cast<SecondHalf*>(inputs + rows.size() * padded);
+  for (int64_t r = 0; r < rows.size(); ++r, inputs += padded) {
+    const int8_t* row = x.row<int8_t>(rows.begin + r);
+    std::fill(std::copy_n(row, width, inputs), inputs + padded, 0);
+    const int32_t sum = kUnsignedWeights ? sum_of_bytes(inputs, padded) : 0;
+    SecondHalf* first = std::exchange(halves, halve_inexact_steps(inputs, padded, halves));
+    copies[r] = {inputs, {first, halves}, -128 * sum};
+  }
+  return copies;
+}
+
+}  // namespace vbp::VBP_ISA

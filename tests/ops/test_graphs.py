@@ -1,0 +1,134 @@
+"""Recording and replaying the `cpu` backend's kernels, and how their work divides."""
+
+import gc
+import heapq
+
+import pytest
+import torch
+
+from support.op_calls import CALLED_OPS, int32, valid_calls
+from vllm_backend_ops import ops
+from vllm_backend_ops.backends.cpu_graphs import Recorder
+
+pytestmark = pytest.mark.usefixtures("cpu_backend")
+
+
+def record(function, recorder=None):
+    results = []
+    graph = (recorder or Recorder()).record(lambda: results.append(function()))
+    return graph, results[0]
+
+
+@pytest.mark.parametrize("name", CALLED_OPS)
+def test_a_replay_computes_on_the_inputs_as_they_are_now(name):
+    op, arguments = getattr(ops, name), valid_calls()[name]
+    graph, replayed = record(lambda: op(**arguments))
+    for key, value in valid_calls()[name].items():
+        if isinstance(value, torch.Tensor):
+            arguments[key].copy_(value)
+    copies = {k: v.clone() if isinstance(v, torch.Tensor) else v for k, v in arguments.items()}
+
+    graph.replay()
+
+    torch.testing.assert_close(replayed, op(**copies), rtol=0, atol=0)
+    for key, value in copies.items():
+        assert not isinstance(value, torch.Tensor) or torch.equal(arguments[key], value)
+
+
+def test_a_graph_keeps_its_memory_and_uses_it_again():
+    x, weight = torch.randn(4, 256), torch.randn(256, 256) / 16
+
+    def chain(weight):
+        y = x
+        for _ in range(50):
+            y = ops.rms_norm(ops.linear(y, weight), None, 1e-5, None)[:, :256]
+        return y
+
+    expected, copies = chain(weight), [weight.clone()]
+    graph, replayed = record(lambda: chain(copies.pop()))
+    gc.collect()
+    litter = [torch.full_like(weight, torch.nan) for _ in range(8)]
+    replayed.zero_()
+    graph.replay()
+    assert torch.equal(replayed, expected), litter
+    assert sum(tensor.dtype == torch.uint8 for tensor in graph.memory) == 3
+
+
+@pytest.mark.parametrize(
+    ("work", "obstacle"),
+    [
+        (lambda y: y + 1, "add"),
+        (lambda y: y.double(), "to"),
+        (lambda y: y.T.contiguous(), "clone|contiguous"),
+    ],
+)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_work_that_torch_does_is_not_lost_in_silence(work, obstacle, mode):
+    x = torch.randn(3, 8)
+    with mode():
+        graph, result = record(lambda: work(ops.linear(x, x)))
+    assert torch.equal(result, work(ops.linear(x, x)))
+    with pytest.raises(RuntimeError, match=f"cannot be replayed, because it needs .*({obstacle})"):
+        graph.replay()
+
+
+@pytest.mark.parametrize(
+    ("name", "index"),
+    [
+        ("embedding", "token_ids"),
+        ("rotary_cache_write", "slots"),
+        ("rotary_cache_write", "positions"),
+        ("paged_attention", "block_table"),
+        ("paged_attention", "seq_lens"),
+    ],
+)
+def test_a_replay_checks_indices_again(name, index):
+    arguments = valid_calls()[name]
+    graph, _ = record(lambda: getattr(ops, name)(**arguments))
+    arguments[index] += 10_000
+    with pytest.raises(ValueError, match=index):
+        graph.replay()
+
+
+def busy_share(function, threads=64):
+    """Of the threads' time, if each takes the next task as it ends one."""
+    (costs,) = record(function)[0].native.task_costs(threads)
+    ends = [0] * threads
+    for cost in costs:
+        heapq.heapreplace(ends, ends[0] + cost)
+    return sum(costs) / (threads * max(ends))
+
+
+@pytest.mark.parametrize("tokens", [1, 16, 256])
+@pytest.mark.parametrize(
+    ("outputs", "inputs"), [(960, 960), (1600, 960), (5120, 960), (2048, 2048)]
+)
+def test_linears_divide_over_64_threads(tokens, outputs, inputs):
+    x, weight = torch.ones(tokens, inputs), torch.ones(outputs, inputs, dtype=torch.int8)
+    int8 = *ops.quantize(x), ops.pack_int8_weight(weight), torch.ones(outputs)
+    weight = weight.bfloat16()
+    # No task is narrower than 16 outputs, so 1,600 of them allow no more than 100 / 128.
+    assert busy_share(lambda: ops.int8_linear(*int8)) >= 0.75
+    assert busy_share(lambda: ops.linear(x, weight)) >= 0.75
+
+
+@pytest.mark.parametrize(
+    "batch",
+    [
+        [(4096, 1)],
+        [(32_768, 1)],
+        [(200, 1)] * 64,
+        [(100, 1)] * 15 + [(16_000, 1)],
+        [(512, 512)],
+        [(4096, 32)],
+    ],
+    ids=["long", "longer", "many", "one long among many", "prefill", "late chunk"],
+)
+def test_attention_divides_over_64_threads(batch):
+    lengths, counts = map(int32, zip(*batch, strict=True))
+    starts = torch.cat([int32([0]), counts.cumsum(0).int()])
+    table = torch.zeros(len(batch), 1024, dtype=torch.int32)
+    query, cache = torch.ones(int(starts[-1]), 15 * 16), torch.ones(1, 5, 32, 32)
+    assert (
+        busy_share(lambda: ops.paged_attention(query, cache, table, starts, lengths, 1.0)) >= 0.75
+    )

@@ -1,0 +1,61 @@
+import shutil
+from pathlib import Path
+
+import pytest
+
+from support.engines import (
+    assert_identical,
+    engine,
+    quantize,
+    random_prompts,
+    run_scored,
+)
+from support.hunyuan import EXPERTS, save_hunyuan
+from vllm_backend_ops import ops
+from vllm_backend_plugin.quantization import packed
+
+
+def mapped_file(tensor):
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        begin, end = (int(address, 16) for address in line.split()[0].split("-"))
+        if begin <= tensor.data_ptr() < end:
+            return Path(line.split()[-1])
+    raise AssertionError
+
+
+def start(model):
+    with engine(model) as llm:
+        (parameters,) = llm.apply_model(lambda model: dict(model.named_parameters()))
+        files = {mapped_file(p) for name, p in parameters.items() if name.endswith("qweight")}
+        return files, run_scored(llm, random_prompts([20]))
+
+
+def test_later_starts_map_what_the_first_one_packed(tmp_path, monkeypatch, plugin_log):
+    save_hunyuan(tmp_path, **EXPERTS)
+    model = quantize(tmp_path, tmp_path / "int8")
+    (file,), first = start(model)
+    written = file.stat().st_mtime_ns
+    assert file.name == "packed.bin"
+
+    files, second = start(model)
+    assert (files, file.stat().st_mtime_ns) == ({file}, written)
+    assert_identical(second, first)
+
+    file.write_bytes(file.read_bytes()[:-1])
+    with pytest.raises(RuntimeError, match=r"cannot be read .* Delete that folder"):
+        start(model)
+
+    shutil.rmtree(file.parent)
+    Path(f"{file.parent}.lock").unlink(missing_ok=True)
+    Path(f"{file.parent}.lock").mkdir()  # not even root can open this for writing
+    files, unmapped = start(model)
+    assert file not in files
+    assert "each start packs a copy of its own" in plugin_log.text
+    assert_identical(unmapped, first)
+
+
+def test_the_layout_tells_backends_apart(cpu_backend, monkeypatch):
+    native = packed.layout()
+    assert packed.layout() == native
+    monkeypatch.setattr(ops.pack_int8_weight, "kernel", ops.pack_int8_weight.reference)
+    assert packed.layout() != native

@@ -1,0 +1,58 @@
+"""A worker's packed int8 weights in one file, which every process that needs them maps."""
+
+import hashlib
+import json
+import mmap
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from vllm_backend_ops import ops
+
+_WEIGHTS, _INDEX = "packed.bin", "index.json"
+_ALIGNMENT = 64
+_BUFFER_BYTES = 32 << 20  # Linux caches a file in huge pages only if it is written in large pieces
+
+
+def layout() -> str:
+    """Differs whenever the backend, or its instruction set, packs in another way."""
+    probe = (torch.arange(256 * 256, device="cpu") % 251).to(torch.int8).view(256, 256)
+    packed = ops.pack_int8_weight(probe)
+    return hashlib.sha256(str(packed.shape).encode() + _bytes(packed)).hexdigest()
+
+
+def write_packed(weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:
+    index = {}
+    with (folder / _WEIGHTS).open("wb", buffering=_BUFFER_BYTES) as file:
+        for name, weight in weights:
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+            index[name] = file.tell(), weight.shape, str(weight.dtype).removeprefix("torch.")
+            file.write(_bytes(weight))
+        (folder / _INDEX).write_text(json.dumps({"bytes": file.tell(), "weights": index}))
+
+
+def map_packed(folder: Path) -> dict[str, Tensor]:
+    try:
+        index = json.loads((folder / _INDEX).read_text())
+        with (folder / _WEIGHTS).open("rb") as file:
+            pages = mmap.mmap(file.fileno(), index["bytes"], access=mmap.ACCESS_COPY)
+    except (OSError, ValueError) as error:
+        raise RuntimeError(
+            f"The packed weights in {folder} cannot be read ({error}). Delete that folder, and "
+            "the next start will make it again."
+        ) from error
+    with suppress(OSError):  # a kernel without huge pages
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    memory, weights = torch.frombuffer(pages, dtype=torch.uint8), {}
+    for name, (offset, shape, dtype_name) in index["weights"].items():
+        dtype = getattr(torch, dtype_name)
+        end = offset + torch.Size(shape).numel() * dtype.itemsize
+        weights[name] = memory[offset:end].view(dtype).view(shape)
+    return weights
+
+
+def _bytes(tensor: Tensor) -> bytes:
+    return tensor.contiguous().view(torch.uint8).numpy().tobytes()
