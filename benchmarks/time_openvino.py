@@ -9,15 +9,18 @@ import openvino
 import openvino_genai
 
 folder, threads, prompts, new_tokens = json.loads(sys.argv[1])
-pipeline = openvino_genai.LLMPipeline(folder, "CPU", INFERENCE_NUM_THREADS=threads)
+pipeline = openvino_genai.ContinuousBatchingPipeline(
+    folder, openvino_genai.SchedulerConfig(), "CPU", {"INFERENCE_NUM_THREADS": threads}
+)
 
 
 def generate(tokens: list[list[int]], count: int) -> float:
     """Returns the seconds to the first token."""
-    inputs = openvino.Tensor(np.array(tokens, dtype=np.int64))
-    result = pipeline.generate(inputs, max_new_tokens=count, ignore_eos=True, do_sample=False)
-    assert all(len(answer) == count for answer in result.tokens)
-    return result.perf_metrics.get_ttft().mean / 1000
+    inputs = [openvino.Tensor(np.array([prompt], dtype=np.int64)) for prompt in tokens]
+    config = openvino_genai.GenerationConfig(max_new_tokens=count, ignore_eos=True)
+    results = pipeline.generate(inputs, [config] * len(inputs))
+    assert all(len(result.m_generation_ids[0]) == count for result in results)
+    return results[0].perf_metrics.get_ttft().mean / 1000
 
 
 generate([list(range(100, 164))], 4)

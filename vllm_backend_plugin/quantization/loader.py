@@ -47,7 +47,8 @@ class SmoothQuantLoader(DefaultModelLoader):
             if isinstance(getattr(layer, "quant_method", None), SmoothQuantLinearMethod)
         }
         if not layers:
-            return super().load_weights(model, model_config)
+            super().load_weights(model, model_config)
+            return
         entry, loaded = self._packed_entry(layers, model_config), False
 
         def load_and_pack(folder: Path) -> None:
@@ -60,7 +61,9 @@ class SmoothQuantLoader(DefaultModelLoader):
             cache.fill_once(entry, load_and_pack)
         except cache.UnwritableError as error:
             logger.warning("%s Until then, each start packs a copy of its own.", error)
-            return None if loaded else super().load_weights(model, model_config)
+            if not loaded:
+                super().load_weights(model, model_config)
+            return
         if not loaded:
             self._needs_qweights = False
             super().load_weights(model, model_config)

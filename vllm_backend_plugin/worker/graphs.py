@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from torch import Tensor
 from vllm.forward_context import get_forward_context
@@ -13,7 +13,7 @@ from vllm_backend_ops.backends.cpu_graphs import Graph, Recorder
 
 logger = init_logger(f"vllm.{__name__}")
 
-Output = Tensor | IntermediateTensors
+Output: TypeAlias = Tensor | IntermediateTensors
 
 
 @dataclass(frozen=True)

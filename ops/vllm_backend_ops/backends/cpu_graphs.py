@@ -41,7 +41,8 @@ class Recorder:
 
     def record(self, function: Callable[[], object]) -> Graph:
         """Also runs the function."""
-        native, watcher, inputs = _native.Graph(), _Watcher(self._blocks), []
+        native, watcher = _native.Graph(), _Watcher(self._blocks)
+        inputs: list[Tensor] = []
 
         def keep_inputs(*args: Any, **kwargs: Any) -> None:
             own = set(map(_address, self._blocks))
