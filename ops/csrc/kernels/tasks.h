@@ -49,7 +49,8 @@ class Grid {
         std::max(ceil_div(out.rows * row_bytes, kBlockBytes), for_threads), 1, row_tiles);
 
     per_round_ = std::min(ceil_div(threads, row_parts_), col_tiles);
-    rounds_ = std::min<int64_t>(threads > 1 ? kMostRounds : 1,
+    // With few rows the time goes to reading weights, which is fastest in long runs.
+    rounds_ = std::min<int64_t>(threads > 1 && row_tiles > 1 ? kMostRounds : 1,
                                 std::bit_width<uint64_t>(col_tiles / per_round_));
   }
 
