@@ -14,12 +14,12 @@ struct Int8Tile {
   const InputRow* x;
   int64_t row, col;
   int64_t spread;  // outputs from one of its panels to the next
-  // While it works, the tile may ask for the weights at this offset from its own, moving on by
-  // `prefetch_step` bytes at every other step.
-  int64_t prefetch_offset = 0, prefetch_step = 0;
+  // While it works, the tile asks for the weights at this offset from its own. If tiles reuse a
+  // panel, each asks for only a share, moving on by `prefetch_step` bytes at every other step.
+  int64_t prefetch_offset, prefetch_step = 0;
 };
 
-template <int Rows, int Panels, bool Prefetch>
+template <int Rows, int Panels, bool Reuse>
 [[gnu::noinline]] void int8_tile(const Int8LinearCall& call, const Int8Tile& tile) {
   constexpr int kVectors = Panels * kPanelVectors;
   const int64_t depth = round_up(call.x.cols, kDepthStep), spread = tile.spread * depth;
@@ -29,7 +29,7 @@ template <int Rows, int Panels, bool Prefetch>
                         v % kPanelVectors * kLanes * kDepthStep);
   };
 
-  if (Prefetch) prefetch_rows(call.out, tile.row, Rows, tile.col);
+  if (Reuse) prefetch_rows(call.out, tile.row, Rows, tile.col);
 
   Ints sums[Rows][kVectors];
   const DotInput* x[Rows];
@@ -46,9 +46,14 @@ template <int Rows, int Panels, bool Prefetch>
   };
   int64_t k = 0;
   for (const int8_t* ahead = panels + tile.prefetch_offset; k + kDepthStep < depth;
-       k += 2 * kDepthStep, ahead += tile.prefetch_step) {
-    VBP_UNROLL for (int p = 0; p < Prefetch * Panels; ++p)
-        __builtin_prefetch(ahead + p * spread, 0, 2);
+       k += 2 * kDepthStep, ahead += Reuse ? tile.prefetch_step : 2 * kStepBytes) {
+    VBP_UNROLL for (int p = 0; p < Panels; ++p) {
+      if (Reuse) __builtin_prefetch(ahead + p * spread, 0, 2);
+      // Every line or none: asking for only some upsets the hardware's own prefetcher.
+      VBP_UNROLL for (int byte = 0; byte < !Reuse * 2 * kStepBytes; byte += kScratchAlignment) {
+        __builtin_prefetch(ahead + p * spread + byte);
+      }
+    }
     step(k);
     step(k + kDepthStep);
   }
@@ -97,13 +102,14 @@ inline int64_t cost(const Int8LinearCall& call, Task task) {
 template <int Rows>
 void stream_panels(const Int8LinearCall& call, const InputRow* x, int64_t row, Range cols) {
   constexpr int kStreams = std::min(4, kInt8TileRows * kInt8TilePanels / Rows);
+  constexpr int kBytesInFlight = 1536, kAhead = kBytesInFlight / kStreams;
   const int64_t spread = ceil_div(cols.size(), kPanelWidth) / kStreams * kPanelWidth;
   for (int64_t col = cols.begin; col < cols.begin + spread; col += kPanelWidth) {
-    int8_tile<Rows, kStreams, false>(call, {x, row, col, spread});
+    int8_tile<Rows, kStreams, false>(call, {x, row, col, spread, kAhead});
   }
   if (const int64_t col = cols.begin + kStreams * spread; col < cols.end) {
     with_constant<kStreams>(ceil_div(cols.end - col, kPanelWidth), [&](auto panels) {
-      int8_tile<Rows, panels, false>(call, {x, row, col, kPanelWidth});
+      int8_tile<Rows, panels, false>(call, {x, row, col, kPanelWidth, kAhead});
     });
   }
 }
