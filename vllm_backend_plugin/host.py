@@ -66,5 +66,8 @@ def used_memory() -> int:
     return psutil.Process().memory_info().rss
 
 
-def free_memory() -> int:
-    return min(psutil.virtual_memory().available, total_memory() - used_memory())
+def free_memory(workers: int) -> int:
+    """For this one of the host's `workers`."""
+    # Linux counts mapped files as available, but every step reads ours.
+    on_host = psutil.virtual_memory().available // workers - psutil.Process().memory_info().shared
+    return min(on_host, total_memory() // workers - used_memory())

@@ -52,7 +52,7 @@ class HostPlatform(Platform):
 
         # A forked child inherits OpenMP's bookkeeping without its threads.
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
-        # Idle threads would spin for milliseconds, on cores that the API server needs between steps.
+        # Idle threads would spin for milliseconds, on cores that the API server needs.
         os.environ.setdefault("GOMP_SPINCOUNT", "5000")
         parallel = vllm_config.parallel_config
         if parallel.worker_cls == "auto":

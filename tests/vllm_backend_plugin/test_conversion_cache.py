@@ -1,3 +1,4 @@
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,7 +14,9 @@ def test_the_entry_follows_the_source_and_the_settings(tmp_path):
     assert first.name.startswith("model-")
     assert entry_path("org/model", [weights], {"alpha": 0.5}) == first
     assert entry_path("org/model", [weights], {"alpha": 0.8}) != first
-    weights.write_text("newer")
+    written = weights.stat().st_mtime_ns
+    weights.write_text("new")
+    os.utime(weights, ns=(written, written))
     assert entry_path("org/model", [weights], {"alpha": 0.5}) != first
 
 

@@ -60,6 +60,7 @@ def test_the_kv_cache_fits_a_memory_limit(monkeypatch):
     monkeypatch.setattr(host, "used_memory", lambda: GIB)
     monkeypatch.setattr(host, "get_cgroup_memory_limit", lambda: 2 * GIB)
     assert kv_cache_bytes(CacheConfig(), workers=1) == GIB // 2
+    assert kv_cache_bytes(CacheConfig(), workers=2) == 0
     assert kv_cache_bytes(CacheConfig(gpu_memory_utilization=0.625), workers=1) == GIB // 4
     assert kv_cache_bytes(CacheConfig(kv_cache_memory_bytes=GIB), workers=1) == GIB
     with pytest.raises(ValueError, match=r"--kv-cache-memory-bytes leaves 3\.00 GiB.*1\.00 GiB"):

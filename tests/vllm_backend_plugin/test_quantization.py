@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import pytest
@@ -7,7 +8,13 @@ from safetensors.torch import load_file, save_file
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 
 from support.checkpoints import save_tiny
-from support.engines import engine, quantize
+from support.engines import (
+    assert_no_worse_than_plain_int8,
+    engine,
+    quantize,
+    random_prompts,
+    run_scored,
+)
 from support.numerics import hadamard
 from vllm_backend_plugin.quantization import (
     SmoothQuantConfig,
@@ -63,24 +70,33 @@ def test_smoothing_balances_inputs_against_weights():
 
 
 @pytest.mark.parametrize(
-    ("name", "change", "message"),
+    ("name", "change", "load_format", "message"),
     [
         (
             "self_attn.k_proj.smooth",
             lambda t: 2 * t,
-            "layers.1.self_attn.qkv_proj need equal smooth",
+            "auto",
+            "1.self_attn.qkv_proj need equal smooth",
         ),
-        ("mlp.up_proj.per_channel_scale", None, "gate_up_proj.per_channel_scale is missing"),
-        ("mlp.up_proj.qweight", None, "gate_up_proj.qweight is missing"),
-        ("mlp.down_proj.rotation_block", lambda t: 8 * t, "is 64, which does not divide.* 200"),
+        (
+            "mlp.down_proj.rotation_block",
+            lambda t: 8 * t,
+            "auto",
+            "is 64, which does not divide.* 200",
+        ),
+        ("input_layernorm.weight", None, "auto", "not initialized.*1.input_layernorm.weight"),
+        ("mlp.up_proj.qweight", None, "auto", "not initialized.*1.mlp.gate_up_proj.qweight"),
+        # A loader that the user has chosen does not look for missing tensors.
+        ("mlp.up_proj.qweight", None, "safetensors", "gate_up_proj.qweight is missing"),
+        ("mlp.up_proj.per_channel_scale", None, "safetensors", "per_channel_scale is missing"),
     ],
 )
-def test_a_damaged_checkpoint_is_refused(converted, name, change, message, tmp_path):
+def test_a_damaged_checkpoint_is_refused(converted, name, change, load_format, message, tmp_path):
     folder = shutil.copytree(converted[1], tmp_path / "damaged")
     tensors, name = load_file(converted[1] / WEIGHTS), f"model.layers.1.{name}"
     original = tensors.pop(name)
     save_file(tensors | ({name: change(original)} if change else {}), folder / WEIGHTS)
-    with pytest.raises(ValueError, match=message), engine(folder):
+    with pytest.raises(ValueError, match=message), engine(folder, load_format=load_format):
         pass
 
 
@@ -88,6 +104,30 @@ def test_a_damaged_checkpoint_is_refused(converted, name, change, message, tmp_p
 def test_another_format_is_refused(change):
     with pytest.raises(ValueError, match=f"has {next(iter(change))} .*Upgrade"):
         SmoothQuantConfig.from_config(SmoothQuantConfig().to_dict() | change)
+
+
+def test_a_float_checkpoint_that_lacks_a_tensor_is_refused(tmp_path):
+    save_tiny(tmp_path, "mistral")
+    tensors = load_file(tmp_path / "model.safetensors")
+    del tensors["lm_head.weight"]
+    save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match=r"not initialized.*lm_head\.weight"):
+        quantize(tmp_path, tmp_path / "int8")
+
+
+def test_mistrals_own_format_whose_rotary_pairs_are_neighbours(tmp_path):
+    model = save_tiny(tmp_path, "mistral", head_dim=32)
+    tensors = {}
+    for name, tensor in load_file(tmp_path / "model.safetensors").items():
+        if found := re.fullmatch(r"model\.(.*)\.self_attn\.([qk])_proj\.weight", name):
+            name = f"{found[1]}.attention.w{found[2]}.weight"
+            tensor = tensor.unflatten(0, (-1, 2, 16)).transpose(1, 2).flatten(0, 2)
+        tensors[name] = tensor
+    save_file(tensors, tmp_path / "model.safetensors")
+    with engine(quantize(tmp_path, tmp_path / "int8")) as llm:
+        assert_no_worse_than_plain_int8(run_scored(llm, random_prompts()), model)
+        with pytest.raises(NotImplementedError, match="cannot reload"):
+            llm.collective_rpc("reload_weights")
 
 
 def test_shards(tmp_path, monkeypatch):

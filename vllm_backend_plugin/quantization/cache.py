@@ -15,6 +15,8 @@ from vllm.logger import init_logger
 
 logger = init_logger(f"vllm.{__name__}")
 
+_SAMPLES, _SAMPLE_BYTES = 64, 4096
+
 
 class UnwritableError(RuntimeError):
     def __init__(self, entry: Path, cause: OSError) -> None:
@@ -25,11 +27,20 @@ class UnwritableError(RuntimeError):
 
 
 def entry_path(model: str, files: Sequence[Path], settings: Any) -> Path:
-    """Changes with `settings`, and with the place, size or time of any of the `files`."""
-    stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    key = json.dumps([sorted(stamps), settings], sort_keys=True)
+    """Changes with `settings` and with the `files`."""
+    key = json.dumps([sorted(map(_stamp, files)), settings], sort_keys=True)
     name = f"{Path(model).name}-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
     return Path(envs.VLLM_CACHE_ROOT, "smoothquant", name)
+
+
+def _stamp(path: Path) -> tuple[str, int, int, str]:
+    """Images often give all files one time, so samples of the contents count too."""
+    status, samples = path.stat(), hashlib.sha256()
+    with path.open("rb") as file:
+        for index in range(_SAMPLES):
+            file.seek(status.st_size * index // _SAMPLES)
+            samples.update(file.read(_SAMPLE_BYTES))
+    return str(path.resolve()), status.st_size, status.st_mtime_ns, samples.hexdigest()
 
 
 def fill_once(entry: Path, fill: Callable[[Path], None]) -> None:
@@ -57,7 +68,7 @@ def fill_once(entry: Path, fill: Callable[[Path], None]) -> None:
                     os.fsync(written.fileno())
             partial.rename(entry)
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
             raise UnwritableError(entry, error) from error
         raise
     finally:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader.base_loader import get_bound_model_loader
+from vllm.model_executor.models.mistral import MistralForCausalLM
 
 from vllm_backend_plugin.quantization.calibration import LONGEST_SAMPLE, input_peaks
 from vllm_backend_plugin.quantization.config import SmoothQuantConfig
@@ -35,12 +37,16 @@ def convert(source: Source, folder: Path, tensor_parallel_size: int = 1) -> None
         enable_chunked_prefill=True,
         enable_prefix_caching=False,
         use_tqdm_on_load=False,
+        model_loader_extra_config={"enable_weights_track": True},  # refuses missing tensors
     )
     try:
         (model,) = llm.apply_model(lambda model: model)
         peaks = input_peaks(llm)
         with set_current_vllm_config(llm.llm_engine.vllm_config), torch.no_grad():
             checkpoint = get_bound_model_loader(model).get_all_weights(llm.model_config, model)
+            if isinstance(model, MistralForCausalLM):
+                # In Mistral's own format, vLLM reorders rows, but only under the name `weight`.
+                checkpoint = starmap(model.maybe_remap_mistral, checkpoint)
             write_shards(_quantize(model, checkpoint, peaks, tensor_parallel_size), folder)
     finally:
         llm.llm_engine.engine_core.shutdown()

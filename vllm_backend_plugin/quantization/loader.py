@@ -31,7 +31,8 @@ class SmoothQuantLoader(DefaultModelLoader):
     def __init__(self, load_config: LoadConfig) -> None:
         self._entry = load_config.model_loader_extra_config["entry"]
         self._needs_qweights = True
-        super().__init__(replace(load_config, load_format="auto", model_loader_extra_config={}))
+        strict = {"enable_weights_track": True}  # refuses missing tensors
+        super().__init__(replace(load_config, load_format="auto", model_loader_extra_config=strict))
 
     def get_all_weights(
         self, model_config: ModelConfig, model: nn.Module
@@ -65,7 +66,7 @@ class SmoothQuantLoader(DefaultModelLoader):
                 super().load_weights(model, model_config)
             return
         if not loaded:
-            self._needs_qweights = False
+            self._needs_qweights = self.enable_weights_track = False  # checked when it was packed
             super().load_weights(model, model_config)
         for name, weight in packed.map_packed(entry).items():
             layers[name].quant_method.use_packed(layers[name], weight)

@@ -47,6 +47,7 @@ def map_packed(folder: Path) -> dict[str, Tensor]:
     with suppress(OSError):  # a kernel without huge pages
         pages.madvise(mmap.MADV_HUGEPAGE)
     memory, weights = torch.frombuffer(pages, dtype=torch.uint8), {}
+    memory[:: mmap.PAGESIZE].max()  # so that they count as used when the KV cache is sized
     for name, (offset, shape, dtype_name) in index["weights"].items():
         dtype = getattr(torch, dtype_name)
         end = offset + torch.Size(shape).numel() * dtype.itemsize

@@ -25,7 +25,7 @@ def _allocate_untouched(raw_size: int, device: torch.device) -> torch.Tensor:
 
 def kv_cache_bytes(config: CacheConfig, workers: int) -> int:
     """For one of this host's `workers`, once its weights are loaded."""
-    free = host.free_memory() // workers
+    free = max(0, host.free_memory(workers))
     if config.kv_cache_memory_bytes is not None:
         flag, size = "--kv-cache-memory-bytes", config.kv_cache_memory_bytes
     elif config.gpu_memory_utilization is not None:

@@ -40,6 +40,14 @@ class PatchingModelRunner(StandaloneCPUModelRunner):
                 batch_size=self.max_num_tokens, dtype=self.dtype, device=self.device
             )
 
+    def reload_weights(self, *args: Any, **kwargs: Any) -> None:
+        if self.model_patches or self.model_config.quantization:
+            raise NotImplementedError(
+                "vllm-backend-plugin folds and packs weights as it loads them, and cannot reload "
+                "them in place. Start the engine again."
+            )
+        super().reload_weights(*args, **kwargs)
+
     def shutdown(self) -> None:
         for patch in self.model_patches:
             patches.undo(patch)
