@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <variant>
 
@@ -32,6 +33,10 @@ struct Matrix {
   Matrix slice(int64_t begin, int64_t count) const {
     return {data ? data + begin * stride * size_of(dtype) : data, dtype, count, cols, stride};
   }
+
+  Matrix columns(int64_t begin, int64_t count) const {
+    return {data ? data + begin * size_of(dtype) : data, dtype, rows, count, stride};
+  }
 };
 
 // Where a row-wise op puts its rows: as floats, or, if `values` is int8, smoothed, rotated and
@@ -47,6 +52,13 @@ struct QuantizeCall {
   Matrix x;
   RowOutput out;
   const int32_t* source_rows = nullptr;  // if given, which row of x each row of out comes from
+};
+
+struct AffineQuantizeCall {
+  Matrix x;
+  std::optional<int64_t> static_zero;
+  RowOutput out;
+  std::span<float> zeros;
 };
 
 struct NormCall {
@@ -78,6 +90,17 @@ struct Int8LinearCall {
   std::span<const float> x_scales;
   const int8_t* packed_weight;
   std::span<const float> weight_scales;
+  LinearOutput out;
+};
+
+struct WeightOnlyCall {
+  Matrix x, weight, scales, zeros;
+  LinearOutput out;
+};
+
+struct ZeroPointCall {
+  Matrix x;
+  std::span<const float> x_scales, x_zeros, weight_scales, weight_zeros, weight_sums;
   LinearOutput out;
 };
 
@@ -184,10 +207,11 @@ struct RanksCall {
   std::span<int64_t> out;
 };
 
-using Call = std::variant<QuantizeCall, NormCall, GatedActivationCall, LinearCall, Int8LinearCall,
-                          RouteCall, GroupCall, PerExpert<QuantizeCall>,
-                          PerExpert<GatedActivationCall>, PerExpert<LinearCall>,
-                          PerExpert<Int8LinearCall>, CombineCall, RotaryCacheWriteCall,
-                          AttentionCall, FilterLogitsCall, SampleCall, LogprobsCall, RanksCall>;
+using Call =
+    std::variant<QuantizeCall, NormCall, GatedActivationCall, LinearCall, Int8LinearCall,
+                 AffineQuantizeCall, WeightOnlyCall, ZeroPointCall, RouteCall, GroupCall,
+                 PerExpert<QuantizeCall>, PerExpert<GatedActivationCall>, PerExpert<LinearCall>,
+                 PerExpert<Int8LinearCall>, CombineCall, RotaryCacheWriteCall, AttentionCall,
+                 FilterLogitsCall, SampleCall, LogprobsCall, RanksCall>;
 
 }  // namespace vbp

@@ -7,6 +7,8 @@
 #include "kernels/rotary.h"
 #include "kernels/rows.h"
 #include "kernels/sampling.h"
+#include "kernels/weight_only.h"
+#include "kernels/zero_points.h"
 
 namespace vbp::VBP_ISA {
 

@@ -5,12 +5,19 @@ from vllm_backend_ops.contracts.attention import paged_attention
 from vllm_backend_ops.contracts.cache import cache_write, rotary_cache_write
 from vllm_backend_ops.contracts.embedding import embedding
 from vllm_backend_ops.contracts.experts import experts, int8_experts, route
-from vllm_backend_ops.contracts.linear import int8_linear, linear, pack_int8_weight
+from vllm_backend_ops.contracts.linear import (
+    int8_linear,
+    linear,
+    pack_int8_weight,
+    weight_only_linear,
+)
 from vllm_backend_ops.contracts.norm import layer_norm, layer_norm_quant, rms_norm, rms_norm_quant
 from vllm_backend_ops.contracts.quantize import quantize
 from vllm_backend_ops.contracts.sampling import filter_logits, sample, token_logprobs, token_ranks
+from vllm_backend_ops.contracts.zero_points import affine_quantize, zero_point_terms
 
 __all__ = [
+    "affine_quantize",
     "cache_write",
     "embedding",
     "experts",
@@ -32,4 +39,6 @@ __all__ = [
     "sample",
     "token_logprobs",
     "token_ranks",
+    "weight_only_linear",
+    "zero_point_terms",
 ]

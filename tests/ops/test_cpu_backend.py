@@ -49,6 +49,7 @@ ANY_WIDTH = {
     ("embedding", "weight"),
     ("paged_attention", "block_table"),
     ("token_logprobs", "token_ids"),
+    ("zero_point_terms", "x"),
 }
 
 

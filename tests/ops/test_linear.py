@@ -88,3 +88,37 @@ def test_int8_sums_are_exact_for_every_pair_of_neighbouring_inputs():
     packed = ops.pack_int8_weight(weight.to(torch.int8))
     actual = ops.int8_linear(x, torch.ones(len(x)), packed, torch.ones(4))
     assert torch.equal(actual, (x.long() @ weight.T).float())
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("groups", [1, 3])
+@pytest.mark.parametrize(("tokens", "group_size", "outputs"), SHAPES)
+def test_weight_only_linear(tokens, group_size, outputs, groups, dtype):
+    x = strided(torch.randn(tokens, groups * group_size).to(dtype))
+    weight = strided(int8(outputs, groups * group_size))
+    scales, bias = torch.rand(outputs, groups) / 100, torch.randn(outputs).to(dtype)
+    residual = strided(torch.randn(tokens, outputs))
+    for zeros in (None, int8(outputs, groups)):
+        shift = 0 if zeros is None else zeros.repeat_interleave(group_size, dim=1)
+        exact = (weight.double() - shift) * scales.repeat_interleave(group_size, dim=1)
+        actual = ops.weight_only_linear(x, weight, scales, zeros, bias, residual)
+        error = 4 * EPS32 * (x.double().abs() @ exact.abs().T + 4)
+        assert actual.dtype == dtype
+        assert_rounded(actual, x.double() @ exact.T + bias + residual, error)
+
+
+@pytest.mark.parametrize("symmetric_inputs", [False, True])
+@pytest.mark.parametrize(("tokens", "inputs", "outputs"), SHAPES)
+def test_zero_points(tokens, inputs, outputs, symmetric_inputs):
+    x, weight = strided(int8(tokens, inputs)), int8(outputs, inputs)
+    x_scales, scales = torch.rand(tokens) / 100, torch.rand(outputs) / 100
+    x_zeros, zeros = int8(tokens).float() * (not symmetric_inputs), int8(outputs).float()
+    residual = torch.randn(tokens, outputs)
+    steps = x_scales.double().outer(scales.double())
+    exact = (x.double() - x_zeros[:, None]) @ (weight.double() - zeros[:, None]).T * steps
+
+    given, sums = None if symmetric_inputs else x_zeros, weight.sum(dim=1).float()
+    terms = ops.zero_point_terms(x, x_scales, given, scales, zeros, sums, residual)
+    actual = ops.int8_linear(x, x_scales, ops.pack_int8_weight(weight), scales, None, terms)
+
+    assert_rounded(actual, exact + residual, 4 * EPS32 * (inputs * 256**2 * steps + residual.abs()))

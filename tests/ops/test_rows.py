@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from support.numerics import EPS32, FLOATS, assert_quantized, assert_rounded, strided
+from support.numerics import EPS32, FLOATS, assert_quantized, assert_rounded, hadamard, strided
 from vllm_backend_ops import ops
 
 SHAPES = [(0, 8), (1, 2), (3, 37), (5, 64), (67, 960)]
@@ -37,6 +37,28 @@ def test_norms(kind, with_residual, shape, dtype):
     assert_rounded(actual, exact, 16 * EPS32 * (exact.abs() + 1))
     if with_residual:
         assert_rounded(residual, total, EPS32 * total.abs())
+
+
+@pytest.mark.parametrize("static_zero", [None, 0, -128, 37])
+@pytest.mark.parametrize(("width", "rotation"), ROTATIONS)
+def test_affine_quantize(width, rotation, static_zero):
+    x, smooth = strided(torch.randn(6, width)), 150 * torch.rand(width)
+    x[1], x[2], x[3], x[5, 0] = x[1].abs(), -x[2].abs(), 0, torch.nan
+    exact = (x * smooth).double() @ torch.block_diag(*[hadamard(rotation)] * (width // rotation))
+
+    values, scales, zeros = ops.affine_quantize(x, smooth, rotation, static_zero)
+
+    assert not scales[5].isfinite()
+    values, scales, zeros, exact = values[:5], scales[:5], zeros[:5], exact[:5]
+    if static_zero is None:
+        lowest, highest = exact.amin(dim=1).clamp(max=0), exact.amax(dim=1).clamp(min=0)
+        torch.testing.assert_close(scales.double(), (highest - lowest) / 255, rtol=1e-5, atol=1e-30)
+        assert torch.equal(zeros, zeros.round())
+        assert (zeros + lowest / scales + 128).abs().max() <= 0.501
+    else:
+        assert (scales.tolist(), zeros.tolist()) == ([1] * 5, [static_zero] * 5)
+    wanted = (exact / scales[:, None] + zeros[:, None]).clamp(-128, 127)
+    assert (values - wanted).abs().max() <= 0.501
 
 
 def test_norms_without_parameters():

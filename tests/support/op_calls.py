@@ -43,6 +43,20 @@ def valid_calls():
         "experts": mixture | {"gate_up": torch.randn(4, 16, 16), "down": torch.randn(4, 16, 8)},
         "int8_experts": mixture | int8_experts,
         "quantize": x | quant,
+        "affine_quantize": x | quant | {"static_zero": 3},
+        "weight_only_linear": x
+        | epilogue
+        | {
+            "weight": torch.ones(5, 16, dtype=torch.int8),
+            "weight_scales": torch.rand(5, 2),
+            "weight_zeros": torch.ones(5, 2, dtype=torch.int8),
+        },
+        "zero_point_terms": {
+            "x": torch.ones(3, 16, dtype=torch.int8),
+            "residual": torch.randn(3, 5),
+        }
+        | {f"x_{part}": torch.rand(3) for part in ("scales", "zeros")}
+        | {f"weight_{part}": torch.rand(5) for part in ("scales", "zeros", "sums")},
         "rms_norm": rms,
         "layer_norm": layer,
         "rms_norm_quant": rms | quant,

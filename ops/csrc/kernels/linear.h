@@ -71,6 +71,26 @@ template <int Rows, int Vectors, class T>
   for (int v = 0; v < Vectors; ++v) finish(call.out, row, col + v * spread, products[v]);
 }
 
+// One vector of outputs, for all the `rows`.
+template <class T>
+void float_column(const LinearCall& call, const float* x, int64_t x_stride, Range rows,
+                  int64_t col) {
+  for (int64_t r = 0; r < rows.size(); r += kFloatTileRows) {
+    with_constant<kFloatTileRows>(rows.size() - r, [&](auto tile_rows) {
+      float_outputs<tile_rows, 1, T>(call, x + r * x_stride, x_stride, rows.begin + r, col, 0);
+    });
+  }
+}
+
+// The copies are float_bytes(x.cols) apart.
+inline const float* copy_floats(const Matrix& x, Range rows, Task& task) {
+  const auto* first = reinterpret_cast<const float*>(task.scratch);
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    read_floats(x, row, 0, x.cols, take_floats(task, x.cols));
+  }
+  return first;
+}
+
 inline Grid grid(const LinearCall& call, int threads) {
   return {call.out.values, float_bytes(call.x.cols), kFloatTileRows, kLanes, threads};
 }
@@ -88,10 +108,7 @@ inline void run(const LinearCall& call, Task task) {
   const Grid tasks = grid(call, task.threads);
   const Range rows = tasks.rows(task), cols = tasks.cols(task);
   const int64_t stride = float_bytes(call.x.cols) / sizeof(float);
-  float* x = take_floats(task, rows.size() * stride);
-  for (int64_t r = 0; r < rows.size(); ++r) {
-    read_floats(call.x, rows.begin + r, 0, call.x.cols, x + r * stride);
-  }
+  const float* x = copy_floats(call.x, rows, task);
   // Few tokens: memory is the limit, and it serves several long streams faster than one.
   const int64_t spread =
       rows.size() <= kFloatTileRows ? cols.size() / kLanes / kFloatTileCols * kLanes : 0;
@@ -102,11 +119,7 @@ inline void run(const LinearCall& call, Task task) {
       });
     }
     for (int64_t col = cols.begin + kFloatTileCols * spread; col < cols.end; col += kLanes) {
-      for (int64_t r = 0; r < rows.size(); r += kFloatTileRows) {
-        with_constant<kFloatTileRows>(rows.size() - r, [&](auto tile_rows) {
-          float_outputs<tile_rows, 1, T>(call, x + r * stride, stride, rows.begin + r, col, 0);
-        });
-      }
+      float_column<T>(call, x, stride, rows, col);
     }
   });
 }

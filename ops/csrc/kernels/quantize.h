@@ -34,13 +34,18 @@ inline void rotate(float* row, int64_t width, int64_t block) {
   }
 }
 
-inline void quantize_row(float* row, int64_t index, const RowOutput& out) {
+inline void smooth_and_rotate(float* row, const RowOutput& out) {
   const int64_t width = out.values.cols;
   if (out.smooth) {
     for (int64_t i = 0; i < width; i += kLanes)
       store(row + i, load(row + i) * load(out.smooth, 0, i));
   }
   if (out.rotation > 1) rotate(row, width, out.rotation);
+}
+
+inline void quantize_row(float* row, int64_t index, const RowOutput& out) {
+  const int64_t width = out.values.cols;
+  smooth_and_rotate(row, out);
 
   // Compared as integers, NaN is largest, so it reaches the scale and from there the output.
   Ints largest{};

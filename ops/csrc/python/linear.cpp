@@ -47,11 +47,40 @@ void int8_linear(nb::handle out, nb::handle input, nb::handle x_scales, nb::hand
                         linear_output(out, bias, residual, x.rows, outputs)});
 }
 
+void weight_only_linear(nb::handle out, nb::handle input, nb::handle weights,
+                        nb::handle weight_scales, nb::handle weight_zeros, nb::handle bias,
+                        nb::handle residual) {
+  const Matrix x = matrix("x", input, kFloats, {kAny, kAny});
+  const Matrix weight = matrix("weight", weights, {DType::i8}, {kAny, x.cols});
+  const Matrix scales = matrix("weight_scales", weight_scales, {DType::f32}, {weight.rows, kAny});
+  require(scales.cols > 0 && x.cols % scales.cols == 0, "weight_scales has ", scales.cols,
+          " groups, which must divide the ", x.cols, " inputs");
+  submit(WeightOnlyCall{
+      x, weight, scales,
+      optional_matrix("weight_zeros", weight_zeros, {DType::i8}, {weight.rows, scales.cols}),
+      linear_output(out, bias, residual, x.rows, weight.rows)});
+}
+
+void zero_point_terms(nb::handle out, nb::handle input, nb::handle x_scales, nb::handle x_zeros,
+                      nb::handle weight_scales, nb::handle weight_zeros, nb::handle weight_sums,
+                      nb::handle residual) {
+  const Matrix x = matrix("x", input, {DType::i8}, {kAny, kAny});
+  const auto scales = vector<const float>("weight_scales", weight_scales, kAny);
+  const int64_t outputs = scales.size();
+  submit(ZeroPointCall{x, vector<const float>("x_scales", x_scales, x.rows),
+                       optional_vector<const float>("x_zeros", x_zeros, x.rows), scales,
+                       vector<const float>("weight_zeros", weight_zeros, outputs),
+                       vector<const float>("weight_sums", weight_sums, outputs),
+                       linear_output(out, nb::none(), residual, x.rows, outputs)});
+}
+
 }  // namespace
 
 void bind_linear(nb::module_& module) {
   define(module, "linear", linear);
   define(module, "int8_linear", int8_linear);
+  define(module, "weight_only_linear", weight_only_linear);
+  define(module, "zero_point_terms", zero_point_terms);
 }
 
 }  // namespace vbp

@@ -1,4 +1,7 @@
+#include <nanobind/stl/optional.h>
+
 #include <bit>
+#include <utility>
 
 #include "python/module.h"
 
@@ -32,6 +35,16 @@ void quantize(nb::handle values, nb::handle scales, nb::handle input, nb::handle
   const Matrix x = matrix("x", input, kFloats, {kAny, kAny});
   submit(QuantizeCall{
       x, row_output(values, scales, smoothing(smooth, x.cols), rotation, x.rows, x.cols)});
+}
+
+void affine_quantize(nb::handle values, nb::handle scales, nb::handle zeros, nb::handle input,
+                     nb::handle smooth, int64_t rotation, std::optional<int64_t> static_zero) {
+  const Matrix x = matrix("x", input, kFloats, {kAny, kAny});
+  require(std::in_range<int8_t>(static_zero.value_or(0)), "static_zero must be from -128 to 127");
+  submit(AffineQuantizeCall{
+      x, static_zero,
+      row_output(values, scales, smoothing(smooth, x.cols), rotation, x.rows, x.cols),
+      vector<float>("zeros", zeros, x.rows)});
 }
 
 void embedding(nb::handle out, nb::handle token_ids, nb::handle weight) {
@@ -71,6 +84,7 @@ void gated_activation(nb::handle values, nb::handle scales, nb::handle input,
 
 void bind_rows(nb::module_& module) {
   define(module, "quantize", quantize);
+  define(module, "affine_quantize", affine_quantize);
   define(module, "embedding", embedding);
   define(module, "norm", norm);
   define(module, "gated_activation", gated_activation);

@@ -27,6 +27,14 @@ def quantize(x: Tensor, smooth: Tensor | None = None, rotation: int = 1) -> tupl
     return out
 
 
+def affine_quantize(
+    x: Tensor, smooth: Tensor | None = None, rotation: int = 1, static_zero: int | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    out = *_quantized(x.shape[0], x.shape[-1]), _floats(x.shape[0])
+    _native.affine_quantize(*out, x, smooth, rotation, static_zero)
+    return out
+
+
 def rms_norm(
     x: Tensor, weight: Tensor | None, eps: float, residual: Tensor | None = None
 ) -> Tensor:
@@ -96,6 +104,19 @@ def linear(
     return out
 
 
+def weight_only_linear(
+    x: Tensor,
+    weight: Tensor,
+    weight_scales: Tensor,
+    weight_zeros: Tensor | None = None,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    out = x.new_empty(x.shape[0], weight.shape[0])
+    _native.weight_only_linear(out, x, weight, weight_scales, weight_zeros, bias, residual)
+    return out
+
+
 def pack_int8_weight(weight: Tensor) -> Tensor:
     if weight.dtype != torch.int8 or weight.ndim != 2:
         raise ValueError("weight must have dtype int8 and shape [outputs, inputs]")
@@ -120,6 +141,22 @@ def int8_linear(
 ) -> Tensor:
     out = torch.empty(x.shape[0], weight_scales.shape[0], dtype=out_dtype)
     _native.int8_linear(out, x, x_scales, weight, weight_scales, bias, residual)
+    return out
+
+
+def zero_point_terms(
+    x: Tensor,
+    x_scales: Tensor,
+    x_zeros: Tensor | None,
+    weight_scales: Tensor,
+    weight_zeros: Tensor,
+    weight_sums: Tensor,
+    residual: Tensor | None = None,
+) -> Tensor:
+    out = _floats(x.shape[0], weight_scales.shape[0])
+    _native.zero_point_terms(
+        out, x, x_scales, x_zeros, weight_scales, weight_zeros, weight_sums, residual
+    )
     return out
 
 

@@ -1,3 +1,5 @@
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -11,12 +13,35 @@ def _finish(products: Tensor, bias: Tensor | None, residual: Tensor | None) -> T
     return products
 
 
-@op(fake=lambda x, weight, *_: x.new_empty(x.shape[0], weight.shape[0]))
+def _output(x: Tensor, weight: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(x.shape[0], weight.shape[0])
+
+
+@op(fake=_output)
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, residual: Tensor | None = None
 ) -> Tensor:
     """x · weightᵀ + bias + residual. `weight` is [outputs, inputs], in any float dtype."""
     return _finish(x.float() @ weight.float().T, bias, residual).to(x.dtype)
+
+
+@op(fake=_output)
+def weight_only_linear(
+    x: Tensor,
+    weight: Tensor,
+    weight_scales: Tensor,
+    weight_zeros: Tensor | None = None,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """`linear`, on (weight - weight_zeros) * weight_scales. `weight` is int8, and not packed.
+
+    The float32 scales and the int8 zeros are [outputs, groups], for equal groups of inputs.
+    """
+    groups = weight.float().unflatten(1, (weight_scales.shape[1], -1))
+    if weight_zeros is not None:
+        groups = groups - weight_zeros[..., None]
+    return linear.reference(x, (groups * weight_scales[..., None]).flatten(1), bias, residual)
 
 
 def _packed(weight: Tensor) -> Tensor:

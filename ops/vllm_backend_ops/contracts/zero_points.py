@@ -1,0 +1,61 @@
+"""What static and asymmetric int8 need beside `int8_linear`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vllm_backend_ops.contracts.quantize import quantized_like, rotate
+from vllm_backend_ops.op import op
+
+
+def _with_zeros(x: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    values, scales = quantized_like(x)
+    return values, scales, torch.empty_like(scales)
+
+
+@op(fake=_with_zeros)
+def affine_quantize(
+    x: Tensor, smooth: Tensor | None = None, rotation: int = 1, static_zero: int | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`quantize` over all of -128 to 127, which also returns each token's float32 zero point.
+
+    With `static_zero`, `smooth` already measures x in steps: the scales are 1, and what lies
+    outside the range is clamped. Without it, each token's own range, with 0 in it, is used.
+    """
+    if static_zero is not None and not -128 <= static_zero <= 127:
+        raise ValueError("static_zero must be from -128 to 127")
+    rotated = rotate(x.float() if smooth is None else x.float() * smooth.float(), rotation)
+    lowest, highest = rotated.amin(dim=-1).clamp(max=0), rotated.amax(dim=-1).clamp(min=0)
+    if static_zero is None:
+        scales = ((highest - lowest) / 255).clamp(min=torch.finfo(torch.float32).tiny)
+        zeros = (-lowest / scales).round() - 128
+    else:
+        scales, zeros = 1 + 0 * lowest + 0 * highest, torch.full_like(lowest, static_zero)
+    values = (rotated / scales[:, None]).round() + zeros[:, None]
+    return values.clamp(-128, 127).to(torch.int8), scales, zeros
+
+
+def _terms(x: Tensor, x_scales: Tensor, x_zeros: Any, weight_scales: Tensor, *_: Any) -> Tensor:
+    return x_scales.new_empty(x.shape[0], weight_scales.shape[0])
+
+
+@op(fake=_terms)
+def zero_point_terms(
+    x: Tensor,
+    x_scales: Tensor,
+    x_zeros: Tensor | None,
+    weight_scales: Tensor,
+    weight_zeros: Tensor,
+    weight_sums: Tensor,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """The float32 residual that makes `int8_linear` multiply x - x_zeros by weight - weight_zeros.
+
+    `weight_sums` is the sum of each output's int8 weights. All the vectors are float32.
+    """
+    zeros = torch.zeros_like(x_scales) if x_zeros is None else x_zeros
+    sums = x.sum(dim=-1) - zeros * x.shape[1]
+    excess = zeros.outer(weight_sums) + sums.outer(weight_zeros)
+    terms = -excess * x_scales[:, None] * weight_scales
+    return terms if residual is None else terms + residual.float()
