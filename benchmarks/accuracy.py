@@ -1,55 +1,90 @@
-"""Measures how far the engine's next-token distributions are from transformers' in float32."""
+"""Measures how far each int8 scheme's distributions are from transformers' in float32."""
 
 import argparse
 import os
+from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
 from server import LOCAL_ONLY
 
 # Before vLLM is imported. The engine runs in this process, where its logits can be read.
-os.environ.update(LOCAL_ONLY, VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_LOGGING_LEVEL="WARNING")
+os.environ.update(LOCAL_ONLY, VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_LOGGING_LEVEL="ERROR")
 
 import torch
-from torch import Tensor
-from transformers import AutoModelForCausalLM
-from vllm import LLM, SamplingParams
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from vllm_backend_ops import ops
+from vllm_backend_plugin.quantization.conversion.convert import float_engine, write_checkpoint
+from vllm_backend_plugin.quantization.conversion.recipe import Recipe
+from vllm_backend_plugin.quantization.conversion.source import Source
+from vllm_backend_plugin.quantization.loader import LOAD_FORMAT
+from vllm_backend_plugin.scoring import Comparison, Reference, local_engine, logits_of
+from vllm_backend_plugin.texts import Text
+
+WINDOW = 512
+RECIPES = {
+    "Plain W8A8": Recipe(alpha="off", largest_rotation=1),
+    "SmoothQuant": Recipe(largest_rotation=1),
+    "Default": Recipe(),
+}
 
 
-def engine_logprobs(llm: LLM, tokens: list[int]) -> Tensor:
-    logits: list[Tensor] = []
-    with ops.token_logprobs.observed(lambda rows, _: logits.append(rows.clone())):
-        params = SamplingParams(max_tokens=1, prompt_logprobs=0)
-        llm.generate({"prompt_token_ids": tokens}, params, use_tqdm=False)
-    return torch.cat(logits).double().log_softmax(dim=-1)
+def transformers_logits(model: Any, windows: list[list[int]]) -> Iterator[Tensor]:
+    return (model(torch.tensor([tokens])).logits[0] for tokens in windows)
+
+
+def in_groups_of_32(x: Tensor) -> Tensor:
+    groups = x.unflatten(-1, (-1, 32))
+    steps = (groups.abs().amax(dim=-1, keepdim=True) / 127).clamp(min=1e-30)
+    return ((groups / steps).round() * steps).flatten(-2)
+
+
+def simulate_groups_of_32(model: nn.Module) -> None:
+    for layer in model.modules():
+        if isinstance(layer, nn.Linear):
+            layer.weight = nn.Parameter(in_groups_of_32(layer.weight))
+            layer.register_forward_pre_hook(lambda _, inputs: in_groups_of_32(inputs[0]))
+
+
+def measure(name: str, recipe: Recipe, references: list[Reference]) -> list[Comparison]:
+    with TemporaryDirectory() as folder:
+        with float_engine(Source(name)) as llm:
+            write_checkpoint(llm, Path(folder), recipe)
+        with local_engine(WINDOW, model=folder, load_format=LOAD_FORMAT) as llm:
+            return [r.compare(logits_of(llm, r.windows, "Measuring")) for r in references]
+
+
+def print_row(scheme: str, results: list[Comparison]) -> None:
+    cells = (f"{each.mean_kl:.4f} ({each.top_token_agreement:.1%})" for each in results)
+    print(f"| {scheme} | {' | '.join(cells)} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", type=Path, help="a UTF-8 text that was not used to calibrate")
+    parser.add_argument("texts", type=Path, nargs="+", help="that were not used to calibrate")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--float", action="store_true", help="serve without quantization")
-    parser.add_argument("--windows", type=int, default=4)
-    parser.add_argument("--length", type=int, default=512, help="tokens in each window")
+    parser.add_argument("--tokens", type=int, default=4 * WINDOW, help="of each text")
     args = parser.parse_args()
-    text = args.text.read_text(encoding="utf-8-sig")
+    texts = [Text.read(path, keep_blank_lines=True) for path in args.texts]
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
 
-    llm = LLM(args.model, quantization=None if args.float else "smoothquant")
-    tokens = llm.get_tokenizer().encode(text)
-    if len(tokens) < args.windows * args.length:
-        parser.error(f"{args.text} has only {len(tokens)} tokens")
-    reference = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-
-    divergences, agreements = [], []
-    for window in torch.tensor(tokens).split(args.length)[: args.windows]:
+    print(f"| Mean KL (same top token) | {' | '.join(path.name for path in args.texts)} |")
+    with ExitStack() as stack:
         with torch.no_grad():
-            expected = reference(window[None]).logits[0].double().log_softmax(dim=-1)
-        actual = engine_logprobs(llm, window.tolist())
-        divergences.append((expected.exp() * (expected - actual)).sum(dim=-1))
-        agreements.append(expected.argmax(dim=-1) == actual.argmax(dim=-1))
-    print(f"Mean KL from float32: {torch.cat(divergences).mean():.5f}")
-    print(f"Same top token: {torch.cat(agreements).double().mean():.1%}")
+            model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+            references = [
+                stack.enter_context(Reference(windows, transformers_logits(model, windows)))
+                for windows in (text.windows(tokenizer, WINDOW, args.tokens) for text in texts)
+            ]
+            simulate_groups_of_32(model)
+            grouped = [r.compare(transformers_logits(model, r.windows)) for r in references]
+        del model
+        print_row("Groups of 32", grouped)
+        for scheme, recipe in RECIPES.items():
+            print_row(scheme, measure(args.model, recipe, references))
 
 
 if __name__ == "__main__":

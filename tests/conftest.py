@@ -36,6 +36,10 @@ def vllm_cache(request):
 @pytest.fixture
 def plugin_log(caplog):
     """vLLM's loggers, and so ours, do not reach the root logger that caplog listens to."""
+    from vllm.config.logging import LoggingConfig
+    from vllm.logger import configure_logging_if_needed
+
+    configure_logging_if_needed(LoggingConfig())  # or the first engine would remove our handler
     loggers = [logging.getLogger(f"vllm.vllm_backend_{part}") for part in ("models", "plugin")]
     for logger in loggers:
         logger.addHandler(caplog.handler)

@@ -48,7 +48,7 @@ class HostPlatform(Platform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
-        from vllm_backend_plugin.quantization.loader import quantize_if_asked
+        from vllm_backend_plugin.quantization.start_up import prepare_int8
 
         # A forked child inherits OpenMP's bookkeeping without its threads.
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
@@ -63,15 +63,14 @@ class HostPlatform(Platform):
         if (model_config := vllm_config.model_config) is not None:
             if model_config.original_max_model_len is None:
                 model_config.original_max_model_len = -1  # vLLM's word for "as much as fits"
-            quantize_if_asked(vllm_config)
+            prepare_int8(vllm_config)
 
     @classmethod
     def verify_quantization(cls, quant: str) -> None:
-        if quant != "smoothquant":
-            raise ValueError(
-                f"vllm-backend-plugin has no kernels for {quant} quantization. Serve the float "
-                "checkpoint, with --quantization smoothquant for int8."
-            )
+        from vllm_backend_plugin.quantization.config import METHOD, UnsupportedSchemeError
+
+        if quant != METHOD:
+            raise UnsupportedSchemeError(f"{quant} quantization")
 
     @classmethod
     def get_attn_backend_cls(

@@ -22,6 +22,8 @@ TINY = {
     "eos_token_id": 1,
     "pad_token_id": 2,
 }
+# For the checkpoints that are kept in tests/fixtures.
+SMALLEST = {"hidden_size": 32, "intermediate_size": 42, "num_hidden_layers": 2, "head_dim": 16}
 LLAMA3_ROTARY = {
     "rope_type": "llama3",
     "rope_theta": 10_000.0,

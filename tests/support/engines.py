@@ -1,8 +1,6 @@
 """Real vLLM engines, and what tests read from them."""
 
-import json
 import random
-import shutil
 import sys
 from collections import Counter
 from contextlib import ExitStack, contextmanager
@@ -12,9 +10,9 @@ from vllm import LLM, SamplingParams
 
 from support.checkpoints import VOCABULARY, oracle_logprobs, with_plain_int8
 from vllm_backend_ops.op import OPS
-from vllm_backend_plugin.quantization import SmoothQuantConfig
-from vllm_backend_plugin.quantization.convert import convert
-from vllm_backend_plugin.quantization.source import Source
+from vllm_backend_plugin.quantization.conversion.convert import float_engine, write_checkpoint
+from vllm_backend_plugin.quantization.conversion.recipe import Recipe
+from vllm_backend_plugin.quantization.conversion.source import Source
 
 
 @contextmanager
@@ -111,13 +109,9 @@ def one_step(llm, backend):
     return functions, counts
 
 
-def quantize(source, folder, **options):
-    """A SmoothQuant checkpoint, converted in this process, which spares starting another."""
+def quantize(source, folder, **recipe):
+    """A SmoothQuant checkpoint, converted in this process and not measured, which is quicker."""
     folder.mkdir()
-    convert(Source(str(source)), folder, **options)
-    config = json.loads((source / "config.json").read_text())
-    config["quantization_config"] = SmoothQuantConfig().to_dict()
-    (folder / "config.json").write_text(json.dumps(config))
-    for file in source.glob("tokenizer*"):
-        shutil.copy(file, folder)
+    with float_engine(Source(str(source))) as llm:
+        write_checkpoint(llm, folder, Recipe(**recipe))
     return folder

@@ -60,6 +60,6 @@ def test_enforce_eager_turns_graphs_off(case, backend):
 @pytest.mark.slow
 def test_on_four_tensor_parallel_ranks(tmp_path):
     save_tiny(tmp_path, "llama", **SIZES)
-    model = quantize(tmp_path, tmp_path / "int8", tensor_parallel_size=4)
+    model = quantize(tmp_path, tmp_path / "int8", ranks=4)
     with engine(model, tensor_parallel_size=4) as llm:
         assert_identical(run_scored(llm, PROMPTS), [run_scored(llm, [p])[0] for p in PROMPTS])

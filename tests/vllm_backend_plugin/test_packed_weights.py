@@ -1,7 +1,4 @@
-import shutil
 from pathlib import Path
-
-import pytest
 
 from support.engines import (
     assert_identical,
@@ -12,7 +9,7 @@ from support.engines import (
 )
 from support.hunyuan import EXPERTS, save_hunyuan
 from vllm_backend_ops import ops
-from vllm_backend_plugin.quantization import packed
+from vllm_backend_plugin.quantization import cache, packed
 
 
 def mapped_file(tensor):
@@ -41,13 +38,16 @@ def test_later_starts_map_what_the_first_one_packed(tmp_path, monkeypatch, plugi
     assert (files, file.stat().st_mtime_ns) == ({file}, written)
     assert_identical(second, first)
 
-    file.write_bytes(file.read_bytes()[:-1])
-    with pytest.raises(RuntimeError, match=r"cannot be read .* Delete that folder"):
-        start(model)
+    with file.open("r+b") as damaged:
+        damaged.seek(1000)
+        damaged.write(b"rot")
+    files, rebuilt = start(model)
+    assert files == {file}
+    assert "is damaged, and will be made again" in plugin_log.text
+    assert_identical(rebuilt, first)
 
-    shutil.rmtree(file.parent)
-    Path(f"{file.parent}.lock").unlink(missing_ok=True)
-    Path(f"{file.parent}.lock").mkdir()  # not even root can open this for writing
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(file))  # not even root can make a folder in a file
+    monkeypatch.setattr(cache, "_spare_root", lambda: file)
     files, unmapped = start(model)
     assert file not in files
     assert "each start packs a copy of its own" in plugin_log.text

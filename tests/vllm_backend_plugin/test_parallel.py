@@ -74,9 +74,7 @@ def test_tensor_parallel_int8(name, tmp_path):
     """The MLP is 192 wide, so two ranks need a smaller rotation than one."""
     oracle = tiny(name, tmp_path)
     whole = scores(quantize(tmp_path, tmp_path / "one"))
-    with engine(
-        quantize(tmp_path, tmp_path / "two", tensor_parallel_size=2), tensor_parallel_size=2
-    ) as llm:
+    with engine(quantize(tmp_path, tmp_path / "two", ranks=2), tensor_parallel_size=2) as llm:
         split = run_scored(llm, random_prompts())
         first, second = llm.collective_rpc(lambda _: os.sched_getaffinity(0))
     assert token_kl(split, oracle).mean() <= 1.5 * token_kl(whole, oracle).mean()

@@ -1,30 +1,45 @@
+"""Converting float models, and reading our own format."""
+
 import json
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 
 from support.checkpoints import save_tiny
 from support.engines import (
     assert_no_worse_than_plain_int8,
     engine,
+    mean_kl,
+    one_step,
     quantize,
     random_prompts,
     run_scored,
+    token_kl,
 )
+from support.hunyuan import EXPERTS, save_hunyuan
+from support.int8_formats import with_stored_int8
 from support.numerics import hadamard
 from vllm_backend_plugin.quantization import (
     SmoothQuantConfig,
     is_per_token_smoothquant,
     is_smoothquant,
-    shards,
 )
-from vllm_backend_plugin.quantization.child import convert_in_child
-from vllm_backend_plugin.quantization.recipe import InputTransform
-from vllm_backend_plugin.quantization.source import Source
+from vllm_backend_plugin.quantization.conversion import shards
+from vllm_backend_plugin.quantization.conversion.child import convert_in_child
+from vllm_backend_plugin.quantization.conversion.source import Source
+from vllm_backend_plugin.quantization.conversion.transform import (
+    Channels,
+    InputTransform,
+    Trial,
+    smoothing,
+)
+from vllm_backend_plugin.quantization.formats.weight_only import WeightOnlyConfig
 
 WEIGHTS = "model-00001.safetensors"
 
@@ -41,6 +56,10 @@ def test_predicates():
         assert predicate(SmoothQuantConfig())
         assert not predicate(None)
         assert not predicate(Fp8Config())
+        assert not predicate(WeightOnlyConfig())
+    static = SmoothQuantConfig(input_quant_method="per_tensor", quant_mode="SmoothQuant")
+    assert is_smoothquant(static)
+    assert not is_per_token_smoothquant(static)
 
 
 def test_the_stored_tensors_mean_what_the_format_says(converted):
@@ -62,48 +81,117 @@ def test_the_stored_tensors_mean_what_the_format_says(converted):
 
 
 def test_smoothing_balances_inputs_against_weights():
-    weight, peaks = torch.tensor([[4.0, -1, 1, 0], [1, 0.5, -1, 0]]), torch.tensor([1.0, 100, 1, 0])
-    transform = InputTransform.fit(weight, peaks, shards=2)
-    assert transform.smooth.tolist() == pytest.approx([2, 0.1, 1, 1])
-    assert transform.rotation == 2
-    assert InputTransform.fit(weight, None, shards=1).smooth.tolist() == [1] * 4
+    weights = Channels(torch.tensor([[4.0, -1, 1, 0], [0, 1, -1, 0]]))
+    inputs = Channels(torch.tensor([[1.0, -100, 1, 0]]))
+    inputs.observe(torch.tensor([[1.0, 0, 1, 0]]))
+    assert smoothing(weights, inputs, 0.5, mixed=False).tolist() == pytest.approx([2, 0.1, 1, 1])
+    assert smoothing(weights, inputs, 1, mixed=False).tolist() == pytest.approx([1, 0.01, 1, 100])
+    by_energy = [8**0.25, 5000**-0.25, 1, 1]
+    assert smoothing(weights, inputs, 0.5, mixed=True).tolist() == pytest.approx(by_energy)
+
+
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize("rotation", [1, 64])
+def test_the_search_finds_the_least_real_error(static, rotation):
+    x = torch.randn(300, 256) * torch.randn(256).mul(1.5).exp()
+    weight = torch.randn(200, 256) * torch.randn(256).mul(0.5).exp()
+    turn = torch.block_diag(*[hadamard(rotation)] * (256 // rotation))
+
+    def error(smooth):
+        u, w = (x * smooth).double() @ turn, (weight / smooth).double() @ turn
+        a = (u.abs().max() if static else u.abs().amax(dim=1, keepdim=True)) / 127
+        s = w.abs().amax(dim=1, keepdim=True) / 127
+        return (((u / a).round() * a) @ ((w / s).round() * s).T - u @ w.T).square().mean()
+
+    candidates = [smoothing(Channels(weight), Channels(x), a / 10, False) for a in (1, 3, 5, 7, 9)]
+    trial = Trial([InputTransform(smooth, rotation) for smooth in candidates])
+    for part in x.split(100):
+        trial.observe(part)
+    assert error(trial.best(weight, Channels(x), static).smooth) == min(map(error, candidates))
 
 
 @pytest.mark.parametrize(
-    ("name", "change", "load_format", "message"),
+    ("name", "change", "message"),
     [
-        (
-            "self_attn.k_proj.smooth",
-            lambda t: 2 * t,
-            "auto",
-            "1.self_attn.qkv_proj need equal smooth",
-        ),
-        (
-            "mlp.down_proj.rotation_block",
-            lambda t: 8 * t,
-            "auto",
-            "is 64, which does not divide.* 200",
-        ),
-        ("input_layernorm.weight", None, "auto", "not initialized.*1.input_layernorm.weight"),
-        ("mlp.up_proj.qweight", None, "auto", "not initialized.*1.mlp.gate_up_proj.qweight"),
-        # A loader that the user has chosen does not look for missing tensors.
-        ("mlp.up_proj.qweight", None, "safetensors", "gate_up_proj.qweight is missing"),
-        ("mlp.up_proj.per_channel_scale", None, "safetensors", "per_channel_scale is missing"),
+        ("self_attn.k_proj.smooth", lambda t: 2 * t, "It differs from that of another projection"),
+        ("mlp.up_proj.per_channel_scale", lambda t: t / 0, "It is not finite"),
+        ("mlp.up_proj.qweight", lambda t: t.repeat(2, 1), r"is \[400, 128\], not \[200, 128\]"),
+        ("mlp.up_proj.qweight", lambda t: t.float(), "is torch.float32, not torch.int8"),
+        ("input_layernorm.weight", lambda t: t[1:].clone(), ""),
     ],
 )
-def test_a_damaged_checkpoint_is_refused(converted, name, change, load_format, message, tmp_path):
-    folder = shutil.copytree(converted[1], tmp_path / "damaged")
-    tensors, name = load_file(converted[1] / WEIGHTS), f"model.layers.1.{name}"
-    original = tensors.pop(name)
-    save_file(tensors | ({name: change(original)} if change else {}), folder / WEIGHTS)
-    with pytest.raises(ValueError, match=message), engine(folder, load_format=load_format):
+def test_a_wrong_tensor_is_named_with_its_file(converted, name, change, message, tmp_path):
+    folder = damaged(converted[1], tmp_path, name, change)
+    place = f"{folder / WEIGHTS}: cannot load model.layers.1.{name.partition('.')[0]}"
+    with pytest.raises(ValueError, match=f"{place}.*{message}"), engine(folder):
         pass
 
 
-@pytest.mark.parametrize("change", [{"format_version": 2}, {"weight_precision": "int4"}])
-def test_another_format_is_refused(change):
-    with pytest.raises(ValueError, match=f"has {next(iter(change))} .*Upgrade"):
-        SmoothQuantConfig.from_config(SmoothQuantConfig().to_dict() | change)
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("mlp.down_proj.rotation_block", lambda t: 8 * t, "is 64, which is no power .* 200 inputs"),
+        ("input_layernorm.weight", None, "damaged has no tensor for .*1.input_layernorm.weight"),
+        ("mlp.up_proj.qweight", None, "damaged has no tensor for .*1.mlp.gate_up_proj.qweight"),
+    ],
+)
+def test_a_damaged_checkpoint_is_refused(converted, name, change, message, tmp_path):
+    folder = damaged(converted[1], tmp_path, name, change)
+    with pytest.raises(ValueError, match=message), engine(folder):
+        pass
+
+
+def damaged(whole, scratch, name, change):
+    folder = shutil.copytree(whole, scratch / "damaged")
+    tensors, name = load_file(whole / WEIGHTS), f"model.layers.1.{name}"
+    original = tensors.pop(name)
+    save_file(tensors | ({name: change(original)} if change else {}), folder / WEIGHTS)
+    return folder
+
+
+@pytest.mark.parametrize("kept", [0, 100, -1])
+def test_a_shard_that_is_cut_short_is_refused_before_any_worker_starts(converted, kept, tmp_path):
+    shard = shutil.copytree(converted[1], tmp_path / "cut") / WEIGHTS
+    shard.write_bytes(shard.read_bytes()[:kept])
+    with pytest.raises(ValueError, match=f"{shard} is cut short"):
+        EngineArgs(str(shard.parent)).create_engine_config()
+
+
+@pytest.mark.parametrize("name", ["per-token", "per-tensor"])
+def test_format_version_1_still_opens(name):
+    """Never write these fixtures again: they stand for what users have stored."""
+    folder = Path(__file__).parents[1] / "fixtures/format-1" / name
+    with engine(folder, skip_tokenizer_init=True, dtype="float32") as llm:
+        scored = run_scored(llm, random_prompts([5, 9, 12]))
+    assert token_kl(scored, with_stored_int8(folder)).median() < 1e-8
+
+
+@pytest.mark.parametrize("activations", ["per_token", "per_tensor"])
+def test_experts_that_calibration_never_reaches(activations, tmp_path, backend):
+    oracle = save_hunyuan(tmp_path, **EXPERTS | {"moe_topk": 2}, num_hidden_layers=2)
+    folder = quantize(
+        tmp_path, tmp_path / "one token", activations=activations, calibration_tokens=1
+    )
+    factors = [
+        t
+        for n, t in load_file(folder / WEIGHTS).items()
+        if re.search(r"experts.*down.*(smooth|int)$", n)
+    ]
+    assert sum(len(t.unique()) == 1 for t in factors) == len(factors) // 2
+
+    with engine(folder, dtype="float32") as llm:
+        scored = run_scored(llm, random_prompts([2, 3, 5, 8]))
+        assert token_kl(scored, with_stored_int8(folder, oracle)).median() < 1e-8
+        assert ("int8_experts" in one_step(llm, backend)[1]) == (activations == "per_token")
+
+
+def test_layers_left_in_float_in_an_unpatched_model(tmp_path, backend):
+    oracle = save_tiny(tmp_path, "gpt_neox", num_key_value_heads=4)
+    folder = quantize(tmp_path, tmp_path / "int8", keep_float=("*.dense_4h_to_h",), alpha="search")
+    with engine(folder) as llm:
+        assert mean_kl(run_scored(llm, random_prompts()), oracle) < 0.01
+        counts = one_step(llm, backend)[1]
+    assert (counts["linear"], counts["int8_linear"]) == (3, 10)
 
 
 def test_a_float_checkpoint_that_lacks_a_tensor_is_refused(tmp_path):
@@ -111,7 +199,7 @@ def test_a_float_checkpoint_that_lacks_a_tensor_is_refused(tmp_path):
     tensors = load_file(tmp_path / "model.safetensors")
     del tensors["lm_head.weight"]
     save_file(tensors, tmp_path / "model.safetensors")
-    with pytest.raises(ValueError, match=r"not initialized.*lm_head\.weight"):
+    with pytest.raises(ValueError, match=r"has no tensor for lm_head\.weight"):
         quantize(tmp_path, tmp_path / "int8")
 
 
@@ -145,6 +233,7 @@ def test_a_failed_conversion_shows_its_cause(tmp_path, capfd):
     model = save_tiny(tmp_path, "llama")
     model.lm_head.weight.data[5, 5] = torch.nan
     model.save_pretrained(tmp_path)
+    (tmp_path / "int8").mkdir()
     with pytest.raises(RuntimeError, match="failed with status 1; the cause is printed above"):
         convert_in_child(Source(str(tmp_path)), tmp_path / "int8", 1)
     assert (

@@ -58,6 +58,7 @@ def test_a_model_that_needs_an_op_we_lack(model_type, architecture, need, tmp_pa
     ],
 )
 def test_wrong_environment(llama, variables, error, message, monkeypatch):
+    monkeypatch.delenv("VLLM_OMP_NUM_THREADS_SET_BY_VLLM", raising=False)  # by an earlier engine
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     with pytest.raises(error, match=message):

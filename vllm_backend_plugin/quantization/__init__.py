@@ -1,6 +1,6 @@
-"""SmoothQuant W8A8: the checkpoint format, its layers, and the conversion of float models."""
+"""Int8: the checkpoint formats, their layers, and the conversion of float models."""
 
-from vllm_backend_plugin.quantization.config import (
+from vllm_backend_plugin.quantization.formats.smoothquant import (
     SmoothQuantConfig,
     is_per_token_smoothquant,
     is_smoothquant,

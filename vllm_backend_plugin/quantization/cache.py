@@ -1,41 +1,119 @@
-"""Keeps converted and packed weights between starts. An entry appears whole or not at all."""
+"""Keeps converted and packed weights between starts, and makes a damaged entry again."""
 
 import errno
-import hashlib
 import json
 import os
 import shutil
+import tempfile
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from blake3 import blake3
 from vllm import envs
 from vllm.logger import init_logger
 
+from vllm_backend_plugin import folders
+
 logger = init_logger(f"vllm.{__name__}")
 
+_CHECKSUMS = "checksums.json"
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
+_CHUNK_BYTES = 32 << 20
 
 
 class UnwritableError(RuntimeError):
-    def __init__(self, entry: Path, cause: OSError) -> None:
+    def __init__(self, root: Path, cause: OSError) -> None:
         super().__init__(
-            f"Cannot keep the quantized model in {entry.parent}: {cause}. "
-            "Set VLLM_CACHE_ROOT to a folder that you can write to."
+            f"Cannot keep the quantized model in {root}: {cause}. "
+            "Set VLLM_CACHE_ROOT to a folder that you can write to, with room for the model."
         )
 
 
-def entry_path(model: str, files: Sequence[Path], settings: Any) -> Path:
+def entry_name(model: str, files: Sequence[Path], settings: Any) -> str:
     """Changes with `settings` and with the `files`."""
     key = json.dumps([sorted(map(_stamp, files)), settings], sort_keys=True)
-    name = f"{Path(model).name}-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
-    return Path(envs.VLLM_CACHE_ROOT, "smoothquant", name)
+    return f"{Path(model).name.lstrip('.') or 'model'}-{blake3(key.encode()).hexdigest(8)}"
+
+
+def provide(name: str, fill: Callable[[Path], None]) -> Path:
+    """Has `fill` write the entry's files, unless it exists or another process gets there first."""
+    for root in _roots():
+        if _is_whole(root / name):
+            return root / name
+    entry = _writable_root() / name
+    try:
+        with folders.locked(entry, partial(logger.info, "Waiting for %s to be made.", entry)):
+            if not _is_whole(entry):
+                if entry.exists():
+                    logger.warning("%s is damaged, and will be made again.", entry)
+                    shutil.rmtree(entry)
+                folders.write_whole(entry, partial(_fill_and_sum, fill))
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise UnwritableError(entry.parent, error) from error
+        raise
+    return entry
+
+
+def entries() -> list[Path]:
+    return sorted(entry for root in _roots() for entry in root.glob("[!.]*") if entry.is_dir())
+
+
+def remove(entry: Path, on_wait: Callable[[], None]) -> None:
+    """A server that has loaded it runs on."""
+    with folders.locked(entry, on_wait):
+        if entry.exists():
+            shutil.rmtree(entry)
+
+
+def unfinished() -> list[Path]:
+    return [entry for root in _roots() for entry in folders.unfinished(root)]
+
+
+def _usual_root() -> Path:
+    return Path(envs.VLLM_CACHE_ROOT, "smoothquant")
+
+
+def _spare_root() -> Path:
+    return Path(tempfile.gettempdir(), f"vllm-backend-{os.getuid()}")
+
+
+def _is_private(folder: Path) -> bool:
+    """Anyone may have made a folder of that name among the temporary ones."""
+    status = folder.lstat()
+    return status.st_uid == os.getuid() and not status.st_mode & 0o077
+
+
+def _roots() -> list[Path]:
+    try:
+        return [_usual_root(), *filter(_is_private, [_spare_root()])]
+    except OSError:
+        return [_usual_root()]
+
+
+def _writable_root() -> Path:
+    root = _usual_root()
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=root).close()
+        return root
+    except OSError as error:
+        fault = UnwritableError(root, error)
+    try:
+        _spare_root().mkdir(mode=0o700, exist_ok=True)
+    except OSError:
+        raise fault from None
+    if not _is_private(_spare_root()):
+        raise fault
+    logger.warning("%s Until then, it goes in %s.", fault, _spare_root())
+    return _spare_root()
 
 
 def _stamp(path: Path) -> tuple[str, int, int, str]:
     """Images often give all files one time, so samples of the contents count too."""
-    status, samples = path.stat(), hashlib.sha256()
+    status, samples = path.stat(), blake3()
     with path.open("rb") as file:
         for index in range(_SAMPLES):
             file.seek(status.st_size * index // _SAMPLES)
@@ -43,34 +121,26 @@ def _stamp(path: Path) -> tuple[str, int, int, str]:
     return str(path.resolve()), status.st_size, status.st_mtime_ns, samples.hexdigest()
 
 
-def fill_once(entry: Path, fill: Callable[[Path], None]) -> None:
-    """Has `fill` write the entry's files, unless it exists or another process gets there first."""
-    if entry.is_dir():
-        return
-    lock = FileLock(f"{entry}.lock")
-    try:
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        lock.acquire(blocking=False)
-    except Timeout:
-        logger.info("Waiting for another process to finish %s.", entry)
-        lock.acquire()
-    except OSError as error:
-        raise UnwritableError(entry, error) from error
+def _checksum(path: Path) -> str:
+    digest = blake3(max_threads=blake3.AUTO)
+    with path.open("rb") as file:
+        while chunk := file.read(_CHUNK_BYTES):
+            digest.update(chunk)
+    return digest.hexdigest()
 
-    partial = Path(f"{entry}.partial")
+
+def _checksums(entry: Path) -> dict[str, str]:
+    files = (file for file in entry.rglob("*") if file.is_file() and file.name != _CHECKSUMS)
+    return {str(file.relative_to(entry)): _checksum(file) for file in files}
+
+
+def _fill_and_sum(fill: Callable[[Path], None], folder: Path) -> None:
+    fill(folder)
+    (folder / _CHECKSUMS).write_text(json.dumps(_checksums(folder)))
+
+
+def _is_whole(entry: Path) -> bool:
     try:
-        if not entry.is_dir():
-            shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir()
-            fill(partial)
-            for file in partial.iterdir():
-                with file.open("rb") as written:
-                    os.fsync(written.fileno())
-            partial.rename(entry)
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
-            raise UnwritableError(entry, error) from error
-        raise
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-        lock.release()
+        return json.loads((entry / _CHECKSUMS).read_text()) == _checksums(entry)
+    except (OSError, ValueError):
+        return False

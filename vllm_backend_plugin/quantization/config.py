@@ -1,11 +1,11 @@
-"""The `quantization_config` of a checkpoint. docs/quantization.md describes the format."""
+"""What the `quantization_config` of every int8 format has in common."""
 
-from collections.abc import Sequence
-from fnmatch import fnmatchcase
-from typing import Any, Self
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization.base_config import (
     QuantizationConfig,
@@ -13,51 +13,59 @@ from vllm.model_executor.layers.quantization.base_config import (
 )
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
-from vllm_backend_plugin.quantization.method import SmoothQuantLinearMethod
+from vllm_backend_plugin.quantization.method import Int8Method
+from vllm_backend_plugin.quantization.scheme import Scheme
 
 METHOD = "smoothquant"
-FORMAT_VERSION = 1
-# Not "SmoothQuant", so that a loader which knows no rotation refuses the checkpoint.
-ROTATED = "RotatedSmoothQuant"
-
-_SCHEME = {
-    "quant_method": METHOD,
-    "quant_mode": ROTATED,
-    "format_version": FORMAT_VERSION,
-    "input_quant_method": "per_token",
-    "weight_precision": "int8",
-    "activation_precision": "int8",
-    "group_size": 1,
-}
 
 
-class SmoothQuantConfig(QuantizationConfig):
-    input_quant_method = "per_token"
+class UnsupportedSchemeError(ValueError):
+    def __init__(self, what: str) -> None:
+        super().__init__(
+            f"vllm-backend-plugin has no kernels for {what}. Serve the float checkpoint, with "
+            "--quantization smoothquant for int8."
+        )
 
-    def __init__(self, float_modules: Sequence[str] = ()) -> None:
-        """`float_modules` are shell-style patterns for the layers that are not quantized."""
-        super().__init__()
-        self.float_modules = list(float_modules)
 
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Self:
-        for key, expected in _SCHEME.items():
-            if config.get(key) != expected:
-                raise ValueError(
-                    f"The checkpoint's quantization_config has {key} {config.get(key)!r}, but this "
-                    f"release reads only {expected!r}. Upgrade vllm-backend-plugin, or serve the "
-                    "float checkpoint with --quantization smoothquant."
-                )
-        return cls(config.get("float_modules", ()))
+class Int8Config(QuantizationConfig):
+    stored_names: ClassVar[Mapping[str, str]] = {}
+    """What the format calls each tensor of parameters.py, where that differs."""
 
-    def to_dict(self) -> dict[str, Any]:
-        return _SCHEME | {"float_modules": self.float_modules}
+    @abstractmethod
+    def scheme_of(self, name: str, is_head: bool) -> Scheme | None:
+        """For a linear as the checkpoint has it, before vLLM fuses any. None means float."""
+
+    def translated(self, name: str, tensor: Tensor) -> tuple[str, Tensor] | None:
+        """A stored tensor as parameters.py wants it; or None, if it says nothing."""
+        module, _, stored = name.rpartition(".")
+        if stored == "qzeros":
+            require_zeros(tensor)
+            return None
+        ours = next((ours for ours, theirs in self.stored_names.items() if theirs == stored), None)
+        return f"{module}.{ours}" if ours else name, tensor
+
+    def parts_of(self, prefix: str) -> list[str]:
+        """The names of the checkpoint's linears that vLLM fuses into this one."""
+        name = prefix.rpartition(".")[2]
+        return [
+            prefix.removesuffix(name) + p for p in self.packed_modules_mapping.get(name, [name])
+        ]
+
+    def layer_scheme(self, layer: nn.Module, prefix: str) -> Scheme | None:
+        is_head, parts = isinstance(layer, ParallelLMHead), self.parts_of(prefix)
+        first, *others = (self.scheme_of(part, is_head) for part in parts)
+        if any(scheme != first for scheme in others):
+            raise ValueError(
+                f"{' and '.join(parts)} run as one linear, but are not quantized alike. Quantize "
+                "all of them, or leave all of them in float."
+            )
+        return first
 
     def get_quant_method(self, layer: nn.Module, prefix: str) -> QuantizeMethodBase | None:
         if not isinstance(layer, LinearBase | ParallelLMHead):
             return None
-        if not any(fnmatchcase(prefix, pattern) for pattern in self.float_modules):
-            return SmoothQuantLinearMethod()
+        if scheme := self.layer_scheme(layer, prefix):
+            return Int8Method(scheme)
         return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
 
     def get_name(self) -> str:
@@ -75,14 +83,13 @@ class SmoothQuantConfig(QuantizationConfig):
         return []  # naming any would make vLLM refuse float checkpoints
 
 
-def is_smoothquant(quant_config: QuantizationConfig | None) -> bool:
-    """Whether weights and activations are both int8, with or without rotation."""
-    return isinstance(quant_config, SmoothQuantConfig)
+def require_zeros(tensor: Tensor) -> None:
+    if tensor.any():
+        raise ValueError("It is not all zero, but the config says that the layer is symmetric.")
 
 
-def is_per_token_smoothquant(quant_config: QuantizationConfig | None) -> bool:
-    """`is_smoothquant`, with an activation scale for each token."""
-    return (
-        isinstance(quant_config, SmoothQuantConfig)
-        and quant_config.input_quant_method == "per_token"
-    )
+def with_vllm_names(names: Iterable[str], mapper: Any) -> list[str]:
+    """Module names, and also what vLLM renames them to."""
+    names = list(names)
+    renamed = mapper.apply_list([f"{name}.weight" for name in names])
+    return list(dict.fromkeys(names + [name.removesuffix(".weight") for name in renamed]))

@@ -1,132 +1,143 @@
-"""Loads SmoothQuant models. A float checkpoint is converted once, and weights are packed once."""
+"""Loads int8 checkpoints strictly, packs their weights once, and maps them from the cache."""
 
 import copy
-import hashlib
+import re
+import time
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
-from vllm.config import LoadConfig, ModelConfig, VllmConfig
+from vllm.config import LoadConfig, ModelConfig, get_current_vllm_config
 from vllm.distributed import get_tp_group
 from vllm.logger import init_logger
-from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
-from vllm_backend_plugin.quantization import cache, packed, recipe
-from vllm_backend_plugin.quantization.calibration import CALIBRATION_TEXT
-from vllm_backend_plugin.quantization.config import FORMAT_VERSION, is_smoothquant
-from vllm_backend_plugin.quantization.method import SmoothQuantLinearMethod
-from vllm_backend_plugin.quantization.source import Source
+from vllm_backend_plugin.quantization import cache, packed
+from vllm_backend_plugin.quantization.files import open_shard, weight_files, with_config
+from vllm_backend_plugin.quantization.method import Int8Method
 
 logger = init_logger(f"vllm.{__name__}")
 
 LOAD_FORMAT = "smoothquant_cache"
 
 
-class SmoothQuantLoader(DefaultModelLoader):
-    """With an `entry` of the cache, it reads the weights there; the config stays the source's."""
+class Int8Loader(DefaultModelLoader):
+    """Its options are `entry`, a folder to read the weights from in place of the model's;
+    `load_format`, for finding the files; and `share`, which turns on the cache of packed weights.
+    """
 
     def __init__(self, load_config: LoadConfig) -> None:
-        self._entry = load_config.model_loader_extra_config["entry"]
+        options = load_config.model_loader_extra_config
+        self._entry, self._share = options.get("entry"), options.get("share", False)
         self._needs_qweights = True
+        self._loading: str | None = None
         strict = {"enable_weights_track": True}  # refuses missing tensors
-        super().__init__(replace(load_config, load_format="auto", model_loader_extra_config=strict))
-
-    def get_all_weights(
-        self, model_config: ModelConfig, model: nn.Module
-    ) -> Iterator[tuple[str, Tensor]]:
-        for name, tensor in super().get_all_weights(self._stored(model_config), model):
-            if self._needs_qweights or not name.endswith(".qweight"):
-                yield name, tensor
+        inner = options.get("load_format", "auto")
+        super().__init__(replace(load_config, load_format=inner, model_loader_extra_config=strict))
 
     def load_weights(self, model: nn.Module, model_config: ModelConfig) -> None:
         layers = {
             name: layer
             for name, layer in model.named_modules()
-            if isinstance(getattr(layer, "quant_method", None), SmoothQuantLinearMethod)
+            if isinstance(getattr(layer, "quant_method", None), Int8Method)
         }
-        if not layers:
-            super().load_weights(model, model_config)
+        if not (layers and self._share):
+            self._load(model, model_config)
             return
-        entry, loaded = self._packed_entry(layers, model_config), False
+        loaded = False
 
         def load_and_pack(folder: Path) -> None:
             nonlocal loaded
-            DefaultModelLoader.load_weights(self, model, model_config)
+            self._load(model, model_config)
             loaded = True
             packed.write_packed(((n, m.quant_method.pack(m)) for n, m in layers.items()), folder)
 
         try:
-            cache.fill_once(entry, load_and_pack)
+            entry = cache.provide(self._packed_name(layers, model_config), load_and_pack)
         except cache.UnwritableError as error:
             logger.warning("%s Until then, each start packs a copy of its own.", error)
             if not loaded:
-                super().load_weights(model, model_config)
+                self._load(model, model_config)
             return
         if not loaded:
             self._needs_qweights = self.enable_weights_track = False  # checked when it was packed
-            super().load_weights(model, model_config)
+            self._load(model, model_config)
         for name, weight in packed.map_packed(entry).items():
             layers[name].quant_method.use_packed(layers[name], weight)
         logger.info("The packed weights are mapped from %s.", entry)
+
+    def get_all_weights(
+        self, model_config: ModelConfig, model: nn.Module
+    ) -> Iterator[tuple[str, Tensor]]:
+        config = get_current_vllm_config().quant_config
+        for place, name, tensor in self._stored_tensors(self._stored(model_config), model):
+            self._loading = f"{place}: cannot load {name}."
+            if translated := config.translated(name, tensor):
+                yield translated
+            self._loading = None
+
+    def track_weights_loading(
+        self, model: nn.Module, loaded_weights: set[str] | None, quantized: bool = False
+    ) -> None:
+        try:
+            super().track_weights_loading(model, loaded_weights, quantized)
+        except ValueError as error:
+            missing = ", ".join(sorted(re.findall("'([^']+)'", str(error)))[:5])
+            for ours, theirs in get_current_vllm_config().quant_config.stored_names.items():
+                missing = missing.replace(ours, theirs)
+            raise ValueError(
+                f"{self._folder} has no tensor for {missing}. Copy or quantize the model again."
+            ) from None
+
+    def _load(self, model: nn.Module, model_config: ModelConfig) -> None:
+        self._folder = self._stored(model_config).model
+        self.counter_before_loading_weights = time.perf_counter()
+        try:
+            super().load_weights(model, model_config)
+        except (ValueError, RuntimeError, AssertionError, LookupError) as error:
+            if self._loading is None:
+                raise
+            cause = str(error) or "Its shape does not fit the config."
+            raise ValueError(
+                f"{self._loading} {cause} Copy or quantize the model again."
+            ) from error
+
+    def _stored_tensors(
+        self, stored: ModelConfig, model: nn.Module
+    ) -> Iterator[tuple[Path, str, Tensor]]:
+        files = weight_files(self, stored.model, stored.revision)
+        if files[0].suffix != ".safetensors":
+            for name, tensor in super().get_all_weights(stored, model):
+                yield files[0].parent, name, tensor
+            return
+        for file in sorted(files):
+            with open_shard(file) as shard:
+                for name in shard.keys():  # noqa: SIM118
+                    if self._needs_qweights or not _is_qweight(shard, name):
+                        yield file, name, shard.get_tensor(name)
 
     def _stored(self, model_config: ModelConfig) -> ModelConfig:
         stored = copy.copy(model_config)
         stored.model = self._entry or model_config.model
         return stored
 
-    def _packed_entry(self, layers: dict[str, Any], model_config: ModelConfig) -> Path:
+    def _packed_name(self, layers: dict[str, Any], model_config: ModelConfig) -> str:
         stored = self._stored(model_config)
         settings = {
             "layout": packed.layout(),
-            "layers": [(name, layer.qweight.shape) for name, layer in layers.items()],
+            "layers": [
+                (n, m.qweight.shape, m.quant_method.scheme.inputs) for n, m in layers.items()
+            ],
             "rank": (get_tp_group().rank_in_group, get_tp_group().world_size),
             "implementation": model_config.architecture,
         }
-        files = _files(self, stored.model, stored.revision)
-        return cache.entry_path(f"{model_config.model.rstrip('/')}-packed", files, settings)
+        files = with_config(weight_files(self, stored.model, stored.revision))
+        return cache.entry_name(f"{model_config.model.rstrip('/')}-packed", files, settings)
 
 
-def quantize_if_asked(config: VllmConfig) -> None:
-    """Runs before any worker starts, where no start-up timeout is ticking."""
-    load, stored = config.load_config, config.model_config.model_arch_config.quantization_config
-    if not is_smoothquant(config.quant_config) or load.load_format == LOAD_FORMAT:
-        return
-    if stored and (load.load_format != "auto" or load.model_loader_extra_config):
-        return  # the user has chosen how it loads
-    entry = None if stored else str(_converted(config))
-    load.load_format, load.model_loader_extra_config = LOAD_FORMAT, {"entry": entry}
-
-
-def _converted(config: VllmConfig) -> Path:
-    loader = get_model_loader(config.load_config)
-    if type(loader) is not DefaultModelLoader:
-        raise ValueError(
-            "--quantization smoothquant cannot convert from --load-format "
-            f"{config.load_config.load_format}. Leave one of the two out."
-        )
-    source, ranks = Source.of(config), config.parallel_config.tensor_parallel_size
-    settings = {
-        "source": asdict(source),
-        "recipe": [FORMAT_VERSION, recipe.ALPHA, recipe.LARGEST_ROTATION, ranks],
-        "text": hashlib.sha256(CALIBRATION_TEXT.read_bytes()).hexdigest(),
-    }
-    entry = cache.entry_path(source.model, _files(loader, source.model, source.revision), settings)
-
-    def convert(folder: Path) -> None:
-        from vllm_backend_plugin.quantization.child import convert_in_child
-
-        logger.info("Quantizing %s to int8. Later starts will skip this.", source.model)
-        convert_in_child(source, folder, ranks)
-
-    cache.fill_once(entry, convert)
-    logger.info("The int8 weights are in %s.", entry)
-    return entry
-
-
-def _files(loader: DefaultModelLoader, model: str, revision: str | None) -> list[Path]:
-    """The weights, downloaded if need be, and the config beside them."""
-    folder, weights, *_ = loader._prepare_weights(model, None, revision, True, None)
-    return [*map(Path, weights), *Path(folder).glob("config.json")]
+def _is_qweight(shard: Any, name: str) -> bool:
+    return (
+        name.endswith(("weight", "weight_packed")) and shard.get_slice(name).get_dtype()[0] == "I"
+    )

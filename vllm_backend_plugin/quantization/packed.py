@@ -35,15 +35,9 @@ def write_packed(weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:
 
 
 def map_packed(folder: Path) -> dict[str, Tensor]:
-    try:
-        index = json.loads((folder / _INDEX).read_text())
-        with (folder / _WEIGHTS).open("rb") as file:
-            pages = mmap.mmap(file.fileno(), index["bytes"], access=mmap.ACCESS_COPY)
-    except (OSError, ValueError) as error:
-        raise RuntimeError(
-            f"The packed weights in {folder} cannot be read ({error}). Delete that folder, and "
-            "the next start will make it again."
-        ) from error
+    index = json.loads((folder / _INDEX).read_text())
+    with (folder / _WEIGHTS).open("rb") as file:
+        pages = mmap.mmap(file.fileno(), index["bytes"], access=mmap.ACCESS_COPY)
     with suppress(OSError):  # a kernel without huge pages
         pages.madvise(mmap.MADV_HUGEPAGE)
     memory, weights = torch.frombuffer(pages, dtype=torch.uint8), {}

@@ -1,15 +1,19 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from vllm.distributed import tensor_model_parallel_all_reduce
+from vllm.logger import init_logger
 
 from vllm_backend_models.blocks.linear import Int8Weight, Linear
 from vllm_backend_models.blocks.mlp import GatedMlp
-from vllm_backend_models.family import NotExpressibleError, Routing
+from vllm_backend_models.family import Routing
 from vllm_backend_ops import PerToken, compute_in_loop, ops
+
+logger = init_logger(f"vllm.{__name__}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,25 +42,46 @@ def mixture(
     router: Linear, routing: Routing, experts: Sequence[GatedMlp], shared: GatedMlp | None
 ) -> Mixture:
     first, parts = experts[0], [expert.unsummed() for expert in experts]
-    gate_ups, downs = [part.gate_up for part in parts], [part.down for part in parts]
-    arguments = _stacked_arguments("gate_up", gate_ups) | _stacked_arguments("down", downs)
-    if (first.gate_up.int8 is None) != (first.down.int8 is None):
-        raise NotExpressibleError("its experts are quantized only in part")
-    op = ops.experts if first.down.int8 is None else ops.int8_experts
-    run = partial(op, activation=first.activation, **arguments)  # type: ignore[arg-type]
     shared = shared and shared.unsummed()
-    return Mixture(router, routing, run, shared, first.chunk_tokens, first.down.rank)
+    return Mixture(router, routing, _experts(parts), shared, first.chunk_tokens, first.down.rank)
 
 
-def _stacked_arguments(name: str, linears: Sequence[Linear]) -> dict[str, Tensor | int | None]:
+def _experts(parts: Sequence[GatedMlp]) -> Callable[..., Tensor]:
+    gate_ups, downs = [part.gate_up for part in parts], [part.down for part in parts]
+    op: Callable[..., Tensor]
+    if all(isinstance(linear.weight, Tensor) for linear in gate_ups + downs):
+        op = ops.experts
+    elif _rotate_alike(gate_ups) and _rotate_alike(downs):
+        op = ops.int8_experts
+    else:
+        logger.info_once("No op fuses experts that are quantized this way, so they run in turn.")
+        return partial(_in_turn, parts)
+    arguments = _stacked_arguments("gate_up", gate_ups) | _stacked_arguments("down", downs)
+    return partial(op, activation=parts[0].activation, **arguments)
+
+
+def _rotate_alike(linears: Sequence[Linear]) -> bool:
+    rotations = {linear.int8 and linear.int8.rotation for linear in linears}
+    return len(rotations) == 1 and None not in rotations
+
+
+def _in_turn(
+    parts: Sequence[GatedMlp], x: Tensor, ids: Tensor, weights: Tensor, residual: Tensor | None
+) -> Tensor:
+    y = torch.zeros_like(x) if residual is None else residual.clone()
+    for expert in ids.unique().tolist():
+        tokens, choices = torch.where(ids == expert)
+        y[tokens] += parts[expert](x[tokens], None) * weights[tokens, choices, None]
+    return y
+
+
+def _stacked_arguments(name: str, linears: Sequence[Linear]) -> dict[str, Any]:
     biases = [linear.bias for linear in linears if linear.bias is not None]
     bias = {f"{name}_bias": _stack(biases) if biases else None}
     weights = [linear.weight for linear in linears if isinstance(linear.weight, Tensor)]
     if len(weights) == len(linears):
         return {name: _stack(weights), **bias}
     int8 = [linear.weight for linear in linears if isinstance(linear.weight, Int8Weight)]
-    if weights or len({each.rotation for each in int8}) > 1:
-        raise NotExpressibleError("its experts are not all quantized alike")
     return {
         name: _stack([each.packed for each in int8]),
         f"{name}_scales": _stack([each.scales for each in int8]),

@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
@@ -25,16 +26,20 @@ class Int8Weight:
     rotation: int
 
 
+Product = Callable[[Tensor, Tensor | None, Tensor | None], Tensor]
+"""Any other quantized weight: the linear of a float input, a bias and a residual."""
+
+
 @runtime_checkable
 class Int8LinearMethod(Protocol):
-    """A vLLM quantization method whose layers can take int8 input from a fused op."""
+    """A vLLM quantization method whose layers run on our ops."""
 
-    def int8_weight(self, layer: nn.Module) -> Int8Weight: ...
+    def int8_weight(self, layer: nn.Module) -> Int8Weight | Product: ...
 
 
 @dataclass(frozen=True, slots=True)
 class Linear:
-    weight: Tensor | Int8Weight
+    weight: Tensor | Int8Weight | Product
     bias: Tensor | None = None
     rank: int | None = None
     """Set if the tensor-parallel ranks' outputs must be summed."""
@@ -59,8 +64,10 @@ class Linear:
                 dtype = x.dtype
                 x, scales = ops.quantize(x, weight.smooth, weight.rotation)
             y = ops.int8_linear(x, scales, weight.packed, weight.scales, bias, residual, dtype)
-        else:
+        elif isinstance(weight, Tensor):
             y = ops.linear(x, weight, bias, residual)
+        else:
+            y = weight(x, bias, residual)
         return y if self.rank is None else tensor_model_parallel_all_reduce(y)
 
 
@@ -86,7 +93,7 @@ def replicated_linear(module: nn.Module) -> Linear:
     return Linear(_weight(module), module.bias)
 
 
-def _weight(module: LinearBase) -> Tensor | Int8Weight:
+def _weight(module: LinearBase) -> Tensor | Int8Weight | Product:
     method = module.quant_method
     if isinstance(method, Int8LinearMethod):
         return method.int8_weight(module)

@@ -1,7 +1,7 @@
 """Hunyuan, dense or with experts, with one KV cache for each sharing group on each stage."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +25,11 @@ from vllm_backend_models.kv_sharing import checked_projections, share_factor, st
 
 
 class HunyuanForCausalLM(DefinedModel):
+    packed_modules_mapping: ClassVar = {
+        "qkv_proj": ["q_proj", "k_proj", "v_proj"],
+        "gate_up_proj": ["gate_proj", "up_proj"],
+    }
+
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         config, stages = vllm_config.model_config.hf_config, get_pp_group()
         factor = share_factor(config)

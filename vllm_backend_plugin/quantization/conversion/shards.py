@@ -4,18 +4,23 @@ import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-SHARD_BYTES = 512 << 20
+SHARD_BYTES = 256 << 20
 
 
 def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
     weight_map: dict[str, str] = {}
     for number, shard in enumerate(_shards(tensors), start=1):
         file_name = f"model-{number:05}.safetensors"
-        save_file(shard, folder / file_name, metadata={"format": "pt"})
+        try:
+            save_file(shard, folder / file_name, metadata={"format": "pt"})
+        except SafetensorError as error:
+            raise OSError(f"Cannot write in {folder.parent}: {error}. Is its disk full?") from None
         weight_map |= dict.fromkeys(shard, file_name)
+        shard.clear()
     index = {"metadata": {}, "weight_map": weight_map}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 

@@ -8,7 +8,7 @@ import threading
 from dataclasses import asdict
 from pathlib import Path
 
-from vllm_backend_plugin.quantization.source import Source
+from vllm_backend_plugin.quantization.conversion.source import Source
 
 
 def convert_in_child(source: Source, folder: Path, tensor_parallel_size: int) -> None:
@@ -39,7 +39,8 @@ def _exit_with_parent() -> None:
 
 if __name__ == "__main__":
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    from vllm_backend_plugin.quantization.convert import convert
+    from vllm_backend_plugin.quantization.conversion.convert import convert
+    from vllm_backend_plugin.quantization.conversion.recipe import Recipe
 
     arguments, destination, ranks = json.loads(sys.argv[1])
-    convert(Source(**arguments), Path(destination), ranks)
+    convert(Source(**arguments), Path(destination), Recipe(ranks=ranks))

@@ -1,0 +1,69 @@
+"""The SmoothQuant and WeightOnly formats, written and computed plainly from their definitions."""
+
+import json
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from support.numerics import hadamard
+
+
+class StoredLinear(nn.Module):
+    def __init__(self, tensors):
+        super().__init__()
+        self.tensors = {name: tensor.double() for name, tensor in tensors.items()}
+
+    def forward(self, x):
+        t = self.tensors
+        if "scales" in t:
+            return x @ t["qweight"].T * t["scales"] + t.get("bias", 0)
+        block = int(t.get("rotation_block", 1))
+        u = x * t.get("smooth", t.get("scale_to_int"))
+        u = u @ torch.block_diag(*[hadamard(block)] * (x.shape[-1] // block))
+        step = u.abs().amax(dim=-1, keepdim=True) / 127 if "smooth" in t else 1
+        sums = (u / step).round().clamp(-128, 127) @ t["qweight"].T
+        return sums * step * t["per_channel_scale"] + t.get("bias", 0)
+
+
+def with_stored_int8(folder, model=None):
+    """The float64 model, by default transformers', with each int8 linear computed as stored."""
+    stored = {n: t for file in folder.glob("*.safetensors") for n, t in load_file(file).items()}
+    if model is None:
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder)).double().eval()
+        model.load_state_dict(stored, strict=False)
+    for name in [name.removesuffix(".qweight") for name in stored if name.endswith(".qweight")]:
+        own = {n.removeprefix(f"{name}."): t for n, t in stored.items() if n.startswith(f"{name}.")}
+        model.set_submodule(name, StoredLinear(own))
+    return model
+
+
+def rewrite_as_mlu(folder, settings, side_file=False):
+    """Quantizes a float Llama in place. Scales are 16-bit, and o_proj has one for all outputs."""
+    tensors, factors = load_file(folder / "model.safetensors"), {}
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        weight, prefix = tensors.pop(name), name.removesuffix("weight")
+        smooth = factors.setdefault(weight.shape[1], 2.0 ** torch.randint(-1, 2, weight.shape[1:]))
+        inputs = settings.get("input_quant_method")
+        weight = weight / smooth if inputs else weight
+        peaks = weight.abs().max()[None] if "o_proj" in name else weight.abs().amax(dim=1)
+        scales = (peaks / 126).half()
+        new = {"qweight": (weight / scales[:, None]).round().to(torch.int8)}
+        if inputs == "per_token":
+            new |= {"per_channel_scale": scales, "smooth": smooth.half(), "qzeros": 0 * scales}
+        elif inputs == "per_tensor":
+            new |= {"per_channel_scale": scales / 32, "scale_to_int": smooth * 32}
+        else:
+            new |= {"scales": scales}
+        tensors |= {prefix + suffix: tensor for suffix, tensor in new.items()}
+    save_file(tensors, folder / "model.safetensors")
+    if side_file:
+        (folder / "quantize_config.json").write_text(json.dumps(settings))
+    else:
+        set_quantization_config(folder, settings)
+
+
+def set_quantization_config(folder, settings):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))

@@ -1,0 +1,181 @@
+"""Other tools' int8 checkpoints."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_int32
+from compressed_tensors.quantization import disable_quantization
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForCausalLM
+from vllm.engine.arg_utils import EngineArgs
+
+from support.checkpoints import oracle_logprobs, save_tiny
+from support.engines import (
+    assert_identical,
+    counted_ops,
+    engine,
+    generate,
+    largest_error,
+    one_step,
+    random_prompts,
+    run_scored,
+    token_kl,
+)
+from support.int8_formats import rewrite_as_mlu, set_quantization_config, with_stored_int8
+
+WRITTEN_BY_LLM_COMPRESSOR = Path(__file__).parents[1] / "fixtures/compressed-tensors"
+# Short, since a value that rounds the other way in float32 changes all the tokens after it.
+PROMPTS = random_prompts([1, 2, 3, 4, 5, 6, 7, 8])
+OPTIONS = {"dtype": "float32", "skip_tokenizer_init": True}
+LINEARS = "linear", "int8_linear", "weight_only_linear", "affine_quantize", "zero_point_terms"
+
+
+def served(folder, backend):
+    """The scores, and how often a step calls each of LINEARS."""
+    with engine(folder, **OPTIONS) as llm:
+        counts = one_step(llm, backend)[1]
+        with counted_ops(backend) as decoding:
+            generate(llm, [[5, 6]], max_tokens=5, ignore_eos=True)
+        assert decoding["embedding"] == 1  # for the prompt; the other steps are replays
+        return run_scored(llm, PROMPTS), [counts[name] for name in LINEARS]
+
+
+def decompressed(folder):
+    """By the format's own library, since transformers misjudges the shape of packed zero points."""
+    config = AutoConfig.from_pretrained(folder)
+    model = AutoModelForCausalLM.from_config(config).eval()
+    stored = load_file(folder / "model.safetensors")
+    for name in [name.removesuffix("_packed") for name in stored if name.endswith("_packed")]:
+        shape, scales = stored[f"{name}_shape"], stored[f"{name}_scale"]
+        groups = (
+            unpack_from_int32(stored[f"{name}_packed"], 8, shape).float().view(*scales.shape, -1)
+        )
+        if (zeros := stored.get(f"{name}_zero_point")) is not None:
+            groups -= unpack_from_int32(zeros, 8, scales.shape, packed_dim=0)[..., None]
+        stored[name] = (groups * scales[..., None]).flatten(1)
+    model.load_state_dict(stored, strict=False)
+    return model
+
+
+def oracle_of(folder):
+    return (
+        decompressed(folder)
+        if "a16" in folder.name
+        else AutoModelForCausalLM.from_pretrained(folder)
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "calls"),
+    [
+        ("w8a16", [1, 0, 8, 0, 0]),
+        ("w8a16-asymmetric", [0, 0, 9, 0, 0]),
+        ("w8a16-groups", [3, 0, 6, 0, 0]),
+        ("w8a8-static", [3, 6, 0, 6, 0]),
+        ("w8a8-static-asymmetric", [1, 8, 0, 8, 8]),
+        ("w8a8-asymmetric", [1, 8, 0, 8, 8]),
+    ],
+)
+def test_compressed_tensors(name, calls, backend):
+    folder = WRITTEN_BY_LLM_COMPRESSOR / name
+    (scored, made), oracle = served(folder, backend), oracle_of(folder)
+    assert made == calls
+    if name.startswith("w8a16"):
+        assert largest_error(scored, oracle) < 2e-3
+    assert token_kl(scored, oracle).abs().quantile(0.75) < 1e-6
+
+
+@pytest.mark.parametrize(("name", "calls"), [("w8a8", [1, 8, 0, 0, 0]), ("mixed", [1, 4, 4, 0, 4])])
+def test_compressed_tensors_with_symmetric_tokens(name, calls, backend):
+    """Its simulation has 127.5 steps a side where kernels have 127, so the two round apart."""
+    folder = WRITTEN_BY_LLM_COMPRESSOR / name
+    (scored, made), oracle = served(folder, backend), oracle_of(folder)
+    assert made == calls
+    simulated = [(tokens, oracle_logprobs(oracle, tokens)) for tokens, _ in scored]
+    oracle.apply(disable_quantization)
+    assert token_kl(scored, oracle).mean() < 1.5 * token_kl(simulated, oracle).mean()
+
+
+def test_a_second_start_maps_the_same_weights():
+    folder, starts = WRITTEN_BY_LLM_COMPRESSOR / "mixed", []
+    for _ in range(2):
+        with engine(folder, skip_tokenizer_init=True, dtype="bfloat16") as llm:
+            starts.append(run_scored(llm, PROMPTS))
+    assert_identical(*starts)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["w8a8-static-asymmetric", "w8a16-groups"])
+def test_compressed_tensors_on_two_ranks(name):
+    folder = WRITTEN_BY_LLM_COMPRESSOR / name
+    with engine(folder, tensor_parallel_size=2, **OPTIONS) as llm:
+        scored = run_scored(llm, PROMPTS)
+    assert token_kl(scored, oracle_of(folder)).abs().quantile(0.75) < 1e-6
+
+
+SMOOTHQUANT = {"quant_mode": "SmoothQuant", "input_quant_method": "per_token"}
+STATIC = SMOOTHQUANT | {"quant_method": "smoothquant", "input_quant_method": "per_tensor"}
+WEIGHT_ONLY = {"quant_mode": "WeightOnly", "bits": 8}
+
+
+@pytest.mark.parametrize(
+    ("settings", "side_file", "calls"),
+    [
+        (SMOOTHQUANT, True, [1, 4, 0, 0, 0]),
+        (STATIC, False, [1, 4, 0, 4, 0]),
+        (WEIGHT_ONLY, False, [1, 0, 4, 0, 0]),
+    ],
+    ids=["per_token", "per_tensor", "WeightOnly"],
+)
+def test_vllm_mlu(settings, side_file, calls, tmp_path, backend):
+    save_tiny(tmp_path, "llama", num_hidden_layers=1, attention_bias=True)
+    rewrite_as_mlu(tmp_path, settings, side_file)
+    scored, made = served(tmp_path, backend)
+    assert made == calls
+    assert token_kl(scored, with_stored_int8(tmp_path)).abs().quantile(0.75) < 1e-6
+
+
+def changed_w8a8(**changes):
+    config = json.loads((WRITTEN_BY_LLM_COMPRESSOR / "w8a8/config.json").read_text())
+    settings = config["quantization_config"]
+    settings["config_groups"]["group_0"]["weights"] |= changes.pop("weights", {})
+    return settings | changes
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (
+            changed_w8a8(weights={"num_bits": 4}),
+            "no kernels for 4-bit int weights. Serve the float",
+        ),
+        (changed_w8a8(weights={"type": "float"}), "no kernels for 8-bit float weights"),
+        (changed_w8a8(weights={"strategy": "block"}), "weights with the strategy 'block'"),
+        (changed_w8a8(kv_cache_scheme={"num_bits": 8}), "with a kv_cache_scheme"),
+        (changed_w8a8(config_groups=None), "settings are incomplete"),
+        (WEIGHT_ONLY | {"bits": 4}, "no kernels for WeightOnly with bits 4"),
+        (SMOOTHQUANT | {"weight_precision": "fp8_e4m3"}, "weight_precision 'fp8_e4m3'"),
+        (SMOOTHQUANT | {"group_size": 128}, "SmoothQuant with group_size 128"),
+        (SMOOTHQUANT | {"quant_mode": "RotatedSmoothQuant", "format_version": 2}, "is 2.*Upgrade"),
+        ({"quant_method": "fp8", "activation_scheme": "dynamic"}, "no kernels for fp8"),
+        ({"quant_method": "gptq", "bits": 4}, "no kernels for gptq"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_scheme_that_we_lack_is_refused_before_any_worker_starts(settings, message, tmp_path):
+    shutil.copytree(WRITTEN_BY_LLM_COMPRESSOR / "w8a8", tmp_path, dirs_exist_ok=True)
+    set_quantization_config(tmp_path, settings)
+    with pytest.raises(ValueError, match=f"{tmp_path}/config.json: .*{message}"):
+        EngineArgs(str(tmp_path), skip_tokenizer_init=True).create_engine_config()
+
+
+def test_an_ignore_list_that_names_part_of_a_fused_linear(tmp_path):
+    shutil.copytree(WRITTEN_BY_LLM_COMPRESSOR / "w8a8", tmp_path, dirs_exist_ok=True)
+    set_quantization_config(tmp_path, changed_w8a8(ignore=["lm_head", "re:.*1.mlp.gate_proj"]))
+    with (
+        pytest.raises(ValueError, match=r"1\.mlp\.up_proj run as one"),
+        engine(tmp_path, **OPTIONS),
+    ):
+        pass

@@ -1,0 +1,85 @@
+"""Measure a model's perplexity, and how far it is from a reference, through the real engine."""
+
+import argparse
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from vllm_backend_plugin.cli.options import add_loading_arguments, positive
+from vllm_backend_plugin.texts import Text
+
+if TYPE_CHECKING:
+    from vllm_backend_plugin.scoring import Comparison
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a folder, or a name on the hub")
+    add("--reference", metavar="FLOAT_MODEL", required=True)
+    add("--text", metavar="FILE", type=Path, required=True, help="plain text or JSON Lines")
+    add(
+        "--tokens", metavar="N", type=positive, default=2048, help="use the first N (default: 2048)"
+    )
+    add(
+        "--window", metavar="N", type=positive, default=512, help="tokens of context (default: 512)"
+    )
+    add(
+        "--reference-dtype",
+        choices=["auto", "float32"],
+        default="float32",
+        help="auto halves its memory",
+    )
+    add("--quantization", choices=["smoothquant"], help="quantize MODEL as `vllm serve` would")
+    add("--json", action="store_true")
+    add_loading_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    result = _compare(args, Text.read(args.text, keep_blank_lines=True))
+    if args.json:
+        print(json.dumps(asdict(result)))
+        return
+    rows = {
+        "Tokens": str(result.tokens),
+        "Perplexity": f"{result.perplexity:.3f}",
+        "Reference perplexity": f"{result.reference_perplexity:.3f}",
+        "Mean KL": f"{result.mean_kl:.5f}",
+        "Top-token agreement": f"{result.top_token_agreement:.1%}",
+    }
+    print("\n".join(f"{name:<21}{value:>10}" for name, value in rows.items()))
+
+
+def _compare(args: argparse.Namespace, text: Text) -> "Comparison":
+    from vllm.engine.arg_utils import EngineArgs
+
+    from vllm_backend_plugin.scoring import Reference, local_engine, logits_of
+
+    trust = {"trust_remote_code": args.trust_remote_code}
+    model = {"model": args.model, "revision": args.revision, "dtype": args.dtype, **trust}
+    reference_model = {"model": args.reference, "dtype": args.reference_dtype, **trust}
+    configs = [EngineArgs(**each).create_model_config() for each in (model, reference_model)]
+    windows = _common_windows(configs, text, args)
+
+    with local_engine(args.window, **reference_model) as llm:
+        reference = Reference.of(llm, windows)
+    with reference, local_engine(args.window, quantization=args.quantization, **model) as llm:
+        return reference.compare(logits_of(llm, windows, "Scoring the model"))
+
+
+def _common_windows(configs: list[Any], text: Text, args: argparse.Namespace) -> list[list[int]]:
+    from vllm.tokenizers import cached_tokenizer_from_config
+
+    length = min(args.window, *(config.max_model_len - 1 for config in configs))
+    windows, others = (
+        text.windows(cached_tokenizer_from_config(config), length, args.tokens)
+        for config in configs
+    )
+    if windows != others or len({config.get_vocab_size() for config in configs}) > 1:
+        raise ValueError(
+            f"{args.model} and {args.reference} have different vocabularies. Name the float model "
+            "that it was made from."
+        )
+    if max(map(len, windows), default=0) < 2:
+        raise ValueError(f"Perplexity needs two tokens in a row from {text.path}. Give more text.")
+    return windows

@@ -1,0 +1,116 @@
+"""Write an int8 checkpoint that `vllm serve` loads with no flag."""
+
+import argparse
+import math
+import os
+import sys
+from functools import partial
+from pathlib import Path
+
+from vllm_backend_plugin import folders
+from vllm_backend_plugin.cli.options import add_loading_arguments, in_mib, positive
+from vllm_backend_plugin.texts import Text
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a float model: its folder, or its name on the hub")
+    add("out", metavar="OUT", type=Path, help="the folder to write")
+    add("--replace", action="store_true", help="replace the checkpoint that is in OUT")
+    add(
+        "--calibration",
+        metavar="FILE",
+        type=Path,
+        help="plain text or JSON Lines (default: built in)",
+    )
+    add(
+        "--calibration-tokens",
+        metavar="N",
+        type=positive,
+        default=8192,
+        help="use the first N (default: 8192)",
+    )
+    add("--alpha", type=_alpha, default=0.5, help="0 to 1, search or off (default: 0.5)")
+    add("--activations", choices=["per-token", "per-tensor"], default="per-token")
+    add("--rotation", action=argparse.BooleanOptionalAction, default=True)
+    add(
+        "--keep-float",
+        metavar="PATTERN",
+        action="append",
+        default=[],
+        help="such as lm_head or '*.down_proj'; may be repeated",
+    )
+    add("--layout", choices=["own", "mlu"], default="own", help="mlu is vllm-mlu's")
+    add("--tensor-parallel-size", metavar="N", type=positive, default=1, help="that it must suit")
+    add_loading_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.layout == "mlu" and (args.rotation or args.keep_float):
+        raise ValueError("--layout mlu needs --no-rotation, and has no room for --keep-float.")
+    text = Text.read(args.calibration) if args.calibration else None
+    out = args.out.resolve()
+    _check_destination(out, args)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with folders.locked(out, partial(print, f"Waiting for {out} to be written.", file=sys.stderr)):
+        _check_destination(out, args)
+        _write(out, text, args)
+
+
+def _write(out: Path, text: Text | None, args: argparse.Namespace) -> None:
+    from vllm_backend_plugin.quantization.conversion.convert import convert
+    from vllm_backend_plugin.quantization.conversion.recipe import Recipe
+    from vllm_backend_plugin.quantization.conversion.report import warning_for
+    from vllm_backend_plugin.quantization.conversion.source import Source
+
+    source = Source(
+        args.model, args.revision, trust_remote_code=args.trust_remote_code, dtype=args.dtype
+    )
+    recipe = Recipe(
+        alpha=args.alpha,
+        activations=args.activations.replace("-", "_"),
+        largest_rotation=Recipe.largest_rotation if args.rotation else 1,
+        keep_float=tuple(args.keep_float),
+        mlu_layout=args.layout == "mlu",
+        ranks=args.tensor_parallel_size,
+        calibration_tokens=args.calibration_tokens,
+    )
+    result = folders.write_whole(out, lambda folder: convert(source, folder, recipe, text))
+    print(f"Wrote {args.out}: {in_mib(folders.size(out))}.")
+    print(
+        f"On {result.tokens} tokens of held-out text, the mean KL from the float model is "
+        f"{result.mean_kl:.4f}, and {result.top_token_agreement:.1%} of top tokens agree."
+    )
+    if warning := warning_for(args.model, result.mean_kl):
+        print(f"warning: {warning}", file=sys.stderr)
+
+
+def _check_destination(out: Path, args: argparse.Namespace) -> None:
+    if not out.exists():
+        return
+    if not out.is_dir():
+        raise ValueError(f"{out} is a file. Name a folder.")
+    if os.path.ismount(out) or Path.cwd().is_relative_to(out):
+        raise ValueError(
+            f"{out} is in use as a mount or as the current folder. Name one inside it."
+        )
+    if not any(out.iterdir()):
+        return
+    if not args.replace:
+        raise ValueError(f"{out} exists. Name another folder, or add --replace.")
+    if Path(args.model).resolve().is_relative_to(out):
+        raise ValueError(f"Replacing {out} would delete the float model. Name another folder.")
+    if not (out / "config.json").exists():
+        raise ValueError(f"{out} holds no checkpoint, so it is not replaced. Name another folder.")
+
+
+def _alpha(text: str) -> float | str:
+    if text in ("search", "off"):
+        return text
+    try:
+        alpha = float(text)
+    except ValueError:
+        alpha = math.nan
+    if not 0 <= alpha <= 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 to 1, search or off")
+    return alpha

@@ -1,0 +1,1 @@
+"""Makes an int8 checkpoint of a float one."""

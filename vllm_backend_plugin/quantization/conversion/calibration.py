@@ -1,0 +1,110 @@
+"""Runs text through a float engine, and fits a transform to each linear's inputs."""
+
+import math
+import re
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm import LLM
+from vllm.model_executor.layers.linear import RowParallelLinear
+
+from vllm_backend_ops import ops
+from vllm_backend_plugin.quantization.conversion.recipe import Recipe
+from vllm_backend_plugin.quantization.conversion.transform import (
+    Channels,
+    InputTransform,
+    Trial,
+    smoothing,
+)
+from vllm_backend_plugin.scoring import prefill_each
+
+_SEARCHED_ALPHAS = [tenths / 10 for tenths in range(1, 10)]
+_LEAST_MIXING_ROTATION = 8
+
+
+def calibrate(
+    llm: LLM, layers: Mapping[str, Any], windows: list[list[int]], recipe: Recipe
+) -> dict[str, InputTransform]:
+    inputs: dict[str, Channels] = {}
+
+    def note(name: str, x: Tensor) -> None:
+        if name in inputs:
+            inputs[name].observe(x)
+        else:
+            inputs[name] = Channels(x)
+
+    _observe(llm, layers, windows, "Calibrating", note)
+    candidates = {n: _candidates(n, layer, inputs.get(n), recipe) for n, layer in layers.items()}
+    transforms = {name: each[0] for name, each in candidates.items()}
+    static = recipe.activations == "per_tensor"
+    if static or recipe.alpha == "search":
+        trials = {name: Trial(candidates[name]) for name in inputs}
+        _observe(llm, layers, windows, "Fitting", lambda name, x: trials[name].observe(x))
+        for name, trial in trials.items():
+            transforms[name] = trial.best(layers[name].weight, inputs[name], static)
+    if static:
+        # An expert that the text never reached gets the range of its fellows' inputs.
+        ranges: dict[str, float] = defaultdict(float)
+        for name, seen in inputs.items():
+            ranges[_role(name)] = max(ranges[_role(name)], seen.peaks.max().item())
+        for name in layers.keys() - inputs.keys():
+            transforms[name] = transforms[name].with_step(ranges.get(_role(name), 1) / 127)
+    return transforms
+
+
+def _role(name: str) -> str:
+    return re.sub(r"\d+(\D*)$", r"\1", name)
+
+
+def _candidates(
+    name: str, layer: Any, inputs: Channels | None, recipe: Recipe
+) -> list[InputTransform]:
+    weight, shards = layer.weight, recipe.ranks if isinstance(layer, RowParallelLinear) else 1
+    weights = Channels(weight)
+    if not all(each is None or each.squares.isfinite().all() for each in (weights, inputs)):
+        raise ValueError(
+            f"{name}, or its input during calibration, is not finite. Check the checkpoint; "
+            "if it is float16, try --dtype bfloat16."
+        )
+    rotation = math.gcd(recipe.largest_rotation, weight.shape[1] // shards)
+    if inputs is None or recipe.alpha == "off":
+        return [InputTransform(torch.ones(weight.shape[1], dtype=torch.float32), rotation)]
+    alphas = _SEARCHED_ALPHAS if recipe.alpha == "search" else [recipe.alpha]
+    mixed = rotation >= _LEAST_MIXING_ROTATION and recipe.activations == "per_token"
+    return [InputTransform(smoothing(weights, inputs, a, mixed), rotation) for a in alphas]
+
+
+def _observe(
+    llm: LLM,
+    layers: Mapping[str, Any],
+    windows: list[list[int]],
+    title: str,
+    observer: Callable[[str, Tensor], None],
+) -> None:
+    names = {layer.weight.data_ptr(): name for name, layer in layers.items()}
+
+    def on_linear(x: Tensor, weight: Tensor, *_: Any) -> None:
+        if name := names.get(weight.data_ptr()):
+            observer(name, x)
+
+    def on_experts(
+        x: Tensor,
+        ids: Tensor,
+        _: Tensor,
+        gate_up: Tensor,
+        down: Tensor,
+        activation: str,
+        **rest: Any,
+    ) -> None:
+        # The op keeps the input of `down` to itself, so that is computed once more.
+        biases = rest["gate_up_bias"]
+        for expert in ids.unique().tolist():
+            bias = None if biases is None else biases[expert]
+            projected = ops.linear(x[(ids == expert).any(dim=1)], gate_up[expert], bias)
+            on_linear(ops.gated_activation(projected, activation), down[expert])
+
+    with ops.linear.observed(on_linear), ops.experts.observed(on_experts):
+        deque(prefill_each(llm, windows, title), maxlen=0)

@@ -1,0 +1,124 @@
+"""The whole conversion. Its engines must run in this process: VLLM_ENABLE_V1_MULTIPROCESSING=0."""
+
+import errno
+import json
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from vllm import LLM
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.model_loader.base_loader import get_bound_model_loader
+from vllm.transformers_utils.repo_utils import file_or_path_exists, get_hf_file_to_dict
+
+from vllm_backend_plugin.quantization.conversion.calibration import calibrate
+from vllm_backend_plugin.quantization.conversion.recipe import CALIBRATION_TEXT, Recipe
+from vllm_backend_plugin.quantization.conversion.report import MEASURED
+from vllm_backend_plugin.quantization.conversion.shards import write_shards
+from vllm_backend_plugin.quantization.conversion.source import Source
+from vllm_backend_plugin.quantization.conversion.weights import (
+    layers_to_quantize,
+    quantized_tensors,
+)
+from vllm_backend_plugin.quantization.files import weight_files
+from vllm_backend_plugin.quantization.formats.detection import SIDE_FILE
+from vllm_backend_plugin.quantization.formats.smoothquant import SmoothQuantConfig
+from vllm_backend_plugin.quantization.loader import LOAD_FORMAT
+from vllm_backend_plugin.scoring import Comparison, Reference, local_engine, logits_of
+from vllm_backend_plugin.texts import Text
+
+_HELD_OUT_TEXT = Path(__file__).with_name("held_out.jsonl")
+_WINDOW = 512
+# The tokenizer, the chat template, any remote code, and the licence.
+_COMPANIONS = (
+    "*.json",
+    "*.txt",
+    "*.model",
+    "*.model.v*",
+    "*.tiktoken",
+    "*.jinja",
+    "*.py",
+    "LICENSE*",
+)
+
+
+def convert(source: Source, folder: Path, recipe: Recipe, text: Text | None = None) -> Comparison:
+    """Fills `folder` with a checkpoint, and measures it, as loaded from there, on held-out text."""
+    with float_engine(source) as llm:
+        write_checkpoint(llm, folder, recipe, text)
+        reference = Reference.of(llm, _windows(llm, Text.read(_HELD_OUT_TEXT), _WINDOW))
+    settings = recipe.config().to_dict()
+    options = _with_settings(source, settings) | {
+        "model_loader_extra_config": {"entry": str(folder)}
+    }
+    with reference, local_engine(_WINDOW, **options) as llm:
+        comparison = reference.compare(logits_of(llm, reference.windows, "Measuring"))
+    _write_config(
+        _read_json(folder / "config.json"), settings | {MEASURED: comparison.mean_kl}, folder
+    )
+    return comparison
+
+
+def float_engine(source: Source) -> Any:
+    _require_float(source)
+    # With every layer left in float, vLLM still shows which ones it lets us quantize.
+    options = _with_settings(source, SmoothQuantConfig(float_modules=["*"]).to_dict())
+    loading = {"load_format": source.load_format}
+    return local_engine(_WINDOW, **options, model_loader_extra_config=loading)
+
+
+def write_checkpoint(llm: LLM, folder: Path, recipe: Recipe, text: Text | None = None) -> None:
+    (model,) = llm.apply_model(lambda model: model)
+    layers, loader = layers_to_quantize(model, recipe), get_bound_model_loader(model)
+    needed = sum(layer.weight.numel() for layer in layers.values())
+    if shutil.disk_usage(folder).free < needed:
+        cause = f"The int8 weights need over {needed / 2**20:,.1f} MiB. Make room for them in"
+        raise OSError(errno.ENOSPC, cause, str(folder.parent))
+
+    windows = _windows(llm, text or Text.read(CALIBRATION_TEXT), recipe.calibration_tokens)
+    transforms = calibrate(llm, layers, windows, recipe)
+    with set_current_vllm_config(llm.llm_engine.vllm_config), torch.no_grad():
+        checkpoint = loader.get_all_weights(llm.model_config, model)
+        tensors = quantized_tensors(model, checkpoint, layers, transforms)
+        unwanted = (".rotation_block",) if recipe.mlu_layout else ()
+        write_shards((pair for pair in tensors if not pair[0].endswith(unwanted)), folder)
+
+    origin = weight_files(loader, llm.model_config.model, llm.model_config.revision)[0].parent
+    for file in {file for pattern in _COMPANIONS for file in origin.glob(pattern)}:
+        if file.is_file() and not file.name.endswith((".index.json", "params.json")):
+            shutil.copyfile(file, folder / file.name)
+    stored = folder / "config.json"
+    config = _read_json(stored) if stored.exists() else llm.model_config.hf_config.to_dict()
+    _write_config(config, recipe.config().to_dict(), folder)
+    if recipe.mlu_layout:
+        (folder / SIDE_FILE).write_text(json.dumps(recipe.config().to_dict(), indent=2) + "\n")
+
+
+def _require_float(source: Source) -> None:
+    model, revision = source.model, source.revision
+    if file_or_path_exists(model, SIDE_FILE, revision) or (
+        file_or_path_exists(model, "config.json", revision)
+        and get_hf_file_to_dict("config.json", model, revision).get("quantization_config")
+    ):
+        raise ValueError(f"{model} is quantized already. Start from its float checkpoint.")
+
+
+def _with_settings(source: Source, settings: dict[str, Any]) -> dict[str, Any]:
+    overrides = source.hf_overrides | {"quantization_config": settings}
+    return asdict(source) | {"hf_overrides": overrides, "load_format": LOAD_FORMAT}
+
+
+def _windows(llm: LLM, text: Text, most_tokens: int) -> list[list[int]]:
+    length = min(_WINDOW, llm.model_config.max_model_len - 1)
+    return text.windows(llm.get_tokenizer(), length, most_tokens)
+
+
+def _read_json(file: Path) -> dict[str, Any]:
+    return json.loads(file.read_bytes())
+
+
+def _write_config(config: dict[str, Any], settings: dict[str, Any], folder: Path) -> None:
+    text = json.dumps(config | {"quantization_config": settings}, indent=2)
+    (folder / "config.json").write_text(text + "\n")

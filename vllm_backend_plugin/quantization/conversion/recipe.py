@@ -1,0 +1,26 @@
+"""The choices that a conversion leaves to the user."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from vllm_backend_plugin.quantization.formats.smoothquant import PLAIN, ROTATED, SmoothQuantConfig
+from vllm_backend_plugin.quantization.scheme import Inputs
+
+CALIBRATION_TEXT = Path(__file__).with_name("calibration.jsonl")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    alpha: float | Literal["search", "off"] = 0.5
+    activations: Inputs = "per_token"
+    largest_rotation: int = 64
+    keep_float: tuple[str, ...] = ()
+    mlu_layout: bool = False
+    ranks: int = 1
+    """The tensor-parallel size that the rotation must suit."""
+    calibration_tokens: int = 8192
+
+    def config(self) -> SmoothQuantConfig:
+        mode = PLAIN if self.mlu_layout else ROTATED
+        return SmoothQuantConfig(self.keep_float, self.activations, mode)

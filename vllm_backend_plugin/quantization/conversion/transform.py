@@ -1,0 +1,92 @@
+"""The maths that turns one float linear into a SmoothQuant one."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from vllm_backend_ops import ops
+
+
+@dataclass(frozen=True)
+class InputTransform:
+    """What a layer does to its input before rounding it. The weights get the inverse."""
+
+    smooth: Tensor
+    rotation: int
+    static_step: float | None = None
+
+    def quantize(self, weight: Tensor) -> dict[str, Tensor]:
+        """The checkpoint's tensors for an [outputs, inputs] weight."""
+        # The rotation is orthonormal, so turning both sides of a dot product leaves it unchanged.
+        qweight, scales = ops.quantize(weight.contiguous(), 1 / self.smooth, self.rotation)
+        step = self.static_step or 1.0
+        return {
+            "qweight": qweight,
+            "per_channel_scale": scales * step,
+            "scale_to_int" if self.static_step else "smooth": self.smooth / step,
+            "rotation_block": torch.tensor([self.rotation], dtype=torch.int32),
+        }
+
+    def with_step(self, step: float) -> Self:
+        return replace(self, static_step=max(step, 1e-12))
+
+
+class Channels:
+    """How large each column gets, over all the rows that it has observed."""
+
+    def __init__(self, x: Tensor) -> None:
+        self.peaks = self.squares = torch.zeros(x.shape[1], dtype=torch.float32)
+        self.rows = 0
+        self.observe(x)
+
+    def observe(self, x: Tensor) -> None:
+        for rows in map(Tensor.float, x.split(1024)):
+            self.peaks = torch.maximum(self.peaks, rows.abs().amax(dim=0))
+            self.squares = self.squares + rows.square().sum(dim=0)
+        self.rows += len(x)
+
+    def sizes(self, mixed: bool) -> Tensor:
+        """A step must span the peak; but once channels are `mixed`, their energy sets that."""
+        return _floored((self.squares / self.rows).sqrt() if mixed else self.peaks)
+
+
+def smoothing(weights: Channels, inputs: Channels, alpha: float, mixed: bool) -> Tensor:
+    return weights.sizes(mixed) ** (1 - alpha) / inputs.sizes(mixed) ** alpha
+
+
+def _floored(sizes: Tensor) -> Tensor:
+    """A channel that was all but silent would get a factor that makes it an outlier later."""
+    return sizes.clamp(min=max(sizes.median().item() / 100, 1e-8))
+
+
+class Trial:
+    """Tries transforms on a layer's inputs, to find the one that adds the least noise.
+
+    Rounding to a step d adds noise whose variance goes with d squared. The inputs' noise is
+    multiplied by the weights, and the weights' by the inputs; so no product need be computed.
+    """
+
+    def __init__(self, candidates: list[InputTransform]) -> None:
+        self._candidates = candidates
+        self._largest_steps = self._squared_steps = torch.zeros(len(candidates))
+
+    def observe(self, x: Tensor) -> None:
+        steps = torch.stack([ops.quantize(x, c.smooth, c.rotation)[1] for c in self._candidates])
+        self._largest_steps = torch.maximum(self._largest_steps, steps.amax(dim=1))
+        self._squared_steps = self._squared_steps + steps.square().sum(dim=1)
+
+    def best(self, weight: Tensor, inputs: Channels, static: bool) -> InputTransform:
+        columns = Channels(weight).squares
+        steps = self._largest_steps.square() * inputs.rows if static else self._squared_steps
+
+        def noise(index: int) -> float:
+            smooth, rotation = self._candidates[index].smooth, self._candidates[index].rotation
+            weight_steps = ops.quantize(weight, 1 / smooth, rotation)[1]
+            of_weights = weight_steps.square().sum() * (inputs.squares * smooth.square()).sum()
+            return float(steps[index] * (columns / smooth.square()).sum() + of_weights)
+
+        index = min(range(len(self._candidates)), key=noise)
+        chosen = self._candidates[index]
+        return chosen.with_step(float(self._largest_steps[index])) if static else chosen

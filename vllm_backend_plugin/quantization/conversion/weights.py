@@ -1,0 +1,88 @@
+"""Which of a loaded model's linears are quantized, and the tensors that replace their weights."""
+
+from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
+from itertools import starmap
+from typing import Any
+
+from torch import Tensor, nn
+from tqdm import tqdm
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.model_executor.models.mistral import MistralForCausalLM
+
+from vllm_backend_plugin.quantization.conversion.recipe import Recipe
+from vllm_backend_plugin.quantization.conversion.transform import InputTransform
+
+NamedTensors = Iterator[tuple[str, Tensor]]
+
+
+def layers_to_quantize(model: nn.Module, recipe: Recipe) -> dict[str, Any]:
+    """By their weights' names. It asks the config that will decide the same at loading."""
+    offered = {
+        name: layer
+        for name, layer in model.named_modules()
+        if isinstance(layer, LinearBase | ParallelLMHead) and layer.quant_config is not None
+    }
+    config = recipe.config()
+    config.packed_modules_mapping = next(iter(offered.values())).quant_config.packed_modules_mapping
+    parts = [part for layer in offered.values() for part in config.parts_of(layer.prefix)]
+    for pattern in recipe.keep_float:
+        if not any(fnmatchcase(part, pattern) for part in parts):
+            raise ValueError(
+                f"--keep-float {pattern} matches no linear. They have names such as {parts[0]} and "
+                f"{parts[-1]}; * stands for any part of one."
+            )
+    return {f"{n}.weight": m for n, m in offered.items() if config.layer_scheme(m, m.prefix)}
+
+
+def quantized_tensors(
+    model: Any,
+    checkpoint: NamedTensors,
+    layers: Mapping[str, Any],
+    transforms: Mapping[str, InputTransform],
+) -> NamedTensors:
+    """The checkpoint's tensors under their own names, with each layer's weight replaced."""
+
+    def replaced(name: str, target: str, weight: Tensor) -> NamedTensors:
+        for suffix, tensor in transforms[target].quantize(weight).items():
+            yield name.removesuffix("weight") + suffix, tensor
+
+    if isinstance(model, MistralForCausalLM):
+        # In Mistral's own format, vLLM reorders rows, but only under the name `weight`.
+        checkpoint = starmap(model.maybe_remap_mistral, checkpoint)
+    pending = dict(layers)
+    with tqdm(desc="Quantizing", total=len(layers), unit="layer", smoothing=0) as progress:
+        for name, tensor in checkpoint:
+            # vLLM renames and fuses tensors. Loading one again tells where it went.
+            targets = model.load_weights([(name, tensor)])
+            if target := next((each for each in targets if each in layers), None):
+                yield from replaced(name, target, _as_loaded(name, tensor, layers[target]))
+                progress.update(pending.pop(target, None) is not None)
+            elif targets:
+                yield name, tensor
+        for name, layer in pending.items():
+            if not isinstance(layer, ParallelLMHead):
+                raise ValueError(_cannot_follow(name))
+            yield from replaced(name, name, layer.weight[: layer.org_vocab_size])  # it is tied
+            progress.update()
+
+
+def _as_loaded(name: str, tensor: Tensor, layer: nn.Module) -> Tensor:
+    """As [outputs, inputs]: GPT-2, for one, stores its weights transposed."""
+    weight = layer.get_parameter("weight")
+    for candidate in (tensor, tensor.T):
+        if candidate.shape[1] == weight.shape[1]:
+            # Fusing and reordering keep a row whole; anything else changes its values.
+            row = candidate[len(candidate) // 2].to(weight.dtype)
+            suspects = weight[weight[:, 0] == row[0]]
+            if (suspects == row).all(dim=1).any():
+                return candidate
+    raise ValueError(_cannot_follow(name))
+
+
+def _cannot_follow(name: str) -> str:
+    return (
+        f"vLLM changes {name} as it loads it, so a quantized copy would not load rightly. "
+        "Serve this model without --quantization."
+    )

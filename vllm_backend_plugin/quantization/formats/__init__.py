@@ -1,0 +1,1 @@
+"""The int8 formats that we read, one file each. docs/int8-formats.md describes them."""

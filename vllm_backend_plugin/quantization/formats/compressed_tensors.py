@@ -1,0 +1,122 @@
+"""The 8-bit integer schemes of compressed-tensors, which llm-compressor writes."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from vllm_backend_plugin.quantization.config import (
+    Int8Config,
+    UnsupportedSchemeError,
+    require_zeros,
+    with_vllm_names,
+)
+from vllm_backend_plugin.quantization.scheme import Scheme
+
+_FORMATS = "int-quantized", "naive-quantized", "pack-quantized", "mixed-precision"
+_EVERY_LINEAR = "Linear"
+_BYTES_A_WORD = 4
+
+
+class CompressedTensorsConfig(Int8Config):
+    stored_names: ClassVar[Mapping[str, str]] = {
+        "per_channel_scale": "weight_scale",
+        "qweight": "weight_packed",
+    }
+
+    def __init__(self, targets: dict[str, Scheme | None]) -> None:
+        """In order of precedence."""
+        super().__init__()
+        self.targets = targets
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        for key in ("kv_cache_scheme", "transform_config"):
+            if config.get(key):
+                raise UnsupportedSchemeError(f"compressed-tensors with a {key}")
+        if (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
+            raise UnsupportedSchemeError("compressed-tensors with sparse storage")
+        groups = config["config_groups"].values()
+        schemes = {target: _scheme(group) for group in groups for target in group["targets"]}
+        if config["format"] not in _FORMATS:
+            raise UnsupportedSchemeError(f"compressed-tensors in the format {config['format']!r}")
+        if "Embedding" in schemes:
+            raise UnsupportedSchemeError("quantized embeddings")
+
+        targets: dict[str, Scheme | None] = dict.fromkeys(config.get("ignore") or ())
+        for target in sorted(schemes, key=lambda t: (t == _EVERY_LINEAR, t.startswith("re:"), t)):
+            targets.setdefault(target, schemes[target])
+        return cls(targets)
+
+    def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
+        self.targets = {
+            name: scheme
+            for target, scheme in self.targets.items()
+            for name in with_vllm_names([target], hf_to_vllm_mapper)
+        }
+
+    def scheme_of(self, name: str, is_head: bool) -> Scheme | None:
+        for target, scheme in self.targets.items():
+            if target in (name, _EVERY_LINEAR) or (
+                target[:3] == "re:" and re.match(target[3:], name)
+            ):
+                return scheme
+        return None
+
+    def translated(self, name: str, tensor: Tensor) -> tuple[str, Tensor] | None:
+        module, _, stored = name.rpartition(".")
+        if stored == "weight_shape":
+            return None
+        if stored == "weight" and tensor.dtype == torch.int8:
+            return f"{module}.qweight", tensor
+        if stored == "weight_packed":
+            tensor = _unpacked(tensor)
+        if stored == "weight_zero_point" and tensor.dtype == torch.int32:
+            tensor = _unpacked(tensor.T).T
+        if stored.endswith("_zero_point"):
+            scheme = self.scheme_of(module, is_head=False)
+            if scheme is None or stored not in scheme.tensors:  # older releases wrote them all
+                require_zeros(tensor)
+                return None
+        return super().translated(name, tensor)
+
+
+def _unpacked(words: Tensor) -> Tensor:
+    """Each int32 holds four neighbours of a row, with 128 added to each."""
+    return (words.flatten().view(torch.int8) ^ -128).view(len(words), -1)
+
+
+def _scheme(group: dict[str, Any]) -> Scheme:
+    weights, inputs = group["weights"], group.get("input_activations")
+    if not weights or group.get("output_activations"):
+        raise UnsupportedSchemeError("compressed-tensors with quantized outputs or float weights")
+    _require("weights", weights, ["tensor", "channel", *([] if inputs else ["group"])])
+    if weights.get("actorder") in ("group", "dynamic", True):
+        raise UnsupportedSchemeError("weights whose groups are reordered (actorder)")
+    scheme = Scheme(
+        inputs=None,
+        tensors=frozenset([] if weights.get("symmetric", True) else ["weight_zero_point"]),
+        group_size=weights["group_size"] if weights["strategy"] == "group" else None,
+        padding=_BYTES_A_WORD,
+    )
+    if not inputs:
+        return scheme
+    asymmetric = not inputs.get("symmetric", True)
+    if inputs.get("dynamic"):
+        # One dynamic scale for a whole tensor would make answers depend on the batch.
+        _require("activations", inputs, ["token", "tensor"])
+        return replace(scheme, inputs="per_token", asymmetric_inputs=asymmetric)
+    _require("static activations", inputs, ["tensor"])
+    stored = {"input_scale", *(["input_zero_point"] if asymmetric else [])}
+    return replace(scheme, inputs="per_tensor", tensors=scheme.tensors | stored)
+
+
+def _require(what: str, arguments: dict[str, Any], strategies: list[str]) -> None:
+    bits, kind = arguments["num_bits"], arguments["type"]
+    if (bits, kind) != (8, "int"):
+        raise UnsupportedSchemeError(f"{bits}-bit {kind} {what}")
+    if arguments["strategy"] not in strategies:
+        raise UnsupportedSchemeError(f"{what} with the strategy {arguments['strategy']!r}")

@@ -1,0 +1,86 @@
+"""Our own rotated SmoothQuant, and vllm-mlu's plain one."""
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from typing import Any, Self, get_args
+
+from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+
+from vllm_backend_plugin.quantization.config import (
+    METHOD,
+    Int8Config,
+    UnsupportedSchemeError,
+    with_vllm_names,
+)
+from vllm_backend_plugin.quantization.scheme import Inputs, Scheme
+
+FORMAT_VERSION = 1
+# Ours has a name of its own, so that a loader which knows no rotation refuses it.
+ROTATED, PLAIN = "RotatedSmoothQuant", "SmoothQuant"
+# The tensor that is multiplied into the input.
+INPUT_FACTORS = {"per_token": "smooth", "per_tensor": "scale_to_int"}
+
+_FIXED = {"weight_precision": "int8", "activation_precision": "int8", "group_size": 1}
+
+
+class SmoothQuantConfig(Int8Config):
+    def __init__(
+        self,
+        float_modules: Sequence[str] = (),
+        input_quant_method: Inputs = "per_token",
+        quant_mode: str = ROTATED,
+    ) -> None:
+        """`float_modules` are shell-style patterns for the layers that are not quantized."""
+        super().__init__()
+        self.float_modules = list(float_modules)
+        self.input_quant_method, self.quant_mode = input_quant_method, quant_mode
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        mode, version = config.get("quant_mode", PLAIN), config.get("format_version")
+        if version != (FORMAT_VERSION if mode == ROTATED else None):
+            raise ValueError(
+                f"format_version is {version!r}, and this release reads only {ROTATED} version "
+                f"{FORMAT_VERSION}. Upgrade vllm-backend-plugin."
+            )
+        if mode not in (ROTATED, PLAIN):
+            raise UnsupportedSchemeError(f"quant_mode {mode!r}")
+        for key, supported in (_FIXED | {"bits": 8}).items():
+            if config.get(key, supported) != supported:
+                raise UnsupportedSchemeError(f"SmoothQuant with {key} {config[key]!r}")
+        if (inputs := config.get("input_quant_method")) not in get_args(Inputs):
+            raise UnsupportedSchemeError(f"SmoothQuant with input_quant_method {inputs!r}")
+        return cls(config.get("float_modules", ()), inputs, mode)  # type: ignore[arg-type]
+
+    def to_dict(self) -> dict[str, Any]:
+        ours = {"format_version": FORMAT_VERSION, "float_modules": self.float_modules}
+        return {
+            "quant_method": METHOD,
+            "quant_mode": self.quant_mode,
+            "input_quant_method": self.input_quant_method,
+            **_FIXED,
+            **(ours if self.quant_mode == ROTATED else {}),
+        }
+
+    def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
+        self.float_modules = with_vllm_names(self.float_modules, hf_to_vllm_mapper)
+
+    def scheme_of(self, name: str, is_head: bool) -> Scheme | None:
+        plain = self.quant_mode == PLAIN
+        if (plain and is_head) or any(fnmatchcase(name, each) for each in self.float_modules):
+            return None
+        tensors = {INPUT_FACTORS[self.input_quant_method], *(() if plain else ["rotation_block"])}
+        return Scheme(self.input_quant_method, frozenset(tensors))
+
+
+def is_smoothquant(quant_config: QuantizationConfig | None) -> bool:
+    """Whether it is SmoothQuant, with or without rotation."""
+    return isinstance(quant_config, SmoothQuantConfig)
+
+
+def is_per_token_smoothquant(quant_config: QuantizationConfig | None) -> bool:
+    """`is_smoothquant`, with an activation scale for each token."""
+    return (
+        isinstance(quant_config, SmoothQuantConfig)
+        and quant_config.input_quant_method == "per_token"
+    )
