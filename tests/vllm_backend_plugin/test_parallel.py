@@ -57,6 +57,8 @@ def test_a_sharing_group_across_three_stages(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_PP_LAYER_PARTITION", "1,2,3")
     with engine(model, pipeline_parallel_size=3) as llm:
         assert_identical(run_scored(llm, random_prompts()), whole)
+        # Alone, a request comes round again before the pipeline has filled.
+        assert_identical(run_scored(llm, random_prompts()[1:2]), whole[1:2])
         assert llm.collective_rpc(caches) == [1, 1, 2]
 
 

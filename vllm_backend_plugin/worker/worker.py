@@ -40,6 +40,12 @@ class PatchingModelRunner(StandaloneCPUModelRunner):
                 batch_size=self.max_num_tokens, dtype=self.dtype, device=self.device
             )
 
+    def update_pp_decode_requests(self) -> None:
+        # vLLM hands earlier stages each sampled token as many steps later as there are stages. Only
+        # its asynchronous scheduler waits that long, so ours would feed them the token before.
+        for _ in range(self.parallel_config.pipeline_parallel_size):
+            super().update_pp_decode_requests()
+
     def reload_weights(self, *args: Any, **kwargs: Any) -> None:
         if self.model_patches or self.model_config.quantization:
             raise NotImplementedError(
