@@ -27,15 +27,15 @@ def locked(folder: Path, on_wait: Callable[[], None]) -> Iterator[None]:
         held.close()
 
 
-def write_whole(folder: Path, fill: Callable[[Path], T]) -> T:
-    """Replaces any `folder` that is there, once `fill` has succeeded. Hold `locked` around it."""
+def write_whole(folder: Path, fill: Callable[[Path], T], replace: bool = False) -> T:
+    """Hold `locked` around it. Without `replace`, it fails if `folder` has anything in it."""
     partial = _beside(folder, "partial")
     try:
         partial.mkdir()
         result = fill(partial)
         for path in (*partial.rglob("*"), partial):
             _sync(path)
-        if folder.exists():
+        if replace and folder.exists():
             folder.rename(_beside(folder, "replaced"))
         partial.rename(folder)
     except BaseException:

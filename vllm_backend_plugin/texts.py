@@ -19,7 +19,7 @@ class _Passage(BaseModel):
 
 class _Turn(BaseModel):
     role: str
-    content: str | list[_Passage]
+    content: str | list[_Passage] | None = None  # a turn that only calls a tool has none
 
 
 class _Chat(BaseModel):
@@ -55,9 +55,15 @@ class Text:
         for record in self.records:
             if most_tokens == 0:
                 break
-            tokens = self._tokenize(record, tokenizer, most_tokens)[:most_tokens]
-            most_tokens -= len(tokens)
-            windows += [tokens[start : start + length] for start in range(0, len(tokens), length)]
+            tokens = self._tokenize(record, tokenizer, most_tokens)
+            # A model that expects a beginning-of-text token does badly without one.
+            first = tokens[:1] if tokens[:1] == [tokenizer.bos_token_id] and length > 1 else []
+            for start in range(len(first), len(tokens), length - len(first)):
+                if most_tokens:
+                    windows.append(
+                        (first + tokens[start : start + length])[: min(length, most_tokens)]
+                    )
+                    most_tokens -= len(windows[-1])
         return windows
 
     def _tokenize(self, record: _Passage | _Chat, tokenizer: Any, needed: int) -> list[int]:
@@ -77,7 +83,7 @@ class Text:
 
 
 def _said(turn: _Turn) -> str:
-    content = turn.content
+    content = turn.content or ""
     return content if isinstance(content, str) else "\n".join(part.text for part in content)
 
 

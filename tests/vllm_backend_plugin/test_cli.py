@@ -54,6 +54,7 @@ def test_quantize_then_serve_then_replace(source, run, tmp_path, plugin_log):
         assert 0.5 < mean_kl(run_scored(llm, random_prompts()), oracle) / float(told[1]) < 2
     assert f"the mean KL from the float model was {told[1]}" in plugin_log.text
 
+    assert len({file.stat().st_mode for file in out.iterdir()}) == 1
     before = (out / WEIGHTS).read_bytes()
     assert "add --replace" in run("quantize", folder, out, status=1).err
     unknown = "--replace", "--keep-float", "*.gate"
@@ -85,6 +86,7 @@ def test_vllm_mlus_layout_from_the_users_text(source, run, tmp_path):
         "smooth",
     }
     assert "lm_head.weight" in stored
+    assert json.loads((tmp_path / "mlu/config.json").read_text())["torch_dtype"] == "float32"
     assert (
         json.loads((tmp_path / "mlu/quantize_config.json").read_text())["quant_mode"]
         == "SmoothQuant"

@@ -20,7 +20,7 @@ def die_at_a_rename(event, _):
 
 sys.addaudithook(die_at_a_rename)
 with folders.locked(folder, print):
-    folders.write_whole(folder, lambda partial: (partial / "new").touch())
+    folders.write_whole(folder, lambda partial: (partial / "new").touch(), replace=True)
 """
 
 
@@ -38,7 +38,7 @@ def test_a_kill_loses_nothing(folder, renames):
     assert folders.unfinished(folder.parent) == [folder]
     with folders.locked(folder, pytest.fail):
         assert os.listdir(folder) == ["old"]  # noqa: PTH208
-        folders.write_whole(folder, lambda partial: (partial / "newer").touch())
+        folders.write_whole(folder, lambda partial: (partial / "newer").touch(), replace=True)
     assert list(folder.parent.rglob("*")) == [folder, folder / "newer"]
 
 
@@ -48,5 +48,11 @@ def test_a_full_disk_loses_nothing(folder):
         (partial / "weights").write_text("int8")
 
     with pytest.raises(OSError, match="No space left"), folders.locked(folder, pytest.fail):
-        folders.write_whole(folder, fill)
+        folders.write_whole(folder, fill, replace=True)
+    assert list(folder.parent.rglob("*")) == [folder, folder / "old"]
+
+
+def test_a_folder_is_replaced_only_on_request(folder):
+    with pytest.raises(OSError, match="not empty"), folders.locked(folder, pytest.fail):
+        folders.write_whole(folder, lambda partial: (partial / "new").touch())
     assert list(folder.parent.rglob("*")) == [folder, folder / "old"]

@@ -179,3 +179,13 @@ def test_an_ignore_list_that_names_part_of_a_fused_linear(tmp_path):
         engine(tmp_path, **OPTIONS),
     ):
         pass
+
+
+def test_an_ignore_list_that_names_an_int8_linear(tmp_path):
+    shutil.copytree(WRITTEN_BY_LLM_COMPRESSOR / "w8a8", tmp_path, dirs_exist_ok=True)
+    set_quantization_config(tmp_path, changed_w8a8(ignore=["lm_head", "re:.*1.mlp.(gate|up)_proj"]))
+    with (
+        pytest.raises(ValueError, match=r"safetensors: cannot load .*1\.mlp\.gate_proj"),
+        engine(tmp_path, **OPTIONS),
+    ):
+        pass

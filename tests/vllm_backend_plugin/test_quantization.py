@@ -117,7 +117,8 @@ def test_the_search_finds_the_least_real_error(static, rotation):
         ("mlp.up_proj.per_channel_scale", lambda t: t / 0, "It is not finite"),
         ("mlp.up_proj.qweight", lambda t: t.repeat(2, 1), r"is \[400, 128\], not \[200, 128\]"),
         ("mlp.up_proj.qweight", lambda t: t.float(), "is torch.float32, not torch.int8"),
-        ("input_layernorm.weight", lambda t: t[1:].clone(), ""),
+        ("input_layernorm.weight", lambda t: t[1:].clone(), "It does not fit the config"),
+        ("input_layernorm.weight", lambda t: t * torch.nan, "It is not finite"),
     ],
 )
 def test_a_wrong_tensor_is_named_with_its_file(converted, name, change, message, tmp_path):
@@ -218,6 +219,22 @@ def test_mistrals_own_format_whose_rotary_pairs_are_neighbours(tmp_path):
             llm.collective_rpc("reload_weights")
 
 
+def test_a_tied_head_that_is_stored_too_in_either_kind_of_file(tmp_path):
+    model = save_tiny(tmp_path, "qwen3", tie_word_embeddings=True, num_hidden_layers=1)
+    tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    save_file(tensors, tmp_path / "model.safetensors")
+    folder = quantize(tmp_path, tmp_path / "int8", keep_float=("lm_head",))
+    assert "lm_head.weight" in load_file(folder / WEIGHTS)
+
+    (tmp_path / "model.safetensors").unlink()
+    torch.save(tensors, file := tmp_path / "pytorch_model.bin")
+    again = quantize(tmp_path, tmp_path / "again", keep_float=("lm_head",))
+    assert (again / WEIGHTS).read_bytes() == (folder / WEIGHTS).read_bytes()
+    file.write_bytes(file.read_bytes()[:-100])
+    with pytest.raises(ValueError, match=f"{file} is cut short"):
+        quantize(tmp_path, tmp_path / "cut")
+
+
 def test_shards(tmp_path, monkeypatch):
     monkeypatch.setattr(shards, "SHARD_BYTES", 100)
     tensors = {
@@ -236,6 +253,4 @@ def test_a_failed_conversion_shows_its_cause(tmp_path, capfd):
     (tmp_path / "int8").mkdir()
     with pytest.raises(RuntimeError, match="failed with status 1; the cause is printed above"):
         convert_in_child(Source(str(tmp_path)), tmp_path / "int8", 1)
-    assert (
-        "lm_head.weight, or its input during calibration, is not finite" in capfd.readouterr().err
-    )
+    assert "cannot load lm_head.weight. It is not finite" in capfd.readouterr().err

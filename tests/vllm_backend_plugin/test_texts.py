@@ -44,6 +44,11 @@ def test_windows(tokenizer, tmp_path):
     assert list(map(len, text.windows(tokenizer, 4, 15))) == [4, 4, 2, 4, 1]
 
 
+def test_each_window_begins_as_the_text_does(tokenizer, tmp_path):
+    windows = read(tmp_path / "a.txt", b"<s>abcde").windows(tokenizer, 3, 100)
+    assert tokenizer.batch_decode(windows) == ["<s>ab", "<s>cd", "<s>e"]
+
+
 def test_the_chat_template_is_used(tokenizer, tmp_path, monkeypatch):
     text = read(tmp_path / "chat.jsonl", json.dumps({"messages": CHAT}).encode())
     monkeypatch.setattr(

@@ -58,6 +58,8 @@ def _compare(args: argparse.Namespace, text: Text) -> "Comparison":
     trust = {"trust_remote_code": args.trust_remote_code}
     model = {"model": args.model, "revision": args.revision, "dtype": args.dtype, **trust}
     reference_model = {"model": args.reference, "dtype": args.reference_dtype, **trust}
+    if args.reference == args.model:
+        reference_model["revision"] = args.revision
     configs = [EngineArgs(**each).create_model_config() for each in (model, reference_model)]
     windows = _common_windows(configs, text, args)
 
@@ -77,8 +79,8 @@ def _common_windows(configs: list[Any], text: Text, args: argparse.Namespace) ->
     )
     if windows != others or len({config.get_vocab_size() for config in configs}) > 1:
         raise ValueError(
-            f"{args.model} and {args.reference} have different vocabularies. Name the float model "
-            "that it was made from."
+            f"{args.model} and {args.reference} have different vocabularies or chat templates. "
+            "Name the float model that it was made from."
         )
     if max(map(len, windows), default=0) < 2:
         raise ValueError(f"Perplexity needs two tokens in a row from {text.path}. Give more text.")

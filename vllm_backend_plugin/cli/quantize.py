@@ -6,6 +6,7 @@ import os
 import sys
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from vllm_backend_plugin import folders
 from vllm_backend_plugin.cli.options import add_loading_arguments, in_mib, positive
@@ -48,6 +49,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.layout == "mlu" and (args.rotation or args.keep_float):
         raise ValueError("--layout mlu needs --no-rotation, and has no room for --keep-float.")
+    if Path(args.model).is_dir() and not Path(args.model, "config.json").exists():
+        raise ValueError(
+            f"{args.model} has no config.json. Name a model in the Hugging Face layout."
+        )
     text = Text.read(args.calibration) if args.calibration else None
     out = args.out.resolve()
     _check_destination(out, args)
@@ -63,8 +68,14 @@ def _write(out: Path, text: Text | None, args: argparse.Namespace) -> None:
     from vllm_backend_plugin.quantization.conversion.report import warning_for
     from vllm_backend_plugin.quantization.conversion.source import Source
 
+    # What we write is in the Hugging Face layout, so it starts from that of a model that has two.
+    layout: dict[str, Any] = dict.fromkeys(["config_format", "load_format", "tokenizer_mode"], "hf")
     source = Source(
-        args.model, args.revision, trust_remote_code=args.trust_remote_code, dtype=args.dtype
+        args.model,
+        args.revision,
+        **layout,
+        trust_remote_code=args.trust_remote_code,
+        dtype=args.dtype,
     )
     recipe = Recipe(
         alpha=args.alpha,
@@ -75,7 +86,11 @@ def _write(out: Path, text: Text | None, args: argparse.Namespace) -> None:
         ranks=args.tensor_parallel_size,
         calibration_tokens=args.calibration_tokens,
     )
-    result = folders.write_whole(out, lambda folder: convert(source, folder, recipe, text))
+    result = folders.write_whole(
+        out,
+        partial(convert, source, recipe=recipe, text=text, standalone=True),
+        replace=args.replace,
+    )
     print(f"Wrote {args.out}: {in_mib(folders.size(out))}.")
     print(
         f"On {result.tokens} tokens of held-out text, the mean KL from the float model is "
@@ -100,8 +115,11 @@ def _check_destination(out: Path, args: argparse.Namespace) -> None:
         raise ValueError(f"{out} exists. Name another folder, or add --replace.")
     if Path(args.model).resolve().is_relative_to(out):
         raise ValueError(f"Replacing {out} would delete the float model. Name another folder.")
-    if not (out / "config.json").exists():
-        raise ValueError(f"{out} holds no checkpoint, so it is not replaced. Name another folder.")
+    if not any(out.glob("*.safetensors")) or any(path.is_dir() for path in out.iterdir()):
+        raise ValueError(
+            f"{out} holds no checkpoint, or more than a checkpoint's files, so it is not replaced. "
+            "Name another folder."
+        )
 
 
 def _alpha(text: str) -> float | str:

@@ -58,7 +58,8 @@ def provide(name: str, fill: Callable[[Path], None]) -> Path:
 
 
 def entries() -> list[Path]:
-    return sorted(entry for root in _roots() for entry in root.glob("[!.]*") if entry.is_dir())
+    # The spare ones first, since a read-only home stops whoever is removing them.
+    return [entry for root in _roots()[::-1] for entry in sorted(root.glob("[!.]*/"))]
 
 
 def remove(entry: Path, on_wait: Callable[[], None]) -> None:

@@ -1,5 +1,7 @@
 """Finds a checkpoint's files, and reads them a tensor at a time."""
 
+import pickle
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +19,7 @@ def open_shard(file: Path) -> Any:
         # Mapping it would hold all its pages in memory, beside the model's copy.
         return safe_open(file, framework="pt", backend="pread")
     except SafetensorError as error:
-        raise ValueError(
-            f"{file} is cut short or damaged ({error}). Copy or download it again."
-        ) from None
+        raise ValueError(f"{_cut_short(file)} ({error})") from None
 
 
 @FILE_PATCHES.replaces("vllm.transformers_utils.config.parse_safetensors_file_metadata")
@@ -34,8 +34,16 @@ def weight_files(loader: DefaultModelLoader, model: str, revision: str | None) -
     for file in files:
         if file.suffix == ".safetensors":
             open_shard(file)
+        elif not zipfile.is_zipfile(file):
+            with file.open("rb") as start:
+                if start.read(1) != pickle.PROTO:  # before torch 1.6, files were bare pickles
+                    raise ValueError(_cut_short(file))
     return files
 
 
 def with_config(weights: list[Path]) -> list[Path]:
     return [*weights, *weights[0].parent.glob("config.json")]
+
+
+def _cut_short(file: Path) -> str:
+    return f"{file} is cut short or damaged. Copy or download it again."

@@ -17,6 +17,7 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm_backend_plugin.quantization import cache, packed
 from vllm_backend_plugin.quantization.files import open_shard, weight_files, with_config
 from vllm_backend_plugin.quantization.method import Int8Method
+from vllm_backend_plugin.quantization.parameters import require_finite
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -74,6 +75,8 @@ class Int8Loader(DefaultModelLoader):
         config = get_current_vllm_config().quant_config
         for place, name, tensor in self._stored_tensors(self._stored(model_config), model):
             self._loading = f"{place}: cannot load {name}."
+            if name.endswith((".weight", ".bias")) and tensor.is_floating_point():
+                require_finite(tensor)
             if translated := config.translated(name, tensor):
                 yield translated
             self._loading = None
@@ -96,10 +99,11 @@ class Int8Loader(DefaultModelLoader):
         self.counter_before_loading_weights = time.perf_counter()
         try:
             super().load_weights(model, model_config)
-        except (ValueError, RuntimeError, AssertionError, LookupError) as error:
+        except (ValueError, RuntimeError, AssertionError, LookupError, AttributeError) as error:
             if self._loading is None:
                 raise
-            cause = str(error) or "Its shape does not fit the config."
+            # What vLLM says of an unknown name or a wrong shape is about its own insides.
+            cause = error if isinstance(error, ValueError) else "It does not fit the config."
             raise ValueError(
                 f"{self._loading} {cause} Copy or quantize the model again."
             ) from error

@@ -64,6 +64,11 @@ def add_parameters(
     add("input_zero_point", (1,), torch.int8, single)
 
 
+def require_finite(stored: Tensor) -> None:
+    if stored.numel() and not torch.stack(stored.aminmax()).isfinite().all():
+        raise ValueError("It is not finite.")
+
+
 def _stored_outputs(layer: Any, shard: Any = None) -> int:
     """Of the checkpoint's tensor that fills the layer, or its `shard`, on all ranks."""
     if isinstance(layer, ParallelLMHead):
@@ -89,8 +94,8 @@ def _checked(stored: Tensor, parameter: Tensor, shape: tuple[int, ...], padding:
     if not (stored.is_floating_point() and parameter.is_floating_point()):
         if stored.dtype != parameter.dtype:
             raise ValueError(f"Its type is {stored.dtype}, not {parameter.dtype}.")
-    elif not stored.isfinite().all():
-        raise ValueError("It is not finite.")
+    else:
+        require_finite(stored)
     return stored[tuple(map(slice, shape))]
 
 

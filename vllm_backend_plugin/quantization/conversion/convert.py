@@ -2,8 +2,10 @@
 
 import errno
 import json
+import math
 import shutil
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -44,20 +46,30 @@ _COMPANIONS = (
 )
 
 
-def convert(source: Source, folder: Path, recipe: Recipe, text: Text | None = None) -> Comparison:
-    """Fills `folder` with a checkpoint, and measures it, as loaded from there, on held-out text."""
+def convert(
+    source: Source, folder: Path, recipe: Recipe, text: Text | None = None, standalone: bool = False
+) -> Comparison:
+    """Fills `folder` with a checkpoint, and measures that on held-out text.
+
+    It is loaded as it will be served: on its own if `standalone`, else with the source's config.
+    """
     with float_engine(source) as llm:
         write_checkpoint(llm, folder, recipe, text)
         reference = Reference.of(llm, _windows(llm, Text.read(_HELD_OUT_TEXT), _WINDOW))
+    if source.dtype != "auto":
+        _update_config(folder, dtype=source.dtype, torch_dtype=source.dtype)
     settings = recipe.config().to_dict()
-    options = _with_settings(source, settings) | {
+    served = (
+        Source(str(folder), trust_remote_code=source.trust_remote_code) if standalone else source
+    )
+    options = _with_settings(served, settings) | {
         "model_loader_extra_config": {"entry": str(folder)}
     }
     with reference, local_engine(_WINDOW, **options) as llm:
         comparison = reference.compare(logits_of(llm, reference.windows, "Measuring"))
-    _write_config(
-        _read_json(folder / "config.json"), settings | {MEASURED: comparison.mean_kl}, folder
-    )
+    if not math.isfinite(comparison.mean_kl):
+        raise ValueError(f"{source.model} gives scores that are not finite. Try --dtype bfloat16.")
+    _update_config(folder, quantization_config=settings | {MEASURED: comparison.mean_kl})
     return comparison
 
 
@@ -89,19 +101,16 @@ def write_checkpoint(llm: LLM, folder: Path, recipe: Recipe, text: Text | None =
     for file in {file for pattern in _COMPANIONS for file in origin.glob(pattern)}:
         if file.is_file() and not file.name.endswith((".index.json", "params.json")):
             shutil.copyfile(file, folder / file.name)
-    stored = folder / "config.json"
-    config = _read_json(stored) if stored.exists() else llm.model_config.hf_config.to_dict()
-    _write_config(config, recipe.config().to_dict(), folder)
+    _update_config(folder, quantization_config=recipe.config().to_dict())
     if recipe.mlu_layout:
         (folder / SIDE_FILE).write_text(json.dumps(recipe.config().to_dict(), indent=2) + "\n")
 
 
 def _require_float(source: Source) -> None:
     model, revision = source.model, source.revision
-    if file_or_path_exists(model, SIDE_FILE, revision) or (
-        file_or_path_exists(model, "config.json", revision)
-        and get_hf_file_to_dict("config.json", model, revision).get("quantization_config")
-    ):
+    has = partial(file_or_path_exists, model, revision=revision)
+    config = get_hf_file_to_dict("config.json", model, revision) if has("config.json") else {}
+    if has(SIDE_FILE) or config.get("quantization_config") or config.get("compression_config"):
         raise ValueError(f"{model} is quantized already. Start from its float checkpoint.")
 
 
@@ -115,10 +124,7 @@ def _windows(llm: LLM, text: Text, most_tokens: int) -> list[list[int]]:
     return text.windows(llm.get_tokenizer(), length, most_tokens)
 
 
-def _read_json(file: Path) -> dict[str, Any]:
-    return json.loads(file.read_bytes())
-
-
-def _write_config(config: dict[str, Any], settings: dict[str, Any], folder: Path) -> None:
-    text = json.dumps(config | {"quantization_config": settings}, indent=2)
-    (folder / "config.json").write_text(text + "\n")
+def _update_config(folder: Path, **changes: Any) -> None:
+    file = folder / "config.json"
+    config = json.loads(file.read_bytes()) if file.exists() else {}
+    file.write_text(json.dumps(config | changes, indent=2) + "\n")

@@ -19,6 +19,7 @@ def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
             save_file(shard, folder / file_name, metadata={"format": "pt"})
         except SafetensorError as error:
             raise OSError(f"Cannot write in {folder.parent}: {error}. Is its disk full?") from None
+        (folder / file_name).chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask
         weight_map |= dict.fromkeys(shard, file_name)
         shard.clear()
     index = {"metadata": {}, "weight_map": weight_map}

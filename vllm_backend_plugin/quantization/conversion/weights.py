@@ -52,6 +52,7 @@ def quantized_tensors(
         # In Mistral's own format, vLLM reorders rows, but only under the name `weight`.
         checkpoint = starmap(model.maybe_remap_mistral, checkpoint)
     pending = dict(layers)
+    float_head = not any(isinstance(layer, ParallelLMHead) for layer in layers.values())
     with tqdm(desc="Quantizing", total=len(layers), unit="layer", smoothing=0) as progress:
         for name, tensor in checkpoint:
             # vLLM renames and fuses tensors. Loading one again tells where it went.
@@ -59,7 +60,8 @@ def quantized_tensors(
             if target := next((each for each in targets if each in layers), None):
                 yield from replaced(name, target, _as_loaded(name, tensor, layers[target]))
                 progress.update(pending.pop(target, None) is not None)
-            elif targets:
+            # vLLM passes over a stored head that it has tied, but expects it at the next load.
+            elif targets or (float_head and name.endswith("lm_head.weight")):
                 yield name, tensor
         for name, layer in pending.items():
             if not isinstance(layer, ParallelLMHead):
