@@ -102,7 +102,7 @@ inline int64_t cost(const Int8LinearCall& call, Task task) {
 template <int Rows>
 void stream_panels(const Int8LinearCall& call, const InputRow* x, int64_t row, Range cols) {
   constexpr int kStreams = std::min(4, kInt8TileRows * kInt8TilePanels / Rows);
-  constexpr int kBytesInFlight = 1536, kAhead = kBytesInFlight / kStreams;
+  constexpr int kAhead = kBytesInFlight / kStreams;
   const int64_t spread = ceil_div(cols.size(), kPanelWidth) / kStreams * kPanelWidth;
   for (int64_t col = cols.begin; col < cols.begin + spread; col += kPanelWidth) {
     int8_tile<Rows, kStreams, false>(call, {x, row, col, spread, kAhead});

@@ -26,12 +26,21 @@ VBP_INLINE void prefetch_rows(const LinearOutput& out, int64_t row, int rows, in
   }
 }
 
+// How far ahead, in all, the streams of a few-row linear ask for their weights.
+constexpr int kBytesInFlight = 1536;
+
 constexpr int kFloatTileRows = 3, kFloatTileCols = 4;
 
+// The weights that tiles which reuse theirs ask for next: `step` bytes further at each line read.
+struct Lookahead {
+  const std::byte* next = nullptr;
+  int64_t step = 0;
+};
+
 // Calls f(r, c, x[r] . weights[c]), summed in the same order whatever `Rows` is.
-template <int Rows, class T, class F>
+template <int Rows, bool Reuse, class T, class F>
 VBP_INLINE void float_tile(const float* x, int64_t x_stride, const T* const* weights, int64_t depth,
-                           F f) {
+                           Lookahead& ahead, F f) {
   Floats sums[Rows][kFloatTileCols] = {};
   const auto step = [&](int64_t k, int64_t count) VBP_INLINE_LAMBDA {
     Floats inputs[Rows];
@@ -44,7 +53,15 @@ VBP_INLINE void float_tile(const float* x, int64_t x_stride, const T* const* wei
     }
   };
   int64_t k = 0;
-  _Pragma("GCC unroll 2") for (; k + kLanes <= depth; k += kLanes) step(k, kLanes);
+  constexpr int kLine = kScratchAlignment / sizeof(T),
+                kAhead = kBytesInFlight / kFloatTileCols / sizeof(T);
+  for (; k + kLine <= depth; k += kLine) {
+    if (Reuse) __builtin_prefetch(ahead.next += ahead.step, 0, 2);
+    VBP_UNROLL for (int c = 0; c < !Reuse * kFloatTileCols; ++c)
+        __builtin_prefetch(weights[c] + k + kAhead);
+    VBP_UNROLL for (int i = 0; i < kLine; i += kLanes) step(k + i, kLanes);
+  }
+  for (; k + kLanes <= depth; k += kLanes) step(k, kLanes);
   if (k < depth) step(k, depth - k);
   VBP_UNROLL for (int r = 0; r < Rows; ++r) {
     VBP_UNROLL for (int c = 0; c < kFloatTileCols; ++c) f(r, c, sum_lanes(sums[r][c]));
@@ -54,7 +71,8 @@ VBP_INLINE void float_tile(const float* x, int64_t x_stride, const T* const* wei
 // `Vectors` vectors of outputs, `spread` apart from column `col` on, for `Rows` tokens.
 template <int Rows, int Vectors, class T>
 [[gnu::noinline]] void float_outputs(const LinearCall& call, const float* x, int64_t x_stride,
-                                     int64_t row, int64_t col, int64_t spread) {
+                                     int64_t row, int64_t col, int64_t spread,
+                                     Lookahead ahead = {}) {
   const Matrix& weight = call.weight;
   Floats products[Vectors][Rows];
   for (int lane = 0; lane < kLanes; lane += kFloatTileCols / Vectors) {
@@ -64,20 +82,25 @@ template <int Rows, int Vectors, class T>
       const int64_t output = col + c % Vectors * spread + lane + c / Vectors;
       weights[c] = weight.row<T>(std::min(output, weight.rows - 1));
     }
-    float_tile<Rows>(x, x_stride, weights, weight.cols, [&](int r, int c, float sum) {
-      products[c % Vectors][r][lane + c / Vectors] = sum;
-    });
+    float_tile<Rows, Vectors == 1>(
+        x, x_stride, weights, weight.cols, ahead,
+        [&](int r, int c, float sum) { products[c % Vectors][r][lane + c / Vectors] = sum; });
   }
   for (int v = 0; v < Vectors; ++v) finish(call.out, row, col + v * spread, products[v]);
 }
 
-// One vector of outputs, for all the `rows`.
+// One vector of outputs, for all the `rows`. Each tile prefetches its share of the next one.
 template <class T>
 void float_column(const LinearCall& call, const float* x, int64_t x_stride, Range rows,
                   int64_t col) {
-  for (int64_t r = 0; r < rows.size(); r += kFloatTileRows) {
+  const int64_t tiles = ceil_div(rows.size(), kFloatTileRows);
+  const int64_t share = kLanes * call.weight.cols * sizeof(T) / tiles;
+  const auto* next = reinterpret_cast<const std::byte*>(call.weight.row<T>(col + kLanes));
+  const int64_t step = ceil_div(kFloatTileCols * kScratchAlignment, tiles);
+  for (int64_t r = 0; r < rows.size(); r += kFloatTileRows, next += share) {
     with_constant<kFloatTileRows>(rows.size() - r, [&](auto tile_rows) {
-      float_outputs<tile_rows, 1, T>(call, x + r * x_stride, x_stride, rows.begin + r, col, 0);
+      float_outputs<tile_rows, 1, T>(call, x + r * x_stride, x_stride, rows.begin + r, col, 0,
+                                     {next, step});
     });
   }
 }
