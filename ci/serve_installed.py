@@ -8,7 +8,7 @@ import vllm_backend_ops
 from server import serve
 
 assert Path(vllm_backend_ops.__file__).is_relative_to(sys.prefix), vllm_backend_ops.__file__
-top_level = {file.parts[0] for file in files("vllm-backend-plugin")}
+top_level = {file.parts[0] for file in files("vllm-backend-plugin") if file.name != "vllm-backend"}
 assert all(name.startswith("vllm_backend_") for name in top_level), top_level
 
 arguments = ["HuggingFaceTB/SmolLM2-135M-Instruct", "--quantization", "smoothquant"]
