@@ -67,6 +67,7 @@ def main() -> None:
     parser.add_argument("texts", type=Path, nargs="+", help="that were not used to calibrate")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--tokens", type=int, default=4 * WINDOW, help="of each text")
+    parser.add_argument("--schemes", nargs="+", choices=RECIPES, default=list(RECIPES))
     args = parser.parse_args()
     texts = [Text.read(path, keep_blank_lines=True) for path in args.texts]
     tokenizer = AutoTokenizer.from_pretrained(args.model)
@@ -83,8 +84,8 @@ def main() -> None:
             grouped = [r.compare(transformers_logits(model, r.windows)) for r in references]
         del model
         print_row("Groups of 32", grouped)
-        for scheme, recipe in RECIPES.items():
-            print_row(scheme, measure(args.model, recipe, references))
+        for scheme in args.schemes:
+            print_row(scheme, measure(args.model, RECIPES[scheme], references))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 import logging
 import os
 import shutil
+from pathlib import Path
 
 from server import LOCAL_ONLY
 
@@ -10,7 +11,19 @@ os.environ.update(LOCAL_ONLY, VLLM_ENABLE_V1_MULTIPROCESSING="0")
 import pytest
 import torch
 
+from support.workers import preloaded_context
 from vllm_backend_ops.registry import select_backend
+
+
+def pytest_addoption(parser):
+    parser.addoption("--support-table", type=Path, help="rewrites the first table of this page")
+
+
+def pytest_configure(config):
+    if page := config.getoption("support_table"):
+        from support.table import SupportTable
+
+        config.pluginmanager.register(SupportTable(page))
 
 
 @pytest.fixture(autouse=True)
@@ -60,3 +73,8 @@ def set_threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def quick_workers(monkeypatch):
+    monkeypatch.setattr("vllm.v1.executor.multiproc_executor.get_mp_context", preloaded_context)

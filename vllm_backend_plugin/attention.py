@@ -127,7 +127,7 @@ class PagedAttention(AttentionImpl):
         if attn_metadata is None:  # vLLM is probing the model, and has no cache yet
             return output.zero_()
         if self.owns_cache:
-            ops.cache_write(key.flatten(1), value.flatten(1), kv_cache, attn_metadata.slot_mapping)
+            ops.cache_write(key, value, kv_cache, attn_metadata.slot_mapping)
         attended = self._attend(query.flatten(1), kv_cache, attn_metadata)
         return output.copy_(attended.view_as(output))
 
@@ -140,7 +140,7 @@ class PagedAttention(AttentionImpl):
         positions: Tensor,
         rotary: Rotary,
     ) -> Tensor:
-        """For the fused decoder. Tensors are [tokens, heads * head size]."""
+        """For the fused decoder. Tensors are as `rotary_cache_write` takes them."""
         batch = get_forward_context().attn_metadata[layer.layer_name]
         query = ops.rotary_cache_write(
             query,

@@ -57,9 +57,11 @@ def register() -> None:
 
     if isinstance(current_platform, HostPlatform):
         from vllm_backend_models.definitions import register_definitions
+        from vllm_backend_plugin.inspection import INSPECTION_PATCHES
         from vllm_backend_plugin.quantization.registration import register_int8
         from vllm_backend_plugin.queues import QUEUE_PATCHES
 
         register_int8()
         register_definitions()
         QUEUE_PATCHES.apply()
+        INSPECTION_PATCHES.apply()

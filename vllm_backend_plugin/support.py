@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from vllm.config import CompilationMode, ModelConfig, VllmConfig
 
 from vllm_backend_models.families import find_family
+from vllm_backend_models.family import Family, NotExpressibleError
 from vllm_backend_models.kv_sharing import share_factor, stage_layers
 from vllm_backend_plugin.attention import BLOCK_SIZE_STEP, PagedAttentionBackend
 
@@ -49,11 +50,12 @@ def _unsupported_options(config: VllmConfig) -> Iterator[str]:
 
 def _unsupported_model(model: ModelConfig) -> Iterator[str]:
     family = find_family(model.hf_config)
-    if family and family.definition and model.model_impl not in ("auto", "vllm"):
-        yield f"--model-impl {model.model_impl} for {model.model}. Leave it out."
+    if family:
+        yield from _unsupported_config(model, family)
     needs = {
         "multi-head latent attention (MLA)": model.use_mla,
-        "state-space (Mamba) layers": model.is_hybrid or model.is_attention_free,
+        "state-space (Mamba) layers": (model.is_hybrid or model.is_attention_free)
+        and not (family and family.recurrent_block),
         "vLLM's own expert layers": model.is_moe and not (family and family.routing),
         "an encoder with cross-attention": model.is_encoder_decoder,
         "image or audio input": model.is_multimodal_model,
@@ -64,6 +66,21 @@ def _unsupported_model(model: ModelConfig) -> Iterator[str]:
             f"{model.model}, which needs {' and '.join(missing)}. "
             "Serve a text-generation model from docs/models.md."
         )
+
+
+def _unsupported_config(model: ModelConfig, family: Family) -> Iterator[str]:
+    remedy = f"Serve a checkpoint that keeps to {family.name}'s usual config."
+    for option in family.refused_options:
+        if getattr(model.hf_text_config, option, None):
+            yield f"{model.model}, because its config sets {option}. {remedy}"
+    if family.definition is None:  # what the fused decoder cannot express keeps vLLM's forward
+        return
+    if model.model_impl not in ("auto", "vllm"):
+        yield f"--model-impl {model.model_impl} for {model.model}. Leave it out."
+    try:
+        family.check(model.hf_text_config)
+    except NotExpressibleError as cause:
+        yield f"{model.model}, because {cause}. {remedy}"
 
 
 def _unsupported_split(config: VllmConfig) -> Iterator[str]:

@@ -5,40 +5,40 @@ from functools import cache, partial
 from typing import Any
 
 from torch import nn
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.models.utils import PPMissingLayer
 
 from vllm_backend_models.blocks.attention import SelfAttention, attention_layer
 from vllm_backend_models.blocks.embedding import embedding
 from vllm_backend_models.blocks.experts import Mixture, mixture
+from vllm_backend_models.blocks.join import Join
 from vllm_backend_models.blocks.linear import column_linear, replicated_linear, row_linear
-from vllm_backend_models.blocks.mlp import GatedMlp, activation_name
+from vllm_backend_models.blocks.mlp import Mlp
 from vllm_backend_models.blocks.norm import norm
+from vllm_backend_models.blocks.recurrent import Recurrence, recurrence
 from vllm_backend_models.blocks.rotary import Rotary, rotary_from_transformers, rotary_from_vllm
-from vllm_backend_models.family import Family, NotExpressibleError
+from vllm_backend_models.family import Family, NotExpressibleError, activation_name
 from vllm_backend_models.fused import FusedDecoder, FusedLayer, KvSharingDecoder
 
 
 def bind(
     decoder: nn.Module, family: Family, config: Any, positions: int, mlp_chunk_tokens: int
 ) -> FusedDecoder:
-    for option in family.inexpressible_options:
-        if getattr(config, option, None):
-            raise NotExpressibleError(f"its config sets {option}")
+    family.check(config)
     binder = _Binder(family, config, _rotary_finder(decoder, family, positions), mlp_chunk_tokens)
 
-    modules = list(_child(decoder, family.layers).children())
+    modules = list(child(decoder, family.layers).children())
     held = [i for i, module in enumerate(modules) if not isinstance(module, PPMissingLayer)]
     here = range(held[0], held[-1] + 1)
     layers = [binder.layer(module, i) if i in here else None for i, module in enumerate(modules)]
-    embed = embedding(binder.claim(decoder, family.embedding))
-    last_norm = binder.claim(decoder, family.final_norm)
-
-    claimed = {id(parameter) for module in binder.claimed for parameter in module.parameters()}
-    for name, parameter in decoder.named_parameters():
-        if id(parameter) not in claimed:
-            raise NotExpressibleError(f"its family has no role for {name}")
+    embed: Any = binder.claim(decoder, family.embedding)
+    final_norm: Any = binder.claim(decoder, family.final_norm)
+    binder.require_all_claimed(decoder)
+    if here.start == 0:
+        embed = embedding(embed, family.embedding_scale(config))
+    if here.stop == len(modules):
+        final_norm = norm(final_norm)
     kind = KvSharingDecoder if family.sharing_query else FusedDecoder
-    final_norm = norm(last_norm) if here.stop == len(modules) else last_norm
     return kind(config, embed, layers, here, final_norm)
 
 
@@ -50,27 +50,46 @@ class _Binder:
         rotary_of: Callable[[nn.Module], Rotary],
         mlp_chunk_tokens: int,
     ) -> None:
-        self.claimed: set[nn.Module] = set()
+        self._claimed: set[nn.Module] = set()
         self._family, self._config, self._rotary_of = family, config, rotary_of
-        self._activation = activation_name(family.activation(config))
         self._mlp_chunk_tokens = mlp_chunk_tokens
 
     def claim(self, parent: nn.Module, path: str) -> nn.Module:
-        module = _child(parent, path)
-        self.claimed.add(module)
+        module = child(parent, path)
+        self._claimed.add(module)
         return module
 
+    def require_all_claimed(self, decoder: nn.Module) -> None:
+        heads = (module for module in decoder.children() if isinstance(module, ParallelLMHead))
+        claimed = {id(each) for module in (*self._claimed, *heads) for each in module.parameters()}
+        for name, parameter in decoder.named_parameters():
+            if id(parameter) not in claimed:
+                raise NotExpressibleError(f"its family has no role for {name}")
+
     def layer(self, layer: nn.Module, index: int) -> FusedLayer:
-        family, attention = self._family, self._attention(layer)
-        mlp = self._mixture(layer, index) or self._mlp(_child(layer, family.mlp))
-        # A router needs float input, and each expert smooths it in its own way.
-        mlp_input = mlp.gate_up.int8 if isinstance(mlp, GatedMlp) else None
+        family, config = self._family, self._config
+        mixer = self._recurrence(layer) or self._attention(layer)
+        mlp = self._mixture(layer, index) or self._mlp(child(layer, family.mlp))
+        # A residual and a router need floats, and each expert smooths them in its own way.
+        fuses = not family.residual_after_norm(config)
+        mlp_input = mlp.up.int8 if fuses and isinstance(mlp, Mlp) else None
         return FusedLayer(
-            norm(self.claim(layer, family.input_norm), feeds=attention.qkv.int8),
-            attention,
+            norm(self.claim(layer, family.input_norm), feeds=mixer.input.int8 if fuses else None),
+            mixer,
             norm(self.claim(layer, family.post_norm), feeds=mlp_input),
             mlp,
+            family.residual_after_norm(config),
+            family.parallel_residual(config),
+            self._join(layer, family.attention_output_norm),
+            self._join(layer, family.mlp_output_norm),
         )
+
+    def _join(self, layer: nn.Module, output_norm: str | None) -> Join | None:
+        join = Join(
+            norm(self.claim(layer, output_norm)) if output_norm else None,
+            self._family.branch_scale(self._config),
+        )
+        return None if join == Join() else join
 
     def _attention(self, layer: nn.Module) -> SelfAttention:
         family, role = self._family, partial(self.claim, layer)
@@ -80,15 +99,27 @@ class _Binder:
             rotary = rotary.with_norms(*norms, family.norm_after_rotary)
         return SelfAttention(
             column_linear(role(_present(layer, family.sharing_query) or family.qkv)),
+            family.qkv_by_head,
             rotary,
             attention_layer(role(family.attention)),
             row_linear(role(family.output)),
         )
 
-    def _mlp(self, mlp: nn.Module) -> GatedMlp:
-        gate_up = column_linear(self.claim(mlp, self._family.gate_up))
-        down = row_linear(self.claim(mlp, self._family.down))
-        return GatedMlp(gate_up, down, self._activation, self._mlp_chunk_tokens)
+    def _recurrence(self, layer: nn.Module) -> Recurrence | None:
+        path = self._family.recurrent_block
+        if path is None or _present(layer, self._family.attention):
+            return None
+        return recurrence(self.claim(layer, path))
+
+    def _mlp(self, mlp: nn.Module) -> Mlp:
+        family = self._family
+        return Mlp(
+            column_linear(self.claim(mlp, family.up)),
+            row_linear(self.claim(mlp, family.down)),
+            activation_name(family.activation(self._config)),
+            family.gated(self._config),
+            self._mlp_chunk_tokens,
+        )
 
     def _mixture(self, layer: nn.Module, index: int) -> Mixture | None:
         family = self._family
@@ -98,12 +129,12 @@ class _Binder:
         return mixture(
             replicated_linear(self.claim(layer, family.router)),
             family.routing(self._config, index),
-            [self._mlp(expert) for expert in _child(layer, family.experts).children()],
-            self._mlp(_child(layer, shared)) if shared else None,
+            [self._mlp(expert) for expert in child(layer, family.experts).children()],
+            self._mlp(child(layer, shared)) if shared else None,
         )
 
 
-def _child(parent: nn.Module, path: str) -> nn.Module:
+def child(parent: nn.Module, path: str) -> nn.Module:
     try:
         return parent.get_submodule(path)
     except AttributeError:
@@ -120,8 +151,9 @@ def _rotary_finder(
 ) -> Callable[[nn.Module], Rotary]:
     """Transformers keeps one rotary module in the decoder; vLLM keeps one beside each attention."""
     if type(decoder).__module__.startswith("transformers."):
-        rotary = rotary_from_transformers(_child(decoder, "rotary_emb"), positions)
+        module = child(decoder, "rotary_emb")
+        rotary = rotary_from_transformers(module, positions, family.interleaved_rotary)
         return lambda layer: rotary
     table_of = cache(partial(rotary_from_vllm, positions=positions))  # layers share the module
     path = family.attention.rpartition(".")[0] + ".rotary_emb"
-    return lambda layer: table_of(_child(layer, path))
+    return lambda layer: table_of(child(layer, path))

@@ -10,6 +10,7 @@ from vllm_backend_models.kv_sharing import SHARED_KV_NAMES, KvStates, share_fact
 
 Norm = Callable[[Tensor], Any]
 Embedding = Callable[[Tensor], Tensor]
+Join = Callable[[Tensor, Tensor], Tensor]
 
 
 def decoder_layer_forward_base(
@@ -23,6 +24,10 @@ def decoder_layer_forward_base(
     position_name: str = "positions",
     input_norm_fuse_en: bool = False,
     post_norm_fuse_en: bool = False,
+    *,
+    parallel_residual: bool = False,
+    attn_join: Join | None = None,
+    mlp_join: Join | None = None,
 ) -> Tensor:
     """One decoder layer. `self_attn` and `mlp` add the residual themselves.
 
@@ -30,6 +35,9 @@ def decoder_layer_forward_base(
     by keyword, with the positions, `hidden_states`, `residual` and `smooth_quant_scale`. The MLP
     gets `(x, residual)`, and `smooth_quant_scale` only if its norm is fused. The residual is the
     norm's input, or its output under `apply_residual_connection_post_layernorm`.
+
+    Under `parallel_residual`, both norms take the layer's input. A branch that has a join gets
+    None as its residual, and `join(its output, the residual)` does the adding.
     """
     from_norm = apply_residual_connection_post_layernorm
     if from_norm and (input_norm_fuse_en or post_norm_fuse_en):
@@ -38,20 +46,29 @@ def decoder_layer_forward_base(
             "which a fused norm gives in int8. Turn off input_norm_fuse_en and post_norm_fuse_en."
         )
 
+    if from_norm and parallel_residual:
+        raise ValueError(
+            "With parallel_residual there is one residual, which cannot be both norms' output. "
+            "Turn off that, or apply_residual_connection_post_layernorm."
+        )
+
     normed = input_layernorm(hidden_states)
     normed, scale = normed if input_norm_fuse_en else (normed, None)
-    hidden_states = self_attn(
+    residual = normed if from_norm else hidden_states
+    attended = self_attn(
         **{position_name: positions},
         hidden_states=normed,
-        residual=normed if from_norm else hidden_states,
+        residual=None if attn_join else residual,
         smooth_quant_scale=scale,
     )
+    attended = attn_join(attended, residual) if attn_join else attended
 
-    if post_norm_fuse_en:
-        normed, scale = post_layernorm(hidden_states)
-        return mlp(normed, hidden_states, smooth_quant_scale=scale)
-    normed = post_layernorm(hidden_states)
-    return mlp(normed, normed if from_norm else hidden_states)
+    normed = post_layernorm(hidden_states if parallel_residual else attended)
+    normed, scale = normed if post_norm_fuse_en else (normed, None)
+    residual = normed if from_norm else attended
+    scaling = {"smooth_quant_scale": scale} if post_norm_fuse_en else {}
+    output = mlp(normed, None if mlp_join else residual, **scaling)
+    return mlp_join(output, residual) if mlp_join else output
 
 
 def hunyuan_decoder_layer_forward_base(

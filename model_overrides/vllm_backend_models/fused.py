@@ -11,6 +11,7 @@ from vllm.sequence import IntermediateTensors
 
 from vllm_backend_models.blocks.norm import Norm
 from vllm_backend_models.decoder import (
+    Join,
     decoder_layer_forward_base,
     decoder_model_forward_base_pp,
     hunyuan_decoder_layer_forward_base,
@@ -25,6 +26,10 @@ class FusedLayer:
     attention: Any
     post_norm: Norm
     mlp: Callable[..., Tensor]
+    residual_after_norm: bool = False
+    parallel_residual: bool = False
+    attention_join: Join | None = None
+    mlp_join: Join | None = None
 
     def __call__(self, positions: Tensor, hidden_states: Tensor) -> Tensor:
         return decoder_layer_forward_base(
@@ -34,8 +39,12 @@ class FusedLayer:
             self.attention,
             self.post_norm,
             self.mlp,
+            self.residual_after_norm,
             input_norm_fuse_en=self.input_norm.feeds is not None,
             post_norm_fuse_en=self.post_norm.feeds is not None,
+            parallel_residual=self.parallel_residual,
+            attn_join=self.attention_join,
+            mlp_join=self.mlp_join,
         )
 
     def sharing(

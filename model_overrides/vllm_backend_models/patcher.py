@@ -9,7 +9,7 @@ from vllm.logger import init_logger
 from vllm.model_executor.models.transformers.base import Base as TransformersBacked
 
 from vllm_backend_models import patches
-from vllm_backend_models.binding import bind
+from vllm_backend_models.binding import bind, child
 from vllm_backend_models.definitions.base import DefinedModel
 from vllm_backend_models.families import find_family
 from vllm_backend_models.family import NotExpressibleError
@@ -33,7 +33,7 @@ def patch_model(
     """
     name = model_config.hf_config.architectures[0]
     try:
-        fused = _fuse(model, model_config, mlp_chunk_tokens)
+        decoder, fused = _fuse(model, model_config, mlp_chunk_tokens)
     except NotExpressibleError as cause:
         if isinstance(model, DefinedModel):
             raise ValueError(
@@ -49,7 +49,7 @@ def patch_model(
         forward = Patch(model, "forward", wrap(fused.forward), reason, ("args", "kwargs"))
     else:
         leading = "input_ids", "positions", "intermediate_tensors", "inputs_embeds"
-        owner = model if isinstance(model, DefinedModel) else model.model
+        owner = model if isinstance(model, DefinedModel) else decoder
         forward = Patch(owner, "forward", wrap(fused.forward), reason, leading)
     applied = (
         forward,
@@ -66,12 +66,14 @@ def patch_model(
     return applied
 
 
-def _fuse(model: nn.Module, model_config: ModelConfig, mlp_chunk_tokens: int) -> FusedDecoder:
+def _fuse(
+    model: nn.Module, model_config: ModelConfig, mlp_chunk_tokens: int
+) -> tuple[nn.Module, FusedDecoder]:
     family = find_family(model_config.hf_config)
     if family is None:
         raise NotExpressibleError("no family describes it")
-    decoder = model.get_submodule("model")
+    decoder = child(model, "model" if isinstance(model, TransformersBacked) else family.decoder)
     if not type(decoder).__module__.startswith(("vllm.", "transformers.", "torch.")):
         raise NotExpressibleError(f"its code is {type(decoder).__module__}, which may differ")
     config = model_config.hf_text_config
-    return bind(decoder, family, config, model_config.max_model_len, mlp_chunk_tokens)
+    return decoder, bind(decoder, family, config, model_config.max_model_len, mlp_chunk_tokens)

@@ -14,7 +14,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE
   python/module.cpp python/graph.cpp python/tensor.cpp python/rows.cpp python/linear.cpp python/attention.cpp
-  python/experts.cpp python/sampling.cpp isa.cpp launch.cpp)
+  python/experts.cpp python/recurrent.cpp python/sampling.cpp isa.cpp launch.cpp)
 target_include_directories(_native PRIVATE .)
 target_compile_options(_native PRIVATE -Wall -Wextra)
 target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS})
@@ -27,7 +27,8 @@ function(add_isa name)
   target_include_directories(kernels_${name} PRIVATE .)
   target_compile_definitions(kernels_${name} PRIVATE VBP_ISA=${name} VBP_ISA_HEADER="isa/${header}.h")
   # Only explicit multiply-adds are fused, so that a sum rounds alike in every tile shape.
-  target_compile_options(kernels_${name} PRIVATE -Wall -Wextra -ffp-contract=off ${ARGN})
+  target_compile_options(kernels_${name} PRIVATE -Wall -Wextra -ffp-contract=off -fno-math-errno
+    ${ARGN})
   target_link_libraries(_native PRIVATE kernels_${name})
 endfunction()
 

@@ -39,6 +39,17 @@ struct Matrix {
   }
 };
 
+// Rows of `count` heads each, which need not be adjacent.
+struct Heads {
+  Matrix rows;
+  int64_t count = 0, size = 0, stride = 0;
+
+  explicit operator bool() const { return bool(rows); }
+  Matrix of_row(int64_t index) const {
+    return {rows.slice(index, 1).data, rows.dtype, count, size, stride};
+  }
+};
+
 // Where a row-wise op puts its rows: as floats, or, if `values` is int8, smoothed, rotated and
 // quantized.
 struct RowOutput {
@@ -68,9 +79,16 @@ struct NormCall {
   RowOutput out;
 };
 
-enum class Activation { silu, gelu, gelu_tanh };
+struct ScaledAddCall {
+  Matrix x, other;
+  float scale, other_scale;
+  RowOutput out;
+};
 
-struct GatedActivationCall {
+enum class Activation { silu, gelu, gelu_tanh, quick_gelu, clamped_swiglu };
+
+// Gated if `x` is twice as wide as the output.
+struct ActivationCall {
   Matrix x;
   Activation activation;
   RowOutput out;
@@ -163,7 +181,8 @@ struct KvCache {
 
 // Without `query` and `cos_sin`, a plain cache write.
 struct RotaryCacheWriteCall {
-  Matrix query, key, value, rotated_query;
+  Heads query, key, value;
+  Matrix rotated_query;
   KvCache cache;
   std::span<const int64_t> slots, positions;
   Matrix cos_sin;
@@ -182,6 +201,33 @@ struct AttentionCall {
   int64_t window;  // 0: none
   float soft_cap;  // 0: none
   std::span<const float> sinks, alibi_slopes;
+  std::span<const int32_t> prefix_lens;
+};
+
+// `weight` is the first group's.
+struct GroupedLinearCall {
+  Matrix x, weight;
+  int64_t groups, group_stride;
+  Matrix bias, out;
+};
+
+struct Sequences {
+  std::span<const int32_t> slots, query_starts, seq_lens;
+};
+
+struct ConvCall {
+  Matrix x, weight, bias;
+  Heads state;
+  Sequences sequences;
+  Matrix out;
+};
+
+struct RgLruCall {
+  Matrix x;
+  Heads input_gate, recurrent_gate;
+  Matrix decay_rates, state;
+  Sequences sequences;
+  Matrix input_bias, recurrent_bias, output_gate, output_bias, out;
 };
 
 struct FilterLogitsCall {
@@ -207,11 +253,11 @@ struct RanksCall {
   std::span<int64_t> out;
 };
 
-using Call =
-    std::variant<QuantizeCall, NormCall, GatedActivationCall, LinearCall, Int8LinearCall,
-                 AffineQuantizeCall, WeightOnlyCall, ZeroPointCall, RouteCall, GroupCall,
-                 PerExpert<QuantizeCall>, PerExpert<GatedActivationCall>, PerExpert<LinearCall>,
-                 PerExpert<Int8LinearCall>, CombineCall, RotaryCacheWriteCall, AttentionCall,
-                 FilterLogitsCall, SampleCall, LogprobsCall, RanksCall>;
+using Call = std::variant<QuantizeCall, NormCall, ActivationCall, LinearCall, Int8LinearCall,
+                          AffineQuantizeCall, WeightOnlyCall, ZeroPointCall, RouteCall, GroupCall,
+                          PerExpert<QuantizeCall>, PerExpert<ActivationCall>, PerExpert<LinearCall>,
+                          PerExpert<Int8LinearCall>, CombineCall, RotaryCacheWriteCall,
+                          AttentionCall, ScaledAddCall, GroupedLinearCall, ConvCall, RgLruCall,
+                          FilterLogitsCall, SampleCall, LogprobsCall, RanksCall>;
 
 }  // namespace vbp

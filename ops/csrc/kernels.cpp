@@ -4,6 +4,7 @@
 #include "kernels/experts.h"
 #include "kernels/int8_linear.h"
 #include "kernels/linear.h"
+#include "kernels/recurrent.h"
 #include "kernels/rotary.h"
 #include "kernels/rows.h"
 #include "kernels/sampling.h"

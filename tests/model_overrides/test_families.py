@@ -1,80 +1,112 @@
-"""Each family, on a real engine, against transformers."""
+"""Each family, on a real engine, against its oracle."""
+
+from collections import Counter
 
 import pytest
 import torch
 
-from support.checkpoints import FAMILIES, TINY, save_tiny
+from support.checkpoints import save_tiny
 from support.engines import (
+    assert_identical,
     assert_no_worse_than_plain_int8,
+    counted_ops,
     engine,
+    generate,
     largest_error,
-    mean_kl,
     one_step,
     quantize,
     random_prompts,
     run_scored,
+    scores,
+    token_kl,
 )
+from support.families import FAMILIES
+from vllm_backend_models.families import FAMILIES as DESCRIBED
 from vllm_backend_ops import ops
 
-LAYERS = TINY["num_hidden_layers"]
+shows, slow = pytest.mark.shows, pytest.mark.slow
+each_family = pytest.mark.parametrize("family", FAMILIES)
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
-def tiny(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp(request.param)
-    return folder, save_tiny(folder, request.param, **FAMILIES[request.param])
-
-
-def fused_ops(llm, backend):
+def fused_ops(llm, backend, layers):
     functions, counts = one_step(llm, backend)
-    assert functions == ["decoder_model_forward_base_pp"] + ["decoder_layer_forward_base"] * LAYERS
+    assert functions.count("decoder_model_forward_base_pp") == 1
+    assert functions.count("decoder_layer_forward_base") == layers
+    if backend.name == "cpu":
+        generate(llm, [[5]], max_tokens=1)
+        with counted_ops(backend) as replayed:
+            generate(llm, [[5]], max_tokens=3, ignore_eos=True)
+        assert replayed["sample"] == 3
+        assert not replayed["paged_attention"]
     return counts
 
 
-ATTENTION_AND_SAMPLING = {
-    "embedding": 1,
-    "rotary_cache_write": LAYERS,
-    "paged_attention": LAYERS,
-    "sample": 1,
-}
-FLOAT_STEP = ATTENTION_AND_SAMPLING | {
-    "rms_norm": 2 * LAYERS + 1,
-    "linear": 4 * LAYERS + 1,
-    "gated_activation": LAYERS,
-}
-INT8_STEP = ATTENTION_AND_SAMPLING | {
-    "rms_norm_quant": 2 * LAYERS,
-    "rms_norm": 1,
-    "quantize": LAYERS + 1,
-    "int8_linear": 4 * LAYERS + 1,
-    "gated_activation_quant": LAYERS,
-}
+def test_every_family_is_here():
+    assert {family.name for family in DESCRIBED} == set(FAMILIES)
 
 
-def test_float32(tiny, backend):
-    folder, oracle = tiny
-    with engine(folder, dtype="float32") as llm:
+@shows("Float")
+@each_family
+def test_float32(family, backend, tmp_path):
+    oracle = FAMILIES[family].save(tmp_path)
+    with engine(tmp_path, dtype="float32") as llm:
         assert largest_error(run_scored(llm, random_prompts()), oracle) < 2e-3
-        assert fused_ops(llm, backend) == FLOAT_STEP
+        fused_ops(llm, backend, FAMILIES[family].layers)
 
 
-def test_bfloat16(tiny, backend):
-    folder, oracle = tiny
-    with engine(folder, dtype="bfloat16") as llm:
-        # The weights are exact, so only the cache rounds: by up to 2^-8 of each key and value.
-        assert mean_kl(run_scored(llm, random_prompts()), oracle) < (4 * 2**-8) ** 2 / 2
-        assert fused_ops(llm, backend) == FLOAT_STEP
+@shows("Float")
+@pytest.mark.parametrize(
+    "family", [pytest.param(each, marks=() if each == "Llama" else slow) for each in FAMILIES]
+)
+def test_bfloat16(family, backend, tmp_path):
+    tiny = FAMILIES[family]
+    oracle = tiny.save(tmp_path)
+    with engine(tmp_path, dtype="bfloat16") as llm:
+        kl = token_kl(run_scored(llm, random_prompts()), oracle)
+        counts = fused_ops(llm, backend, tiny.layers)
+    # The weights are exact, so only the cache rounds: by up to 2^-8 of each key and value. That
+    # may send a few tokens to another expert, and chance then decides the mean.
+    assert (kl.median() if counts["route"] else kl.mean()) < (4 * 2**-8) ** 2 / 2
 
 
-def test_int8(tiny, backend, tmp_path):
-    folder, oracle = tiny
-    with engine(quantize(folder, tmp_path / "int8")) as llm:
-        assert_no_worse_than_plain_int8(run_scored(llm, random_prompts()), oracle)
-        assert fused_ops(llm, backend) == INT8_STEP
+@shows("Int8")
+@each_family
+def test_int8(family, backend, tmp_path):
+    tiny = FAMILIES[family]
+    oracle = tiny.save(tmp_path)
+    with engine(quantize(tmp_path, tmp_path / "int8", calibration_tokens=2048)) as llm:
+        scored, counts = run_scored(llm, random_prompts()), fused_ops(llm, backend, tiny.layers)
+    assert_no_worse_than_plain_int8(scored, oracle, torch.median if counts["route"] else torch.mean)
 
-        (parameters,) = llm.apply_model(lambda model: dict(model.named_parameters()))
-        float_matrices = [n for n, p in parameters.items() if p.ndim > 1 and p.is_floating_point()]
-        assert float_matrices == ["model.embed_tokens.weight"]
+    unfused = "rms_norm", "layer_norm", "linear", "activation", "gated_activation", "experts"
+    last_norm = "layer_norm" if counts["layer_norm_quant"] else "rms_norm"
+    floats = Counter({name: counts[name] for name in unfused})
+    assert floats == Counter(tiny.unfused) + Counter([last_norm])
+    assert counts["int8_experts"] == counts["route"]
+
+
+@slow
+@shows("PP")
+@each_family
+@pytest.mark.usefixtures("quick_workers")
+def test_two_stages(family, tmp_path):
+    FAMILIES[family].save(tmp_path)
+    model = quantize(tmp_path, tmp_path / "int8", calibration_tokens=512)
+    with engine(model, pipeline_parallel_size=2) as llm:
+        assert all(llm.collective_rpc(lambda worker: bool(worker.model_runner.model_patches)))
+        split = run_scored(llm, random_prompts())
+    assert_identical(split, scores(model))
+
+
+@slow
+@shows("TP")
+@each_family
+@pytest.mark.usefixtures("quick_workers")
+def test_two_ranks(family, tmp_path):
+    oracle = FAMILIES[family].save(tmp_path)
+    with engine(tmp_path, dtype="float32", tensor_parallel_size=2) as llm:
+        assert all(llm.collective_rpc(lambda worker: bool(worker.model_runner.model_patches)))
+        assert largest_error(run_scored(llm, random_prompts()), oracle) < 2e-3
 
 
 def test_the_mlp_runs_in_chunks_and_on_transformers_modules_too(tmp_path, backend):
@@ -83,7 +115,15 @@ def test_the_mlp_runs_in_chunks_and_on_transformers_modules_too(tmp_path, backen
     options = {"model_impl": "transformers", "additional_config": {"mlp_chunk_tokens": 5}}
     rows = []
     with engine(tmp_path, dtype=torch.float32, **options) as llm:
-        assert fused_ops(llm, backend) == FLOAT_STEP
+        assert fused_ops(llm, backend, 3) == {
+            "embedding": 1,
+            "rms_norm": 7,
+            "linear": 13,
+            "rotary_cache_write": 3,
+            "paged_attention": 3,
+            "gated_activation": 3,
+            "sample": 1,
+        }
         with ops.gated_activation.observed(lambda x, _: rows.append(len(x))):
             assert largest_error(run_scored(llm, random_prompts()), oracle) < 2e-3
     assert max(rows) == 5

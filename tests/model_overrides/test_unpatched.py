@@ -14,7 +14,6 @@ from support.engines import (
 )
 
 NO_GROUPS = {"num_key_value_heads": 4}
-GEMMA2 = {"head_dim": 32, "attn_logit_softcapping": 1.0, "sliding_window": 20}
 
 
 @pytest.mark.parametrize(
@@ -22,10 +21,16 @@ GEMMA2 = {"head_dim": 32, "attn_logit_softcapping": 1.0, "sliding_window": 20}
     [
         ("gpt2", NO_GROUPS, "no family describes it", {"layer_norm"}),
         ("bloom", NO_GROUPS, "no family describes it", set()),  # ALiBi
-        ("gemma2", GEMMA2, "no family describes it", {"rms_norm", "gated_activation"}),
+        (
+            "gemma3_text",
+            {"head_dim": 32},
+            "no family describes it",
+            {"rms_norm", "gated_activation"},
+        ),
+        ("phi", {"qk_layernorm": True}, "its family has no role for layers.0.self_attn.q_", set()),
         ("llama", {"hidden_act": "relu"}, "there is no fused op for the activation", {"rms_norm"}),
     ],
-    ids=["gpt2", "bloom", "gemma2", "llama with relu"],
+    ids=["gpt2", "bloom", "gemma3", "phi with normed queries", "llama with relu"],
 )
 def test_float32(model_type, options, cause, own_ops, tmp_path, backend, plugin_log):
     oracle = save_tiny(tmp_path, model_type, **options)

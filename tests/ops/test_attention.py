@@ -13,13 +13,17 @@ from vllm_backend_ops import ops
 MIXED_BATCH = [(1, 1), (300, 1), (40, 40), (290, 75), (17, 0), (129, 2)]
 
 
-def attend(query, key, value, scale, window=0, soft_cap=0.0, sinks=None, alibi_slopes=None):
+def attend(
+    query, key, value, scale, window=0, soft_cap=0.0, sinks=None, alibi_slopes=None, prefix=0
+):
     """One sequence, one token at a time. Tensors are [tokens, heads, head size]."""
     group = query.shape[1] // key.shape[1]
     key, value = (each.double().repeat_interleave(group, dim=1) for each in (key, value))
     output = torch.empty_like(query, dtype=torch.float64)
     for i, position in enumerate(range(len(key) - len(query), len(key))):
-        seen = torch.arange(max(0, position + 1 - window) if window else 0, position + 1)
+        seen = torch.arange(
+            max(0, position + 1 - window) if window else 0, max(position + 1, min(prefix, len(key)))
+        )
         scores = (key[seen] * query[i].double()).sum(dim=-1) * scale
         if soft_cap:
             scores = soft_cap * (scores / soft_cap).tanh()
@@ -30,7 +34,9 @@ def attend(query, key, value, scale, window=0, soft_cap=0.0, sinks=None, alibi_s
     return output
 
 
-def check_attention(batch, heads, kv_heads, size, block_size=16, dtype=torch.float32, **options):
+def check_attention(
+    batch, heads, kv_heads, size, block_size=16, dtype=torch.float32, prefix=0, **options
+):
     table_width = max(length for length, _ in batch) // block_size + 1
     table = torch.randperm(len(batch) * table_width, dtype=torch.int32).view(len(batch), -1)
     # Slots that no token of ours has written hold what a failed request may have left there.
@@ -42,11 +48,13 @@ def check_attention(batch, heads, kv_heads, size, block_size=16, dtype=torch.flo
         slots = blocks[positions // block_size] * block_size + positions % block_size
         ops.cache_write(key.flatten(1), value.flatten(1), cache, slots)
         queries.append((2 * torch.randn(count, heads, size)).to(dtype))
-        expected.append(attend(queries[-1], key, value, size**-0.5, **options))
+        expected.append(attend(queries[-1], key, value, size**-0.5, prefix=prefix, **options))
 
     starts = torch.tensor([0, *accumulate(count for _, count in batch)], dtype=torch.int32)
     lengths = torch.tensor([length for length, _ in batch], dtype=torch.int32)
     query = strided(torch.cat(queries).flatten(1))
+    if prefix:
+        options["prefix_lens"] = torch.full_like(lengths, prefix)
     actual = ops.paged_attention(query, cache, table, starts, lengths, size**-0.5, **options)
     assert actual.dtype == dtype
     assert_rounded(actual, torch.cat(expected).flatten(1), 2e-5)
@@ -90,6 +98,17 @@ def test_score_options(options):
 def test_one_token_whose_keys_are_shared_among_threads(options, set_threads):
     set_threads(8)
     check_attention([(2000, 1), (3, 1), (1100, 2)], 4, 2, 24, **options)
+
+
+@pytest.mark.parametrize("prefix", [1, 25, 260, 1000])
+def test_a_prefix_that_every_query_sees(prefix):
+    check_attention(MIXED_BATCH, 4, 2, 24, prefix=prefix)
+
+
+@pytest.mark.parametrize("threads", [1, 8])
+def test_cross_attention_with_more_queries_than_keys_or_no_keys(threads, set_threads):
+    set_threads(threads)
+    check_attention([(3, 70), (0, 5), (700, 1), (0, 1), (200, 210)], 4, 2, 24, prefix=700)
 
 
 def test_no_queries():
@@ -140,6 +159,11 @@ def test_rotary_cache_write(size, rotated, interleaved, norm, dtype):
     actual = ops.rotary_cache_write(query, key, value, *arguments)
 
     assert torch.equal(actual, query_alone)
+    apart = (
+        torch.stack([t.view(tokens, -1, size)] * 3, dim=2)[:, :, 1] for t in (query, key, value)
+    )
+    cache.zero_()
+    assert torch.equal(actual, ops.rotary_cache_write(*apart, *arguments))
     assert_rounded(actual, embed(query, norms[0]), 1e-5)
     ops.cache_write(embed(key, norms[1]).float(), value, expected, slots)
     torch.testing.assert_close(cache, expected)

@@ -45,6 +45,7 @@ DAMAGE = {
 }
 # These set a size that no other argument has to match.
 ANY_WIDTH = {
+    ("activation", "x"),
     ("embedding", "token_ids"),
     ("embedding", "weight"),
     ("paged_attention", "block_table"),

@@ -52,7 +52,7 @@ def test_a_vendor_serves_its_ops_and_the_reference_the_rest(install):
     assert ops.linear(torch.ones(1, 1), torch.ones(1, 1)) == "the vendor's linear"
     assert ops.rms_norm.kernel is ops.rms_norm.reference
     assert table[0] == "chip (a test chip): linear"
-    assert table[1].startswith("reference (PyTorch): affine_quantize, cache_write, ")
+    assert table[1].startswith("reference (PyTorch): activation, activation_quant, ")
 
 
 def test_an_unavailable_vendor_is_passed_over_unless_asked_for(install):

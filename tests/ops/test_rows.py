@@ -13,6 +13,7 @@ ACTIVATIONS = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+    "quick_gelu": lambda x: x / (1 + (-1.702 * x).exp()),
 }
 
 
@@ -75,6 +76,29 @@ def test_gated_activation(activation, shape, dtype):
     actual = ops.gated_activation(strided(torch.cat([gate, up], dim=1).to(dtype)), activation)
     assert actual.dtype == dtype
     assert_rounded(actual, ACTIVATIONS[activation](gate) * up, 8 * EPS32 * (gate * up).abs())
+    alone = ops.activation(strided(gate.to(dtype)), activation)
+    assert_rounded(alone, ACTIVATIONS[activation](gate), 8 * EPS32 * gate.abs())
+
+
+def test_clamped_swiglu():
+    gate, up = 6 * torch.randn(2, 9, 37)
+    actual = ops.gated_activation(torch.cat([gate, up], dim=1), "clamped_swiglu")
+    gate, up = gate.double().clamp(max=7), up.double().clamp(-7, 7) + 1
+    assert_rounded(
+        actual, ACTIVATIONS["quick_gelu"](gate) * up, 8 * EPS32 * gate.abs() * (up.abs() + 1)
+    )
+    with pytest.raises(ValueError, match="if gated, clamped_swiglu"):
+        ops.activation(actual, "clamped_swiglu")
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("shape", SHAPES)
+def test_scaled_add(shape, dtype):
+    x, other = (strided(each) for each in torch.randn(2, *shape).to(dtype))
+    assert_rounded(ops.scaled_add(x, 0.375), 0.375 * x.double(), 0)
+    assert_rounded(
+        ops.scaled_add(x, 3, other, -0.3), 3 * x.double() - 0.3 * other.double(), 16 * EPS32
+    )
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -96,6 +120,7 @@ def test_quantization_alone_and_fused(rows, width, rotation, dtype):
     assert_quantized(ops.quantize(x), wide)
     cases = [
         (ops.quantize(x, smooth, rotation), wide),
+        (ops.activation_quant(x, "silu", smooth, rotation), functional.silu(wide)),
         (
             ops.rms_norm_quant(x, weight, 0.01, residual.clone(), smooth, rotation),
             functional.rms_norm(total, [width], weight.double(), 0.01),

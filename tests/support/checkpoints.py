@@ -1,6 +1,7 @@
 """Small random checkpoints, with weights large enough that a wrong formula shows."""
 
 import copy
+import json
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -38,13 +39,6 @@ YARN = {
     "factor": 4.0,
     "original_max_position_embeddings": 64,
 }
-# Options for each patched family that transformers has.
-FAMILIES = {
-    "llama": {"rope_parameters": LLAMA3_ROTARY, "attention_bias": True, "mlp_bias": True},
-    "mistral": {"sliding_window": 20, "head_dim": 80},
-    "qwen2": {"use_sliding_window": True, "sliding_window": 33, "max_window_layers": 1},
-    "qwen3": {"rope_parameters": YARN, "head_dim": 16, "tie_word_embeddings": True},
-}
 
 
 def save_tokenizer(folder):
@@ -65,21 +59,34 @@ def random_values(name, shape):
 
 
 def save_tiny(folder, model_type, **options):
-    """Returns the transformers model, in float32, which is the oracle."""
+    """Returns the transformers model, which is the oracle."""
     torch.manual_seed(0)
-    config = AutoConfig.for_model(model_type, **TINY | options)
+    config = AutoConfig.for_model(model_type, **TINY | copy.deepcopy(options))
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     for name, parameter in model.named_parameters():
         parameter.data = random_values(name, parameter.shape)
+        if name.endswith("recurrent_param"):  # so that some channels remember for long
+            parameter.data = torch.linspace(-8, 1, len(parameter)).bfloat16().float()
     model.save_pretrained(folder)
     save_tokenizer(folder)
-    return model
+    # With saturated gates, its float32 1 - a * a cancels, and costs it 8e-3.
+    return model.double() if model_type == "recurrent_gemma" else model
+
+
+def update_config(folder, **changes):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | changes))
 
 
 def oracle_logprobs(model, tokens):
     """Row i is the distribution of token i + 1."""
     with torch.no_grad():
-        return model(torch.tensor([tokens[:-1]])).logits[0].float().log_softmax(dim=-1)
+        return (
+            model(torch.tensor([tokens[:-1]]), use_cache=False)
+            .logits[0]
+            .float()
+            .log_softmax(dim=-1)
+        )
 
 
 def with_plain_int8(model):
@@ -97,4 +104,9 @@ def with_plain_int8(model):
             )
             layer.weight = torch.nn.Parameter(weight)
             layer.register_forward_pre_hook(lambda _, inputs: rounded(inputs[0]))
+        elif type(layer).__name__.endswith("Experts"):
+            for weight in (layer.gate_up_proj, layer.down_proj):
+                weight.data = rounded(weight.mT).mT if layer.is_transposed else rounded(weight)
+            layer.register_forward_pre_hook(lambda _, inputs: (rounded(inputs[0]), *inputs[1:]))
+            layer._apply_gate = lambda x, exact=layer._apply_gate: rounded(exact(x))
     return model

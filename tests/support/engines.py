@@ -53,6 +53,11 @@ def run_scored(llm, prompts, new_tokens=6):
     ]
 
 
+def scores(model, prompts=None, **options):
+    with engine(model, **options) as llm:
+        return run_scored(llm, prompts or random_prompts())
+
+
 def assert_identical(scored, others):
     for (tokens, logprobs), (expected_tokens, expected) in zip(scored, others, strict=True):
         assert tokens == expected_tokens
@@ -78,7 +83,8 @@ def assert_no_worse_than_plain_int8(scored, model, average=torch.mean):
     """Random weights amplify rounding each in their own way, so the bar is a simulation's."""
     plain = with_plain_int8(model)
     simulated = [(tokens, oracle_logprobs(plain, tokens)) for tokens, _ in scored]
-    assert average(token_kl(scored, model)) <= average(token_kl(simulated, model))
+    ours, theirs = (average(token_kl(each, model)).item() for each in (scored, simulated))
+    assert ours <= theirs, (ours, theirs)
 
 
 @contextmanager

@@ -118,7 +118,7 @@ class Hunyuan(nn.Module):
             x = x + layer.mlp(self.norm(x, layer.post_attention_layernorm))
         return self.lm_head(self.norm(x, self.model.norm))
 
-    def forward(self, batch):
+    def forward(self, batch, use_cache):
         caches = [[] for _ in self.model.layers]
         logits = [self.step(token, position, caches) for position, token in enumerate(batch[0])]
         return SimpleNamespace(logits=torch.stack(logits)[None])

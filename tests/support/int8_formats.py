@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from support.checkpoints import update_config
 from support.numerics import hadamard
 
 
@@ -20,11 +21,11 @@ class StoredLinear(nn.Module):
         if "scales" in t:
             return x @ t["qweight"].T * t["scales"] + t.get("bias", 0)
         block = int(t.get("rotation_block", 1))
-        u = x * t.get("smooth", t.get("scale_to_int"))
+        u = (x - t.get("mean_input", 0)) * t.get("smooth", t.get("scale_to_int"))
         u = u @ torch.block_diag(*[hadamard(block)] * (x.shape[-1] // block))
         step = u.abs().amax(dim=-1, keepdim=True) / 127 if "smooth" in t else 1
         sums = (u / step).round().clamp(-128, 127) @ t["qweight"].T
-        return sums * step * t["per_channel_scale"] + t.get("bias", 0)
+        return sums * step * t["per_channel_scale"] + t.get("mean_output", 0) + t.get("bias", 0)
 
 
 def with_stored_int8(folder, model=None):
@@ -61,9 +62,4 @@ def rewrite_as_mlu(folder, settings, side_file=False):
     if side_file:
         (folder / "quantize_config.json").write_text(json.dumps(settings))
     else:
-        set_quantization_config(folder, settings)
-
-
-def set_quantization_config(folder, settings):
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
+        update_config(folder, quantization_config=settings)

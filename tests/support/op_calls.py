@@ -37,7 +37,28 @@ def valid_calls():
             f"{name}_smooth": torch.rand(4, inputs),
             f"{name}_rotation": 8,
         }
+    sequences = {
+        "slots": int32([3, 1]),
+        "query_starts": int32([0, 1, 3]),
+        "seq_lens": int32([20, 2]),
+    }
     return {
+        "scaled_add": x | {"scale": 0.5, "other": torch.randn(3, 16), "other_scale": 2.0},
+        "activation": x | {"activation": "gelu"},
+        "activation_quant": x | quant | {"activation": "gelu"},
+        "grouped_linear": x | {"weight": torch.randn(2, 8, 5), "bias": torch.randn(2, 5)},
+        "causal_conv": x
+        | sequences
+        | {"weight": torch.randn(4, 16), "bias": torch.randn(16), "state": torch.randn(4, 3, 16)},
+        "rg_lru": x
+        | sequences
+        | {f"{gate}_gate": torch.randn(3, 2, 8) for gate in ("input", "recurrent")}
+        | {f"{gate}_bias": torch.randn(16) for gate in ("input", "recurrent", "output")}
+        | {
+            "output_gate": torch.randn(3, 16),
+            "decay_rates": torch.rand(16),
+            "state": torch.randn(4, 16),
+        },
         "embedding": {"token_ids": int32([0, 4, 4]), "weight": torch.randn(5, 16)},
         "route": logits | {"top_k": 2, "renormalize": False},
         "experts": mixture | {"gate_up": torch.randn(4, 16, 16), "down": torch.randn(4, 16, 8)},

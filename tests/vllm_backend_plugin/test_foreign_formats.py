@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 from vllm.engine.arg_utils import EngineArgs
 
-from support.checkpoints import oracle_logprobs, save_tiny
+from support.checkpoints import oracle_logprobs, save_tiny, update_config
 from support.engines import (
     assert_identical,
     counted_ops,
@@ -23,7 +23,7 @@ from support.engines import (
     run_scored,
     token_kl,
 )
-from support.int8_formats import rewrite_as_mlu, set_quantization_config, with_stored_int8
+from support.int8_formats import rewrite_as_mlu, with_stored_int8
 
 WRITTEN_BY_LLM_COMPRESSOR = Path(__file__).parents[1] / "fixtures/compressed-tensors"
 # Short, since a value that rounds the other way in float32 changes all the tokens after it.
@@ -158,7 +158,7 @@ def changed_w8a8(**changes):
         (WEIGHT_ONLY | {"bits": 4}, "no kernels for WeightOnly with bits 4"),
         (SMOOTHQUANT | {"weight_precision": "fp8_e4m3"}, "weight_precision 'fp8_e4m3'"),
         (SMOOTHQUANT | {"group_size": 128}, "SmoothQuant with group_size 128"),
-        (SMOOTHQUANT | {"quant_mode": "RotatedSmoothQuant", "format_version": 2}, "is 2.*Upgrade"),
+        (SMOOTHQUANT | {"quant_mode": "RotatedSmoothQuant", "format_version": 3}, "is 3.*Upgrade"),
         ({"quant_method": "fp8", "activation_scheme": "dynamic"}, "no kernels for fp8"),
         ({"quant_method": "gptq", "bits": 4}, "no kernels for gptq"),
     ],
@@ -166,14 +166,16 @@ def changed_w8a8(**changes):
 )
 def test_a_scheme_that_we_lack_is_refused_before_any_worker_starts(settings, message, tmp_path):
     shutil.copytree(WRITTEN_BY_LLM_COMPRESSOR / "w8a8", tmp_path, dirs_exist_ok=True)
-    set_quantization_config(tmp_path, settings)
+    update_config(tmp_path, quantization_config=settings)
     with pytest.raises(ValueError, match=f"{tmp_path}/config.json: .*{message}"):
         EngineArgs(str(tmp_path), skip_tokenizer_init=True).create_engine_config()
 
 
 def test_an_ignore_list_that_names_part_of_a_fused_linear(tmp_path):
     shutil.copytree(WRITTEN_BY_LLM_COMPRESSOR / "w8a8", tmp_path, dirs_exist_ok=True)
-    set_quantization_config(tmp_path, changed_w8a8(ignore=["lm_head", "re:.*1.mlp.gate_proj"]))
+    update_config(
+        tmp_path, quantization_config=changed_w8a8(ignore=["lm_head", "re:.*1.mlp.gate_proj"])
+    )
     with (
         pytest.raises(ValueError, match=r"1\.mlp\.up_proj run as one"),
         engine(tmp_path, **OPTIONS),
@@ -183,7 +185,9 @@ def test_an_ignore_list_that_names_part_of_a_fused_linear(tmp_path):
 
 def test_an_ignore_list_that_names_an_int8_linear(tmp_path):
     shutil.copytree(WRITTEN_BY_LLM_COMPRESSOR / "w8a8", tmp_path, dirs_exist_ok=True)
-    set_quantization_config(tmp_path, changed_w8a8(ignore=["lm_head", "re:.*1.mlp.(gate|up)_proj"]))
+    update_config(
+        tmp_path, quantization_config=changed_w8a8(ignore=["lm_head", "re:.*1.mlp.(gate|up)_proj"])
+    )
     with (
         pytest.raises(ValueError, match=r"safetensors: cannot load .*1\.mlp\.gate_proj"),
         engine(tmp_path, **OPTIONS),

@@ -9,7 +9,7 @@ import torch
 from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
-from support.checkpoints import FAMILIES, SMOLLM, save_tiny
+from support.checkpoints import SMOLLM
 from support.engines import (
     assert_identical,
     engine,
@@ -17,8 +17,10 @@ from support.engines import (
     quantize,
     random_prompts,
     run_scored,
+    scores,
     token_kl,
 )
+from support.families import FAMILIES
 from support.hunyuan import EXPERTS, save_hunyuan
 
 slow = pytest.mark.slow
@@ -30,21 +32,7 @@ TEXT = (
 )
 
 
-def scores(model, prompts=None, **options):
-    with engine(model, **options) as llm:
-        return run_scored(llm, prompts or random_prompts())
-
-
-def tiny(name, folder):
-    """With tied embeddings, and with windows that differ by layer where the family has them."""
-    if name == "hunyuan":
-        return save_hunyuan(folder, **EXPERTS | {"moe_topk": 2})
-    options = FAMILIES[name] | {"tie_word_embeddings": True, "num_hidden_layers": 6}
-    if name == "qwen2":
-        options["layer_types"] = ["sliding_attention", "full_attention"] * 3
-    return save_tiny(folder, name, **options)
-
-
+@pytest.mark.usefixtures("quick_workers")
 def test_a_sharing_group_across_three_stages(tmp_path, monkeypatch):
     save_hunyuan(tmp_path, cla_share_factor=4, **EXPERTS)
     model = quantize(tmp_path, tmp_path / "int8")
@@ -62,6 +50,7 @@ def test_a_sharing_group_across_three_stages(tmp_path, monkeypatch):
         assert llm.collective_rpc(caches) == [1, 1, 2]
 
 
+@pytest.mark.usefixtures("quick_workers")
 def test_tensor_parallel_stages_that_cut_a_pair(tmp_path, monkeypatch):
     oracle = save_hunyuan(tmp_path, attention_bias=True, **EXPERTS)
     monkeypatch.setenv("VLLM_PP_LAYER_PARTITION", "3,3")
@@ -70,11 +59,13 @@ def test_tensor_parallel_stages_that_cut_a_pair(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", ["llama", *(pytest.param(n, marks=slow) for n in ("qwen3", "hunyuan"))]
+    "name",
+    ["Llama", *(pytest.param(n, marks=slow) for n in ("Qwen3", "Hunyuan", "RecurrentGemma"))],
 )
+@pytest.mark.usefixtures("quick_workers")
 def test_tensor_parallel_int8(name, tmp_path):
     """The MLP is 192 wide, so two ranks need a smaller rotation than one."""
-    oracle = tiny(name, tmp_path)
+    oracle = FAMILIES[name].save(tmp_path)
     whole = scores(quantize(tmp_path, tmp_path / "one"))
     with engine(quantize(tmp_path, tmp_path / "two", ranks=2), tensor_parallel_size=2) as llm:
         split = run_scored(llm, random_prompts())
@@ -84,23 +75,8 @@ def test_tensor_parallel_int8(name, tmp_path):
 
 
 @slow
-@pytest.mark.parametrize("name", [*FAMILIES, "hunyuan"])
-def test_two_stages_in_bfloat16(name, tmp_path):
-    tiny(name, tmp_path)
-    split = scores(tmp_path, dtype="bfloat16", pipeline_parallel_size=2)
-    assert_identical(split, scores(tmp_path, dtype="bfloat16"))
-
-
-@slow
-@pytest.mark.parametrize("name", ["mistral", "qwen2"])
-def test_tensor_parallel_float32(name, tmp_path):
-    oracle = tiny(name, tmp_path)
-    assert largest_error(scores(tmp_path, dtype="float32", tensor_parallel_size=2), oracle) < 2e-3
-
-
-@slow
 def test_a_rotation_that_the_ranks_cannot_split_names_its_layer(tmp_path, capfd):
-    tiny("llama", tmp_path)
+    FAMILIES["Llama"].save(tmp_path)
     with pytest.raises(Exception, match="WorkerProc initialization failed"):
         scores(quantize(tmp_path, tmp_path / "int8"), tensor_parallel_size=2)
     assert "layers.0.mlp.down_proj.rotation_block is 64" in "".join(capfd.readouterr())
@@ -113,6 +89,8 @@ def real_prompts(model):
 
 @slow
 @pytest.mark.parametrize("quantization", [None, "smoothquant"])
+@pytest.mark.usefixtures("quick_workers")
+@pytest.mark.shows("PP", family="Llama", real=True)
 def test_stages_on_real_weights(quantization):
     prompts = real_prompts(SMOLLM)
     whole = scores(SMOLLM, prompts, quantization=quantization)
@@ -122,6 +100,8 @@ def test_stages_on_real_weights(quantization):
 
 
 @slow
+@pytest.mark.usefixtures("quick_workers")
+@pytest.mark.shows("TP", family="Llama", real=True)
 def test_tensor_parallel_on_real_weights(tmp_path):
     files = ["*.json", "*.safetensors", "*.txt"]
     model = Path(snapshot_download("HuggingFaceTB/SmolLM2-1.7B-Instruct", allow_patterns=files))

@@ -77,6 +77,9 @@ def test_the_stored_tensors_mean_what_the_format_says(converted):
         assert qweight.dtype == torch.int8
         assert (qweight - exact).abs().max() <= 0.501
         assert smooth.std() > 0
+    mean_input, mean_output = (stored.pop(f"lm_head.mean_{side}") for side in ("input", "output"))
+    torch.testing.assert_close(mean_output, model.lm_head.weight @ mean_input)
+    assert mean_input.std() > 0
     assert all("norm" in name or "embed_tokens" in name for name in stored)
 
 
@@ -88,6 +91,14 @@ def test_smoothing_balances_inputs_against_weights():
     assert smoothing(weights, inputs, 1, mixed=False).tolist() == pytest.approx([1, 0.01, 1, 100])
     by_energy = [8**0.25, 5000**-0.25, 1, 1]
     assert smoothing(weights, inputs, 0.5, mixed=True).tolist() == pytest.approx(by_energy)
+
+
+def test_centred_sizes_are_measured_from_the_mean():
+    inputs = Channels(torch.tensor([[1000.0, -1], [1003, -4]]))
+    inputs.observe(torch.tensor([[1000.0, 5]]))
+    inputs.centre()
+    assert (inputs.mean.tolist(), inputs.peaks.tolist()) == ([1001, 0], [2, 5])
+    assert inputs.squares.tolist() == [6, 42]
 
 
 @pytest.mark.parametrize("static", [False, True])
@@ -159,9 +170,10 @@ def test_a_shard_that_is_cut_short_is_refused_before_any_worker_starts(converted
 
 
 @pytest.mark.parametrize("name", ["per-token", "per-tensor"])
-def test_format_version_1_still_opens(name):
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_format_version_still_opens(version, name):
     """Never write these fixtures again: they stand for what users have stored."""
-    folder = Path(__file__).parents[1] / "fixtures/format-1" / name
+    folder = Path(__file__).parents[1] / f"fixtures/format-{version}" / name
     with engine(folder, skip_tokenizer_init=True, dtype="float32") as llm:
         scored = run_scored(llm, random_prompts([5, 9, 12]))
     assert token_kl(scored, with_stored_int8(folder)).median() < 1e-8
@@ -187,7 +199,7 @@ def test_experts_that_calibration_never_reaches(activations, tmp_path, backend):
 
 
 def test_layers_left_in_float_in_an_unpatched_model(tmp_path, backend):
-    oracle = save_tiny(tmp_path, "gpt_neox", num_key_value_heads=4)
+    oracle = save_tiny(tmp_path, "gpt_neox", num_key_value_heads=4, hidden_act="relu")
     folder = quantize(tmp_path, tmp_path / "int8", keep_float=("*.dense_4h_to_h",), alpha="search")
     with engine(folder) as llm:
         assert mean_kl(run_scored(llm, random_prompts()), oracle) < 0.01

@@ -30,6 +30,7 @@ def answers():
     return answers
 
 
+@pytest.mark.shows("Float", family="Llama", real=True)
 def test_float32_gives_the_same_greedy_text(answers):
     with engine(SMOLLM, dtype="float32") as llm:
         results = generate(llm, [a[0] for a in answers], temperature=0, max_tokens=32, logprobs=0)

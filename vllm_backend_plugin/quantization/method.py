@@ -49,6 +49,8 @@ class Int8Method(LinearMethodBase):
     def process_weights_after_loading(self, layer: Any) -> None:
         self.pack(layer)
         self._weight = self._with_int8_inputs(layer) if self.scheme.inputs else _weight_only(layer)
+        if "mean_input" in self.scheme.tensors:
+            self._weight = _Centred(self._weight, layer.mean_input, layer.mean_output)
 
     def int8_weight(self, layer: nn.Module) -> Int8Weight | Product:
         return self._weight
@@ -110,6 +112,19 @@ class _Unfused:
         return ops.int8_linear(
             values, scales, weight.packed, weight.scales, bias, residual, x.dtype
         )
+
+
+@dataclass(frozen=True)
+class _Centred:
+    """Only how the input differs from its mean is rounded. The mean's own product is exact."""
+
+    weight: Int8Weight | Product
+    mean_input: Tensor
+    mean_output: Tensor
+
+    def __call__(self, x: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+        offset = self.mean_output if bias is None else self.mean_output + bias
+        return Linear(self.weight, offset)(x - self.mean_input, None, residual).to(x.dtype)
 
 
 def _weight_only(layer: Any) -> Product:

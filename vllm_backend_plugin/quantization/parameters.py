@@ -59,6 +59,8 @@ def add_parameters(
             add(name, (outputs,), dtype, by_output(), output_dim=0)
     add("smooth", (inputs,), torch.float32, by_input, input_dim=0)
     add("scale_to_int", (inputs,), torch.float32, by_input, input_dim=0)
+    add("mean_input", (inputs,), torch.float32, by_input, input_dim=0)
+    add("mean_output", (outputs,), torch.float32, by_output(), output_dim=0)
     add("rotation_block", (1,), torch.int32, single)
     add("input_scale", (1,), torch.float32, single)
     add("input_zero_point", (1,), torch.int8, single)

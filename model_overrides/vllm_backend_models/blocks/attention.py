@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
@@ -33,8 +34,10 @@ def attention_layer(module: nn.Module) -> Attention:
 
 @dataclass(frozen=True, slots=True)
 class SelfAttention:
-    qkv: Linear
-    """Only the queries' projection, in a layer that is given its keys and values."""
+    input: Linear
+    """Gives queries, keys and values; or only queries, in a layer that is given the others."""
+    by_head: bool
+    """Its outputs are [heads, 3, head size]."""
     rotary: Rotary
     layer: Attention
     output: Linear
@@ -61,10 +64,15 @@ class SelfAttention:
         kv_states: KvStates | None,
     ) -> tuple[Tensor, KvStates]:
         """Also takes and returns keys and values, as they are before the rotary."""
-        layer, query = self.layer, self.qkv(hidden_states, smooth_quant_scale)
+        layer, query = self.layer, self.input(hidden_states, smooth_quant_scale)
         if kv_states is None:
-            widths = layer.num_heads * layer.head_size, self.kv_width, self.kv_width
-            query, key, value = query.split_with_sizes(widths, -1)
+            query, key, value = self._split(query)
             kv_states = key, value
         attended = layer.impl.forward_with_rotary(layer, query, *kv_states, positions, self.rotary)
         return self.output(attended, None, residual), kv_states
+
+    def _split(self, qkv: Tensor) -> Sequence[Tensor]:
+        heads, size = self.layer.num_heads, self.layer.head_size
+        if self.by_head:
+            return qkv.view(-1, heads, 3, size).unbind(2)
+        return qkv.split_with_sizes((heads * size, self.kv_width, self.kv_width), -1)

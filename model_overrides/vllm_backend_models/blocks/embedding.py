@@ -6,16 +6,22 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 
+from vllm_backend_models.family import NotExpressibleError
 from vllm_backend_ops import ops
 
 
-def embedding(module: nn.Module) -> Callable[[Tensor], Tensor]:
-    """In float32. A table that is split, or that does more than look up, keeps its own forward."""
-    if (
-        type(module).forward is VocabParallelEmbedding.forward
-        and module.tp_size == 1
-        and isinstance(module.quant_method, UnquantizedEmbeddingMethod)
-    ):
-        table = module.get_parameter("weight")
-        return lambda token_ids: ops.embedding(token_ids.int(), table)
-    return lambda token_ids: module(token_ids).float()
+def embedding(module: nn.Module, scale: float) -> Callable[[Tensor], Tensor]:
+    """In float32. `scale` is applied here, even if the module would apply it, after rounding."""
+    if not isinstance(module, VocabParallelEmbedding):
+        raise NotExpressibleError(f"{module} is no plain embedding")
+    whole = module.tp_size == 1 and isinstance(module.quant_method, UnquantizedEmbeddingMethod)
+    table = module.get_parameter("weight")
+
+    def embed(token_ids: Tensor) -> Tensor:
+        if whole:
+            rows = ops.embedding(token_ids.int(), table)
+        else:
+            rows = VocabParallelEmbedding.forward(module, token_ids).float()
+        return rows if scale == 1 else ops.scaled_add(rows, scale)
+
+    return embed

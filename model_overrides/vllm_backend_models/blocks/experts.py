@@ -9,7 +9,7 @@ from vllm.distributed import tensor_model_parallel_all_reduce
 from vllm.logger import init_logger
 
 from vllm_backend_models.blocks.linear import Int8Weight, Linear
-from vllm_backend_models.blocks.mlp import GatedMlp
+from vllm_backend_models.blocks.mlp import Mlp
 from vllm_backend_models.family import Routing
 from vllm_backend_ops import PerToken, compute_in_loop, ops
 
@@ -23,7 +23,7 @@ class Mixture:
     router: Linear
     routing: Routing
     experts: Callable[..., Tensor]
-    shared: GatedMlp | None
+    shared: Mlp | None
     chunk_tokens: int
     rank: int | None
 
@@ -39,15 +39,15 @@ class Mixture:
 
 
 def mixture(
-    router: Linear, routing: Routing, experts: Sequence[GatedMlp], shared: GatedMlp | None
+    router: Linear, routing: Routing, experts: Sequence[Mlp], shared: Mlp | None
 ) -> Mixture:
     first, parts = experts[0], [expert.unsummed() for expert in experts]
     shared = shared and shared.unsummed()
     return Mixture(router, routing, _experts(parts), shared, first.chunk_tokens, first.down.rank)
 
 
-def _experts(parts: Sequence[GatedMlp]) -> Callable[..., Tensor]:
-    gate_ups, downs = [part.gate_up for part in parts], [part.down for part in parts]
+def _experts(parts: Sequence[Mlp]) -> Callable[..., Tensor]:
+    gate_ups, downs = [part.up for part in parts], [part.down for part in parts]
     op: Callable[..., Tensor]
     if all(isinstance(linear.weight, Tensor) for linear in gate_ups + downs):
         op = ops.experts
@@ -66,7 +66,7 @@ def _rotate_alike(linears: Sequence[Linear]) -> bool:
 
 
 def _in_turn(
-    parts: Sequence[GatedMlp], x: Tensor, ids: Tensor, weights: Tensor, residual: Tensor | None
+    parts: Sequence[Mlp], x: Tensor, ids: Tensor, weights: Tensor, residual: Tensor | None
 ) -> Tensor:
     y = torch.zeros_like(x) if residual is None else residual.clone()
     for expert in ids.unique().tolist():

@@ -73,7 +73,9 @@ class Linear:
 
 def column_linear(module: nn.Module) -> Linear:
     """A linear of which each tensor-parallel rank computes, and keeps, some outputs."""
-    if not isinstance(module, ColumnParallelLinear) or module.gather_output:
+    if not isinstance(module, ColumnParallelLinear) or (
+        module.gather_output and module.tp_size > 1
+    ):
         raise NotExpressibleError(f"{module} is no column-parallel linear that keeps its output")
     return Linear(_weight(module), module.bias)
 
@@ -81,7 +83,9 @@ def column_linear(module: nn.Module) -> Linear:
 def row_linear(module: nn.Module) -> Linear:
     """A linear of which each tensor-parallel rank has some inputs."""
     if not (
-        isinstance(module, RowParallelLinear) and module.input_is_parallel and module.reduce_results
+        isinstance(module, RowParallelLinear)
+        and (module.input_is_parallel or module.tp_size == 1)
+        and module.reduce_results
     ):
         raise NotExpressibleError(f"{module} is no row-parallel linear that sums split inputs")
     return Linear(_weight(module), module.bias, module.tp_rank if module.tp_size > 1 else None)

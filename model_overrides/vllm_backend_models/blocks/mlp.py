@@ -4,30 +4,15 @@ from typing import Self
 from torch import Tensor
 
 from vllm_backend_models.blocks.linear import Linear
-from vllm_backend_models.family import NotExpressibleError
 from vllm_backend_ops import PerToken, compute_in_loop, ops
-
-# From transformers' names to the op's.
-_ACTIVATIONS = {
-    "silu": "silu",
-    "swish": "silu",
-    "gelu": "gelu",
-    "gelu_new": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-}
-
-
-def activation_name(configured: str) -> str:
-    if configured not in _ACTIVATIONS:
-        raise NotExpressibleError(f"there is no fused op for the activation {configured!r}")
-    return _ACTIVATIONS[configured]
 
 
 @dataclass(frozen=True, slots=True)
-class GatedMlp:
-    gate_up: Linear
+class Mlp:
+    up: Linear
     down: Linear
     activation: str
+    gated: bool
     chunk_tokens: int
 
     def unsummed(self) -> Self:
@@ -45,8 +30,9 @@ class GatedMlp:
         )
 
     def _chunk(self, x: Tensor, scales: Tensor | None, residual: Tensor | None) -> Tensor:
-        gate_up = self.gate_up(x, scales)
+        up = self.up(x, scales)
         if (down := self.down.int8) is None:
-            return self.down(ops.gated_activation(gate_up, self.activation), None, residual)
-        quantized = ops.gated_activation_quant(gate_up, self.activation, down.smooth, down.rotation)
-        return self.down(*quantized, residual)
+            activate = ops.gated_activation if self.gated else ops.activation
+            return self.down(activate(up, self.activation), None, residual)
+        fused = ops.gated_activation_quant if self.gated else ops.activation_quant
+        return self.down(*fused(up, self.activation, down.smooth, down.rotation), residual)

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 
 from torch import Tensor, nn
-from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.model_executor.layers.layernorm import GemmaRMSNorm, LayerNorm, RMSNorm
 
 from vllm_backend_models.blocks.linear import Int8Weight
 from vllm_backend_models.family import NotExpressibleError
@@ -14,14 +14,27 @@ class Norm:
     eps: float
     feeds: Int8Weight | None = None
     """If set, the norm returns int8 values and their scales, ready for this weight."""
+    subtracts_mean: bool = False
+    bias: Tensor | None = None
 
     def __call__(self, x: Tensor) -> Tensor | tuple[Tensor, Tensor]:
-        if (feeds := self.feeds) is None:
-            return ops.rms_norm(x, self.weight, self.eps)
-        return ops.rms_norm_quant(x, self.weight, self.eps, None, feeds.smooth, feeds.rotation)
+        weight, eps, feeds = self.weight, self.eps, self.feeds
+        if feeds is None:
+            if self.subtracts_mean:
+                return ops.layer_norm(x, weight, self.bias, eps)
+            return ops.rms_norm(x, weight, eps)
+        if self.subtracts_mean:
+            return ops.layer_norm_quant(
+                x, weight, self.bias, eps, None, feeds.smooth, feeds.rotation
+            )
+        return ops.rms_norm_quant(x, weight, eps, None, feeds.smooth, feeds.rotation)
 
 
 def norm(module: nn.Module, feeds: Int8Weight | None = None) -> Norm:
-    if not isinstance(module, RMSNorm) or module.variance_size_override is not None:
-        raise NotExpressibleError(f"{module} is no plain RMSNorm")
-    return Norm(module.weight, module.variance_epsilon, feeds)
+    if isinstance(module, GemmaRMSNorm):
+        return Norm(module.weight.float() + 1, module.variance_epsilon, feeds)
+    if isinstance(module, RMSNorm) and module.variance_size_override is None:
+        return Norm(module.weight, module.variance_epsilon, feeds)
+    if type(module) is nn.LayerNorm or isinstance(module, LayerNorm):
+        return Norm(module.weight, module.eps, feeds, subtracts_mean=True, bias=module.bias)
+    raise NotExpressibleError(f"{module} is no plain RMSNorm or LayerNorm")

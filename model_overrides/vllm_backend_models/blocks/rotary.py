@@ -4,8 +4,11 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
-from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+from torch import Tensor
+from vllm.model_executor.layers.rotary_embedding import (
+    Phi3LongRoPEScaledRotaryEmbedding,
+    RotaryEmbedding,
+)
 
 from vllm_backend_models.blocks.norm import Norm
 from vllm_backend_models.family import NotExpressibleError
@@ -37,22 +40,26 @@ class Rotary:
         )
 
 
-def rotary_from_vllm(module: nn.Module, positions: int) -> Rotary:
+def rotary_from_vllm(module: Any, positions: int) -> Rotary:
+    # The tables that these modules keep are rounded to the model's dtype.
+    if isinstance(module, Phi3LongRoPEScaledRotaryEmbedding):
+        long, short = (
+            (module.long_factor, module.long_mscale),
+            (module.short_factor, module.short_mscale),
+        )
+        factors = long if module.use_long_rope else short
+        return Rotary(module._compute_cos_sin_cache(positions, *factors))
     # A subclass with a forward of its own does more than look positions up in the table.
-    plain = isinstance(module, RotaryEmbedding) and (
-        type(module).forward_native is RotaryEmbedding.forward_native
-    )
-    if not plain:
+    if getattr(type(module), "forward_native", None) is not RotaryEmbedding.forward_native:
         raise NotExpressibleError(f"{type(module).__name__} is more than a table of angles")
-    # The table that the module keeps is rounded to the model's dtype.
-    table = module._compute_cos_sin_cache()  # type: ignore[operator]
+    table = module._compute_cos_sin_cache()
     return Rotary(table[:positions].float().clone(), interleaved=not module.is_neox_style)
 
 
-def rotary_from_transformers(module: Any, positions: int) -> Rotary:
+def rotary_from_transformers(module: Any, positions: int, interleaved: bool) -> Rotary:
     if module.rope_type == "dynamic":
         raise NotExpressibleError("its dynamic rotary scaling changes with the batch")
     position_ids = torch.arange(positions, device=module.inv_freq.device)[None]
-    cos, sin = module(position_ids.float(), position_ids)
     # Each angle is there twice, once for each half of a head.
-    return Rotary(torch.cat([cos[0].chunk(2, dim=-1)[0], sin[0].chunk(2, dim=-1)[0]], dim=-1))
+    halves = [each[0].chunk(2, dim=-1)[0] for each in module(position_ids.float(), position_ids)]
+    return Rotary(torch.cat(halves, dim=-1), interleaved)

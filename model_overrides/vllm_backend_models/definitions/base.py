@@ -1,10 +1,13 @@
 """What surrounds the layers: the embedding, the last norm and the head, each on its own stage."""
 
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
+from vllm.distributed import get_pp_group
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import (
@@ -12,48 +15,91 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 from vllm.model_executor.models.interfaces import SupportsPP
-from vllm.model_executor.models.utils import PPMissingLayer, maybe_prefix
+from vllm.model_executor.models.utils import (
+    AutoWeightsLoader,
+    PPMissingLayer,
+    WeightsMapper,
+    maybe_prefix,
+)
 from vllm.sequence import IntermediateTensors
 
+from vllm_backend_models.definitions.builder import LayerBuilder, place
+from vllm_backend_models.family import Family
+from vllm_backend_models.kv_sharing import share_factor, stage_layers
 
-def holding(**children: nn.Module) -> nn.Module:
-    return nn.ModuleDict(children)
+NamedTensors = Iterable[tuple[str, Tensor]]
 
 
 class DefinedModel(nn.Module, SupportsPP):
-    def __init__(
-        self,
-        vllm_config: VllmConfig,
-        prefix: str,
-        here: range,
-        layer: Callable[[int, str], nn.Module],
-    ) -> None:
-        """`layer(index, prefix of the layers)` builds each of the layers that are `here`."""
-        super().__init__()
-        self.config = config = vllm_config.model_config.hf_config
-        shape, count = (config.vocab_size, config.hidden_size), config.num_hidden_layers
-        inner, last = maybe_prefix(prefix, "model"), here.stop == count
+    """Its modules have the names of the family's roles, which are those of the checkpoints."""
 
+    family: ClassVar[Family]
+    norm_class: ClassVar[type] = RMSNorm
+    packed_modules_mapping: ClassVar = {
+        "qkv_proj": ["q_proj", "k_proj", "v_proj"],
+        "gate_up_proj": ["gate_proj", "up_proj"],
+    }
+
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        super().__init__()
+        self.config = config = vllm_config.model_config.hf_text_config
+        family, stages, count = self.family, get_pp_group(), config.num_hidden_layers
+        self.here = stage_layers(
+            count, share_factor(config), stages.rank_in_group, stages.world_size
+        )
+        inner, last = maybe_prefix(prefix, family.decoder), self.here.stop == count
+
+        def layer(index: int) -> nn.Module:
+            name = f"{inner}.{family.layers}.{index}"
+            builder = LayerBuilder(vllm_config, family, name, self.norm_class)
+            builder.norms(config.hidden_size, family.input_norm, family.post_norm)
+            self.build_layer(builder, index)
+            return builder.layer
+
+        shape = config.vocab_size, config.hidden_size
         embedding, norm, head = PPMissingLayer(), PPMissingLayer(), PPMissingLayer()
-        if here.start == 0 or (last and config.tie_word_embeddings):
-            embedding = VocabParallelEmbedding(*shape, prefix=f"{inner}.embed_tokens")
-        layers = [
-            layer(i, f"{inner}.layers") if i in here else PPMissingLayer() for i in range(count)
-        ]
+        if self.here.start == 0 or (last and config.tie_word_embeddings):
+            embedding = VocabParallelEmbedding(*shape, prefix=f"{inner}.{family.embedding}")
+        layers = nn.ModuleList(
+            layer(i) if i in self.here else PPMissingLayer() for i in range(count)
+        )
         if last:
-            norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-            head = ParallelLMHead(
-                *shape,
-                quant_config=vllm_config.quant_config,
-                prefix=maybe_prefix(prefix, "lm_head"),
-            )
+            norm = self.norm_class(config.hidden_size, config.rms_norm_eps)
+            name = maybe_prefix(prefix, "lm_head")
+            head = ParallelLMHead(*shape, quant_config=vllm_config.quant_config, prefix=name)
             head = head.tie_weights(embedding) if config.tie_word_embeddings else head
-        self.model = holding(embed_tokens=embedding, layers=nn.ModuleList(layers), norm=norm)
+        place(self, f"{family.decoder}.{family.embedding}", embedding)
+        place(self, f"{family.decoder}.{family.layers}", layers)
+        place(self, f"{family.decoder}.{family.final_norm}", norm)
         self.lm_head = head  # after the embedding: vLLM loads a tied weight under its first name
-        self.logits_processor = LogitsProcessor(config.vocab_size)
+        soft_cap = getattr(config, "logits_soft_cap", None)
+        self.logits_processor = LogitsProcessor(config.vocab_size, soft_cap=soft_cap)
+
+    def build_layer(self, builder: LayerBuilder, index: int) -> None:
+        """Adds all but the two norms."""
+        raise NotImplementedError
+
+    def linears_apart(self, weights: NamedTensors) -> NamedTensors:
+        """The checkpoint's tensors, with each linear's weight its own [outputs, inputs]."""
+        return weights
+
+    def load_weights(self, weights: NamedTensors) -> set[str]:
+        loader, mapper = self._loader
+        return loader.load_weights(self.linears_apart(weights), mapper=mapper)
+
+    @cached_property
+    def _loader(self) -> tuple[AutoWeightsLoader, WeightsMapper]:
+        # Making one walks every module, and a conversion loads each tensor on its own.
+        return AutoWeightsLoader(self), WeightsMapper(orig_to_new_stacked=dict(self._fused_names()))
+
+    def _fused_names(self) -> Iterator[tuple[str, tuple[str, str | int]]]:
+        for fused, parts in self.packed_modules_mapping.items():
+            for index, part in enumerate(parts):
+                yield f".{part}.", (f".{fused}.", "qkv"[index] if len(parts) == 3 else index)
 
     def embed_input_ids(self, input_ids: Tensor) -> Tensor:
-        return self.model.get_submodule("embed_tokens")(input_ids)
+        table = self.get_submodule(f"{self.family.decoder}.{self.family.embedding}")
+        return table(input_ids) * self.family.embedding_scale(self.config)
 
     def forward(
         self,

@@ -2,14 +2,44 @@
 
 from typing import Any
 
+from vllm_backend_models.families.chatglm import CHATGLM
+from vllm_backend_models.families.ernie import ERNIE
+from vllm_backend_models.families.gemma import GEMMA
+from vllm_backend_models.families.gemma2 import GEMMA2
+from vllm_backend_models.families.gpt_neox import GPT_NEOX
+from vllm_backend_models.families.gpt_oss import GPT_OSS
 from vllm_backend_models.families.hunyuan import HUNYUAN
 from vllm_backend_models.families.llama import LLAMA
+from vllm_backend_models.families.minicpm import MINICPM
 from vllm_backend_models.families.mistral import MISTRAL
+from vllm_backend_models.families.openelm import OPENELM
+from vllm_backend_models.families.phi import PHI
+from vllm_backend_models.families.phi3 import PHI3
 from vllm_backend_models.families.qwen2 import QWEN2
 from vllm_backend_models.families.qwen3 import QWEN3
+from vllm_backend_models.families.qwen3_moe import QWEN3_MOE
+from vllm_backend_models.families.recurrent_gemma import RECURRENT_GEMMA
 from vllm_backend_models.family import Family
 
-FAMILIES = (HUNYUAN, LLAMA, MISTRAL, QWEN2, QWEN3)
+FAMILIES = (
+    CHATGLM,
+    ERNIE,
+    GEMMA,
+    GEMMA2,
+    GPT_NEOX,
+    GPT_OSS,
+    HUNYUAN,
+    LLAMA,
+    MINICPM,
+    MISTRAL,
+    OPENELM,
+    PHI,
+    PHI3,
+    QWEN2,
+    QWEN3,
+    QWEN3_MOE,
+    RECURRENT_GEMMA,
+)
 
 
 def find_family(config: Any) -> Family | None:

@@ -20,6 +20,7 @@ def _routing(config: Any, layer: int) -> Routing:
 
 
 HUNYUAN = Family(
+    "Hunyuan",
     architectures=("HunYuanForCausalLM", "HunYuanDenseV1ForCausalLM", "HunYuanMoEV1ForCausalLM"),
     definition="hunyuan:HunyuanForCausalLM",
     sharing_query="self_attn.q_proj",

@@ -1,3 +1,3 @@
 from vllm_backend_models.family import Family
 
-LLAMA = Family(architectures=("LlamaForCausalLM",))
+LLAMA = Family("Llama", architectures=("LlamaForCausalLM",))

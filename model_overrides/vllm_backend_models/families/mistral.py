@@ -1,6 +1,7 @@
 from vllm_backend_models.family import Family
 
 MISTRAL = Family(
+    "Mistral",
     architectures=("MistralForCausalLM",),
     inexpressible_options=("llama_4_scaling",),
 )

@@ -1,3 +1,3 @@
 from vllm_backend_models.family import Family
 
-QWEN2 = Family(architectures=("Qwen2ForCausalLM",))
+QWEN2 = Family("Qwen2", architectures=("Qwen2ForCausalLM",))

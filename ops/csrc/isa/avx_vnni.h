@@ -1,7 +1,7 @@
 // AVX2 with the 256-bit VNNI dot product. isa/portable.h explains the primitives.
 #pragma once
 
-#include "isa/avx2_floats.h"
+#include "isa/avx2_base.h"
 
 namespace vbp::VBP_ISA {
 
@@ -11,10 +11,6 @@ constexpr int kInt8TileRows = 6, kInt8TilePanels = 1, kPanelVectors = 2, kDepthS
 constexpr bool kUnsignedWeights = true;
 using DotInput = int8_t;
 
-inline __m256i load_weights(const int8_t* p) {
-  return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(p));
-}
-inline __m256i broadcast_inputs(const DotInput* p) { return _mm256_set1_epi32(load_int32(p)); }
 inline Ints dot(Ints sums, __m256i inputs, __m256i weights) {
   return Ints(_mm256_dpbusd_avx_epi32(__m256i(sums), weights, inputs));
 }

@@ -1,4 +1,4 @@
-// Paged causal attention. A task takes all the query heads that share one KV head, so it reads
+// Paged attention. A task takes all the query heads that share one KV head, so it reads
 // each key and value once for all of them.
 //
 // Each span of keys has a softmax of its own, and the spans are merged in order. A token's result
@@ -65,7 +65,7 @@ class AttentionTile {
   int64_t token(int64_t r) const { return item_.tokens.begin + r / shape_.group; }
   int64_t head(int64_t r) const { return kv_head_ * shape_.group + r % shape_.group; }
   Range visible(int64_t r) const {
-    return visible_keys(call_, item_.first_position + r / shape_.group);
+    return visible_keys(call_, item_.sequence, item_.first_position + r / shape_.group);
   }
 
   // Calls f(block, offset in it, first position, count) for each block that holds some of `keys`.
@@ -182,7 +182,8 @@ class AttentionTile {
   void finish(int64_t r) {
     const int64_t size = call_.cache.head_size;
     float* values = total_.values[r];
-    for (int64_t i = 0; i < size; i += kLanes) store(values + i, load(values + i) / total_.sum[r]);
+    const float sum = keys_.size() > 0 ? total_.sum[r] : 1;
+    for (int64_t i = 0; i < size; i += kLanes) store(values + i, load(values + i) / sum);
     write_floats(call_.out, token(r), head(r) * size, size, values);
   }
 

@@ -40,7 +40,11 @@ struct AttentionItem {
   }
 };
 
-inline Range visible_keys(const AttentionCall& call, int64_t position) {
+inline Range visible_keys(const AttentionCall& call, int64_t sequence, int64_t position) {
+  if (!call.prefix_lens.empty()) {
+    const int64_t prefix = std::min(call.prefix_lens[sequence], call.seq_lens[sequence]);
+    return {0, std::max(prefix, position + 1)};
+  }
   return {call.window ? std::max<int64_t>(0, position + 1 - call.window) : 0, position + 1};
 }
 
@@ -51,7 +55,7 @@ int64_t for_each_item(const AttentionCall& call, int threads, F f) {
   const int64_t sequences = call.seq_lens.size();
   const auto queries = [&](int64_t i) { return call.query_starts[i + 1] - call.query_starts[i]; };
   const auto size = [&](int64_t i) {
-    return queries(i) * visible_keys(call, call.seq_lens[i] - 1).size();
+    return queries(i) * visible_keys(call, i, call.seq_lens[i] - 1).size();
   };
   int64_t total = 0, meeting = 0;
   for (int64_t i = 0; i < sequences; ++i) total += size(i) * call.cache.heads;
@@ -60,14 +64,14 @@ int64_t for_each_item(const AttentionCall& call, int threads, F f) {
   for (int64_t i = sequences - 1; i >= 0; --i) {
     if (queries(i) == 0) continue;
     // Tokens are split before keys are, which would take memory for each of them.
-    const int64_t pieces = threads > 1 ? ceil_div(size(i), share) : 1;
+    const int64_t pieces = threads > 1 ? std::max<int64_t>(1, ceil_div(size(i), share)) : 1;
     const int64_t tokens = std::clamp<int64_t>(queries(i) / pieces, 1, shape.most_tokens);
     for (int64_t end = queries(i); end > 0; end -= tokens) {
       const int64_t begin = std::max<int64_t>(0, end - tokens), start = call.query_starts[i];
       const int64_t position = call.seq_lens[i] - queries(i) + begin;
-      const Range spans{visible_keys(call, position).begin / kSpan,
-                        ceil_div(position + end - begin, kSpan)};
-      const int64_t parts = std::min(ceil_div(pieces, queries(i)), spans.size());
+      const Range spans{visible_keys(call, i, position).begin / kSpan,
+                        ceil_div(visible_keys(call, i, position + end - begin - 1).end, kSpan)};
+      const int64_t parts = std::clamp<int64_t>(spans.size(), 1, ceil_div(pieces, queries(i)));
       const int64_t bytes =
           parts > 1 ? kScratchAlignment + spans.size() * shape.result_bytes(shape.group) : 0;
       for (int64_t part = 0; part < parts; ++part) {

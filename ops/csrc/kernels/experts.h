@@ -78,7 +78,7 @@ inline QuantizeCall part(const PerExpert<QuantizeCall>& call, Group group) {
   return {call.all.x, part(call.all.out, group), call.grouping.token_of_row + group.begin};
 }
 
-inline GatedActivationCall part(const PerExpert<GatedActivationCall>& call, Group group) {
+inline ActivationCall part(const PerExpert<ActivationCall>& call, Group group) {
   return {call.all.x.slice(group.begin, group.size), call.all.activation,
           part(call.all.out, group)};
 }

@@ -35,19 +35,19 @@ void cache_token(const RotaryCacheWriteCall& call, int64_t token, float* head) {
   const int64_t size = cache.head_size, block_size = cache.block_size;
   const int64_t block = call.slots[token] / block_size, offset = call.slots[token] % block_size;
   for (int64_t h = 0; h < cache.heads; ++h) {
-    read_floats(call.key, token, h * size, size, head);
+    read_floats(call.key.of_row(token), h, 0, size, head);
     if (call.cos_sin) embed_position(call, token, call.key_norm, head);
     T* key = cache.keys<T>(block, h) + offset;
     for (int64_t i = 0; i < size; ++i) key[i * block_size] = T(head[i]);
 
-    read_floats(call.value, token, h * size, size, head);
+    read_floats(call.value.of_row(token), h, 0, size, head);
     T* value = cache.values<T>(block, h) + offset * size;
     for (int64_t i = 0; i < size; ++i) value[i] = T(head[i]);
   }
 }
 
 inline const Matrix& tokens(const RotaryCacheWriteCall& call) {
-  return call.query ? call.query : call.key;
+  return call.query ? call.query.rows : call.key.rows;
 }
 
 inline Plan plan(const RotaryCacheWriteCall& call, int threads) {
@@ -58,10 +58,10 @@ inline void run(const RotaryCacheWriteCall& call, Task task) {
   const int64_t size = call.cache.head_size;
   float* head = take_floats(task, size);
   for_each_row(tokens(call), task, [&](int64_t token) {
-    for (int64_t col = 0; col < call.query.cols; col += size) {
-      read_floats(call.query, token, col, size, head);
+    for (int64_t h = 0; h < call.query.count; ++h) {
+      read_floats(call.query.of_row(token), h, 0, size, head);
       embed_position(call, token, call.query_norm, head);
-      write_floats(call.rotated_query, token, col, size, head);
+      write_floats(call.rotated_query, token, h * size, size, head);
     }
     if (call.key && call.slots[token] >= 0) {
       with_float_type(call.cache.dtype, [&]<class T>(T) { cache_token<T>(call, token, head); });

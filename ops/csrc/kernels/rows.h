@@ -72,22 +72,40 @@ inline void run(const NormCall& call, Task task) {
   });
 }
 
+inline void run(const ScaledAddCall& call, Task task) {
+  produce_rows(call, task, [&](int64_t index, float* row) {
+    for (int64_t i = 0; i < call.x.cols; i += kLanes) {
+      const Floats scaled = load(call.x, index, i) * call.scale;
+      store(row + i, call.other ? scaled + load(call.other, index, i) * call.other_scale : scaled);
+    }
+  });
+}
+
 VBP_INLINE Floats activate(Floats x, Activation activation) {
   if (activation == Activation::silu) return x * sigmoid(x);
   if (activation == Activation::gelu) return x * normal_cdf(x);
+  if (activation == Activation::quick_gelu) return x * sigmoid(1.702f * x);
   // (1 + tanh u) / 2 is sigmoid(2u).
   return x * sigmoid(1.59576912f * x * polynomial(x * x, 1.f, 0.044715f));
 }
 
-inline void run(const GatedActivationCall& call, Task task) {
+VBP_INLINE Floats activate(Floats gate, Floats up, Activation activation) {
+  if (activation != Activation::clamped_swiglu) return activate(gate, activation) * up;
+  const Floats limit = splat(7);
+  up = up > limit ? limit : up < -limit ? -limit : up;
+  return activate(gate > limit ? limit : gate, Activation::quick_gelu) * (up + 1.f);
+}
+
+inline void run(const ActivationCall& call, Task task) {
   const int64_t width = call.out.values.cols;
+  const bool gated = call.x.cols > width;
   with_float_type(call.x.dtype, [&]<class T>(T) {
     produce_rows(call, task, [&](int64_t index, float* row) {
-      const T* gate = call.x.row<T>(index);
-      const T* up = gate + width;
+      const T* x = call.x.row<T>(index);
       for (int64_t i = 0; i < width; i += kLanes) {
-        store(row + i,
-              activate(load(gate + i, width - i), call.activation) * load(up + i, width - i));
+        const Floats first = load(x + i, width - i);
+        store(row + i, gated ? activate(first, load(x + width + i, width - i), call.activation)
+                             : activate(first, call.activation));
       }
     });
   });

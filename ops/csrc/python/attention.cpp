@@ -3,6 +3,12 @@
 #include "python/module.h"
 
 namespace vbp {
+
+void require_query_starts(std::span<const int32_t> starts, int64_t tokens) {
+  require(starts.front() == 0 && starts.back() == tokens && std::ranges::is_sorted(starts),
+          "query_starts must rise from 0 to the number of tokens, ", tokens);
+}
+
 namespace {
 
 KvCache kv_cache(nb::handle object) {
@@ -17,20 +23,18 @@ KvCache kv_cache(nb::handle object) {
           block_size, width / 2,   cache.strides[0], cache.strides[1]};
 }
 
-Matrix query_heads(nb::handle object, const KvCache& cache) {
-  const Matrix query = matrix("query", object, kFloats, {kAny, kAny});
+void require_whole_groups(const Matrix& query, const KvCache& cache) {
   const int64_t kv_width = cache.heads * cache.head_size;
   require(query.cols > 0 && query.cols % kv_width == 0, "query's width must be a multiple of ",
           kv_width, " (the cache's KV heads times its head size), not ", query.cols);
-  return query;
 }
 
 void set_keys_and_values(RotaryCacheWriteCall& call, nb::handle key, nb::handle value,
                          nb::handle slots, int64_t tokens) {
   const KvCache& cache = call.cache;
-  call.key = matrix("key", key, kFloats, {tokens, cache.heads * cache.head_size});
-  call.value = matrix("value", value, kFloats, {call.key.rows, call.key.cols});
-  call.slots = vector<const int64_t>("slots", slots, call.key.rows);
+  call.key = heads("key", key, tokens, cache.heads, cache.head_size);
+  call.value = heads("value", value, call.key.rows.rows, cache.heads, cache.head_size);
+  call.slots = vector<const int64_t>("slots", slots, call.key.rows.rows);
 }
 
 void submit_write(const RotaryCacheWriteCall& call) {
@@ -53,9 +57,10 @@ void rotary_cache_write(nb::handle out, nb::handle query, nb::handle key, nb::ha
                         nb::handle key_norm, float norm_eps, bool norm_after_rotary) {
   RotaryCacheWriteCall call{};
   call.cache = kv_cache(cache);
-  call.query = query_heads(query, call.cache);
-  const int64_t tokens = call.query.rows, head_size = call.cache.head_size;
-  call.rotated_query = matrix("out", out, kFloats, {tokens, call.query.cols});
+  call.query = heads("query", query, kAny, kAny, call.cache.head_size);
+  require_whole_groups(call.query.rows, call.cache);
+  const int64_t tokens = call.query.rows.rows, head_size = call.cache.head_size;
+  call.rotated_query = matrix("out", out, kFloats, {tokens, call.query.rows.cols});
   require(key.is_none() == value.is_none(), "key and value must be given together");
   if (!key.is_none()) set_keys_and_values(call, key, value, slots, tokens);
 
@@ -75,12 +80,12 @@ void rotary_cache_write(nb::handle out, nb::handle query, nb::handle key, nb::ha
 
 void check_sequences(const AttentionCall& call) {
   const auto& starts = call.query_starts;
-  require(starts.front() == 0 && starts.back() == call.query.rows && std::ranges::is_sorted(starts),
-          "query_starts must rise from 0 to the number of tokens, ", call.query.rows);
+  require_query_starts(starts, call.query.rows);
   for (size_t i = 0; i < call.seq_lens.size(); ++i) {
     const int64_t length = call.seq_lens[i], queries = starts[i + 1] - starts[i];
-    require(length >= queries, "seq_lens[", i, "] is ", length, ", less than its ", queries,
-            " queries");
+    const bool sees_all = !call.prefix_lens.empty() && call.prefix_lens[i] >= length;
+    require(length >= (sees_all ? 0 : queries), "seq_lens[", i, "] is ", length, ", less than its ",
+            queries, " queries");
     const int64_t blocks = (length + call.cache.block_size - 1) / call.cache.block_size;
     require(blocks <= call.block_table.cols, "seq_lens[", i, "] needs ", blocks,
             " blocks, but block_table has ", call.block_table.cols, " columns");
@@ -91,10 +96,12 @@ void check_sequences(const AttentionCall& call) {
 
 void paged_attention(nb::handle out, nb::handle query, nb::handle cache, nb::handle block_table,
                      nb::handle query_starts, nb::handle seq_lens, float scale, int64_t window,
-                     float soft_cap, nb::handle sinks, nb::handle alibi_slopes) {
+                     float soft_cap, nb::handle sinks, nb::handle alibi_slopes,
+                     nb::handle prefix_lens) {
   AttentionCall call{};
   call.cache = kv_cache(cache);
-  call.query = query_heads(query, call.cache);
+  call.query = matrix("query", query, kFloats, {kAny, kAny});
+  require_whole_groups(call.query, call.cache);
   call.out = matrix("out", out, kFloats, {call.query.rows, call.query.cols});
   call.seq_lens = vector<const int32_t>("seq_lens", seq_lens, kAny);
   const int64_t sequences = call.seq_lens.size(), heads = call.query.cols / call.cache.head_size;
@@ -106,6 +113,9 @@ void paged_attention(nb::handle out, nb::handle query, nb::handle cache, nb::han
   call.soft_cap = soft_cap;
   call.sinks = optional_vector<const float>("sinks", sinks, heads);
   call.alibi_slopes = optional_vector<const float>("alibi_slopes", alibi_slopes, heads);
+  call.prefix_lens = optional_vector<const int32_t>("prefix_lens", prefix_lens, sequences);
+  require(prefix_lens.is_none() || (window == 0 && alibi_slopes.is_none()),
+          "prefix_lens must not be given with a window or with alibi_slopes");
   submit(call, [=] { check_sequences(call); });
 }
 

@@ -81,7 +81,7 @@ struct Mixture {
   void run(const RowOutput& inputs, const Call& gate_up, std::string_view activation,
            const RowOutput& activated, const Call& down) const {
     submit({group, each(QuantizeCall{x, inputs}), gate_up,
-            each(GatedActivationCall{projected, parse_activation(activation), activated}), down,
+            each(ActivationCall{projected, parse_activation(activation, true), activated}), down,
             combine});
   }
 };

@@ -45,5 +45,6 @@ NB_MODULE(_native, module) {
   bind_linear(module);
   bind_experts(module);
   bind_attention(module);
+  bind_recurrent(module);
   bind_sampling(module);
 }

@@ -17,7 +17,8 @@ const Isa& active_isa();
 // Floats if `scales` is None, else int8.
 RowOutput row_output(nb::handle values, nb::handle scales, Matrix smooth, int64_t rotation,
                      int64_t rows, int64_t width);
-Activation parse_activation(std::string_view name);
+Activation parse_activation(std::string_view name, bool gated);
+void require_query_starts(std::span<const int32_t> starts, int64_t tokens);
 // The panels of `packed`, which must be what pack_int8_weight makes of this shape.
 const int8_t* int8_panels(const Matrix& packed, int64_t outputs, int64_t inputs);
 
@@ -32,6 +33,7 @@ void bind_rows(nb::module_& module);
 void bind_linear(nb::module_& module);
 void bind_experts(nb::module_& module);
 void bind_attention(nb::module_& module);
+void bind_recurrent(nb::module_& module);
 void bind_sampling(nb::module_& module);
 
 }  // namespace vbp

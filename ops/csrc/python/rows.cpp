@@ -17,11 +17,15 @@ RowOutput row_output(nb::handle values, nb::handle scales, Matrix smooth, int64_
           smooth, rotation};
 }
 
-Activation parse_activation(std::string_view name) {
+Activation parse_activation(std::string_view name, bool gated) {
   if (name == "silu") return Activation::silu;
   if (name == "gelu") return Activation::gelu;
-  require(name == "gelu_tanh", "activation must be silu, gelu or gelu_tanh, not ", name);
-  return Activation::gelu_tanh;
+  if (name == "gelu_tanh") return Activation::gelu_tanh;
+  if (name == "quick_gelu") return Activation::quick_gelu;
+  require(gated && name == "clamped_swiglu",
+          "activation must be silu, gelu, gelu_tanh, quick_gelu or, if gated, clamped_swiglu, not ",
+          name);
+  return Activation::clamped_swiglu;
 }
 
 namespace {
@@ -71,13 +75,21 @@ void norm(nb::handle values, nb::handle scales, nb::handle input, nb::handle wei
   });
 }
 
-void gated_activation(nb::handle values, nb::handle scales, nb::handle input,
-                      std::string_view activation, nb::handle smooth, int64_t rotation) {
+void activation(nb::handle values, nb::handle scales, nb::handle input, std::string_view name,
+                bool gated, nb::handle smooth, int64_t rotation) {
   const Matrix x = matrix("x", input, kFloats, {kAny, kAny});
-  require(x.cols % 2 == 0, "x holds gate and up side by side, so its width must be even");
-  submit(GatedActivationCall{
-      x, parse_activation(activation),
-      row_output(values, scales, smoothing(smooth, x.cols / 2), rotation, x.rows, x.cols / 2)});
+  require(!gated || x.cols % 2 == 0, "x holds gate and up side by side, so its width must be even");
+  const int64_t width = gated ? x.cols / 2 : x.cols;
+  submit(ActivationCall{
+      x, parse_activation(name, gated),
+      row_output(values, scales, smoothing(smooth, width), rotation, x.rows, width)});
+}
+
+void scaled_add(nb::handle out, nb::handle input, float scale, nb::handle other,
+                float other_scale) {
+  const Matrix x = matrix("x", input, kFloats, {kAny, kAny});
+  submit(ScaledAddCall{x, optional_matrix("other", other, kFloats, {x.rows, x.cols}), scale,
+                       other_scale, row_output(out, nb::none(), {}, 1, x.rows, x.cols)});
 }
 
 }  // namespace
@@ -87,7 +99,8 @@ void bind_rows(nb::module_& module) {
   define(module, "affine_quantize", affine_quantize);
   define(module, "embedding", embedding);
   define(module, "norm", norm);
-  define(module, "gated_activation", gated_activation);
+  define(module, "activation", activation);
+  define(module, "scaled_add", scaled_add);
 }
 
 }  // namespace vbp

@@ -109,6 +109,10 @@ Matrix Tensor::matrix() const {
   return {data, dtype, sizes[0], sizes[1], strides[0]};
 }
 
+Heads Tensor::heads() const {
+  return {{data, dtype, sizes[0], sizes[1] * sizes[2], strides[0]}, sizes[1], sizes[2], strides[1]};
+}
+
 bool Tensor::dense_from(int first) const {
   int64_t expected = 1;
   for (int i = dimensions - 1; i >= first; expected *= sizes[i--]) {
@@ -123,6 +127,15 @@ Matrix matrix(const char* name, nb::handle object, DTypes dtypes, Shape shape) {
 
 Matrix optional_matrix(const char* name, nb::handle object, DTypes dtypes, Shape shape) {
   return object.is_none() ? Matrix{} : matrix(name, object, dtypes, shape);
+}
+
+Heads heads(const char* name, nb::handle object, int64_t rows, int64_t count, int64_t size) {
+  if (describe(name, object).dimensions == 3) {
+    return Tensor(name, object, kFloats, {rows, count, size}).heads();
+  }
+  const Matrix flat = matrix(name, object, kFloats, {rows, count == kAny ? kAny : count * size});
+  require(flat.cols % size == 0, name, "'s width must be a multiple of the head size ", size);
+  return {flat, flat.cols / size, size, size};
 }
 
 Matrix writable(const char* name, const Matrix& matrix) {

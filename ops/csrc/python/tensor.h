@@ -34,6 +34,8 @@ class Tensor {
 
   // The rows of a 2-D tensor, or a 1-D tensor as one row.
   Matrix matrix() const;
+  // Of a 3-D tensor.
+  Heads heads() const;
   // Whether the dimensions from `first` on have no gaps.
   bool dense_from(int first) const;
 
@@ -47,6 +49,8 @@ class Tensor {
 Matrix matrix(const char* name, nanobind::handle object, DTypes dtypes, Shape shape);
 // Absent for None.
 Matrix optional_matrix(const char* name, nanobind::handle object, DTypes dtypes, Shape shape);
+// A tensor of [rows, heads, size], or of [rows, heads * size].
+Heads heads(const char* name, nanobind::handle object, int64_t rows, int64_t count, int64_t size);
 // For a matrix that several threads write.
 Matrix writable(const char* name, const Matrix& matrix);
 

@@ -82,9 +82,31 @@ def layer_norm_quant(
     return out
 
 
+def scaled_add(
+    x: Tensor, scale: float, other: Tensor | None = None, other_scale: float = 1.0
+) -> Tensor:
+    out = x.new_empty(x.shape)
+    _native.scaled_add(out, x, scale, other, other_scale)
+    return out
+
+
+def activation(x: Tensor, activation: str) -> Tensor:
+    out = x.new_empty(x.shape)
+    _native.activation(out, None, x, activation, False, None, 1)
+    return out
+
+
+def activation_quant(
+    x: Tensor, activation: str, smooth: Tensor | None = None, rotation: int = 1
+) -> tuple[Tensor, Tensor]:
+    out = _quantized(x.shape[0], x.shape[-1])
+    _native.activation(*out, x, activation, False, smooth, rotation)
+    return out
+
+
 def gated_activation(x: Tensor, activation: str) -> Tensor:
     out = x.new_empty(x.shape[0], x.shape[-1] // 2)
-    _native.gated_activation(out, None, x, activation, None, 1)
+    _native.activation(out, None, x, activation, True, None, 1)
     return out
 
 
@@ -92,7 +114,7 @@ def gated_activation_quant(
     x: Tensor, activation: str, smooth: Tensor | None = None, rotation: int = 1
 ) -> tuple[Tensor, Tensor]:
     out = _quantized(x.shape[0], x.shape[-1] // 2)
-    _native.gated_activation(*out, x, activation, smooth, rotation)
+    _native.activation(*out, x, activation, True, smooth, rotation)
     return out
 
 
@@ -237,7 +259,7 @@ def rotary_cache_write(
     norm_eps: float = 0.0,
     norm_after_rotary: bool = False,
 ) -> Tensor:
-    out = query.new_empty(query.shape)
+    out = query.new_empty(query.shape[0], query.shape[1:].numel())
     rotary = positions, cos_sin, interleaved
     norm = query_norm, key_norm, norm_eps, norm_after_rotary
     _native.rotary_cache_write(out, query, key, value, kv_cache, slots, *rotary, *norm)
@@ -255,10 +277,51 @@ def paged_attention(
     soft_cap: float = 0.0,
     sinks: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
+    prefix_lens: Tensor | None = None,
 ) -> Tensor:
     out = query.new_empty(query.shape)
-    scoring = scale, window, soft_cap, sinks, alibi_slopes
+    scoring = scale, window, soft_cap, sinks, alibi_slopes, prefix_lens
     _native.paged_attention(out, query, kv_cache, block_table, query_starts, seq_lens, *scoring)
+    return out
+
+
+def grouped_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    out = x.new_empty(x.shape[0], weight.shape[0] * weight.shape[-1])
+    _native.grouped_linear(out, x, weight, bias)
+    return out
+
+
+def causal_conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    state: Tensor,
+    slots: Tensor,
+    query_starts: Tensor,
+    seq_lens: Tensor,
+) -> Tensor:
+    out = x.new_empty(x.shape)
+    _native.causal_conv(out, x, weight, bias, state, slots, query_starts, seq_lens)
+    return out
+
+
+def rg_lru(
+    x: Tensor,
+    input_gate: Tensor,
+    recurrent_gate: Tensor,
+    decay_rates: Tensor,
+    state: Tensor,
+    slots: Tensor,
+    query_starts: Tensor,
+    seq_lens: Tensor,
+    input_bias: Tensor | None = None,
+    recurrent_bias: Tensor | None = None,
+    output_gate: Tensor | None = None,
+    output_bias: Tensor | None = None,
+) -> Tensor:
+    out, sequences = x.new_empty(x.shape), (slots, query_starts, seq_lens)
+    optional = input_bias, recurrent_bias, output_gate, output_bias
+    _native.rg_lru(out, x, input_gate, recurrent_gate, decay_rates, state, *sequences, *optional)
     return out
 
 

@@ -6,13 +6,36 @@ from torch import Tensor
 from torch.nn import functional
 
 from vllm_backend_ops.contracts.quantize import quantize, quantized_like
-from vllm_backend_ops.op import op
+from vllm_backend_ops.op import like_first, op
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "quick_gelu": lambda x: x * (1.702 * x).sigmoid(),
 }
+
+
+def _activate(x: Tensor, name: str) -> Tensor:
+    if name not in _ACTIVATIONS:
+        raise ValueError(
+            f"activation must be {', '.join(_ACTIVATIONS)} or, if gated, clamped_swiglu, not {name}"
+        )
+    return _ACTIVATIONS[name](x)
+
+
+@op(fake=like_first)
+def activation(x: Tensor, activation: str) -> Tensor:
+    """`activation` is silu, gelu, gelu_tanh or quick_gelu, which is x * sigmoid(1.702 x)."""
+    return _activate(x.float(), activation).to(x.dtype)
+
+
+@op(fake=quantized_like)
+def activation_quant(
+    x: Tensor, activation: str, smooth: Tensor | None = None, rotation: int = 1
+) -> tuple[Tensor, Tensor]:
+    """`activation` and then `quantize`, in float32 between them."""
+    return quantize.reference(_activate(x.float(), activation), smooth, rotation)
 
 
 def _half_as_wide(x: Tensor, *_: Any) -> Tensor:
@@ -23,12 +46,12 @@ def _half_as_wide(x: Tensor, *_: Any) -> Tensor:
 def gated_activation(x: Tensor, activation: str) -> Tensor:
     """activation(gate) * up, where `x` holds gate and up side by side.
 
-    `activation` is silu, gelu or gelu_tanh.
+    It also takes clamped_swiglu: quick_gelu(min(gate, 7)) * (up, clamped to ±7, + 1).
     """
-    if activation not in _ACTIVATIONS:
-        raise ValueError(f"activation must be silu, gelu or gelu_tanh, not {activation}")
     gate, up = x.float().unflatten(-1, (2, -1)).unbind(-2)
-    return (_ACTIVATIONS[activation](gate) * up).to(x.dtype)
+    if activation == "clamped_swiglu":
+        gate, up, activation = gate.clamp(max=7), up.clamp(-7, 7) + 1, "quick_gelu"
+    return (_activate(gate, activation) * up).to(x.dtype)
 
 
 @op(fake=lambda x, *_: quantized_like(_half_as_wide(x)))

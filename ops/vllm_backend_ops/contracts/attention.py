@@ -19,6 +19,7 @@ def paged_attention(
     soft_cap: float = 0.0,
     sinks: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
+    prefix_lens: Tensor | None = None,
 ) -> Tensor:
     """Causal attention of `query` [tokens, heads * head size] over the cache.
 
@@ -27,6 +28,10 @@ def paged_attention(
     int32. A token sees itself and the `window - 1` before it, or all of them if `window` is 0.
     Scores are capped to ±`soft_cap` by tanh unless that is 0. `sinks` and `alibi_slopes` are
     float32, one for each head; a sink is a score that joins the softmax and has no value.
+
+    Every query of sequence i also sees its first `prefix_lens[i]` tokens (int32), which goes with
+    neither a window nor ALiBi. If that is all of them, the queries may be any number of other
+    tokens, as in cross-attention. A query that sees nothing gets zeros.
     """
     _, kv_heads, block_size, width = kv_cache.shape
     heads = query.float().unflatten(-1, (-1, width // 2))
@@ -42,14 +47,17 @@ def paged_attention(
             for cached in keys_and_values(kv_cache)
         )
         positions = torch.arange(length, device=query.device)
-        distance = positions[length - (end - begin) :, None] - positions
+        distance = torch.arange(length - (end - begin), length).to(positions)[:, None] - positions
+        hidden = (distance < 0) | (distance >= (window or length))
+        if prefix_lens is not None:
+            hidden &= positions >= prefix_lens[i]
 
         scores = torch.einsum("qhd,khd->hqk", heads[begin:end], keys) * scale
         if soft_cap:
             scores = soft_cap * torch.tanh(scores / soft_cap)
         if alibi_slopes is not None:
             scores -= alibi_slopes[:, None, None] * distance
-        scores.masked_fill_((distance < 0) | (distance >= (window or length)), -torch.inf)
+        scores.masked_fill_(hidden, -torch.inf)
         if sinks is not None:
             scores = torch.cat([scores, sinks[:, None, None].expand(-1, end - begin, 1)], dim=-1)
         weights = scores.softmax(dim=-1)[..., :length]

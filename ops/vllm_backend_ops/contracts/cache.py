@@ -4,6 +4,9 @@ The cache is [blocks, KV heads, block size, 2 * head size], as vLLM allocates it
 size is a multiple of 16. The memory of each head of each block holds its keys as
 [head size, block size], and then its values as [block size, head size]. Slot s is token
 s % block size of block s // block size.
+
+These ops take queries, keys and values as [tokens, heads * head size], or as [tokens, heads,
+head size], in which the heads need not be adjacent.
 """
 
 import torch
@@ -25,12 +28,12 @@ def keys_and_values(kv_cache: Tensor) -> tuple[Tensor, Tensor]:
 
 @op(fake=nothing, mutates=("kv_cache",))
 def cache_write(key: Tensor, value: Tensor, kv_cache: Tensor, slots: Tensor) -> None:
-    """Stores each token's [KV heads * head size] key and value in its int64 slot; -1 skips it."""
+    """Stores each token's key and value in its int64 slot; -1 skips it."""
     kept = slots >= 0
     block_size = kv_cache.shape[2]
     where = slots[kept] // block_size, slots[kept] % block_size
     for cached, new in zip(keys_and_values(kv_cache), (key, value), strict=True):
-        cached[where] = new[kept].unflatten(-1, cached.shape[2:]).to(cached.dtype)
+        cached[where] = new[kept].flatten(1).unflatten(-1, cached.shape[2:]).to(cached.dtype)
 
 
 def _rotary(heads: Tensor, cos_sin: Tensor, interleaved: bool) -> Tensor:
@@ -43,7 +46,7 @@ def _rotary(heads: Tensor, cos_sin: Tensor, interleaved: bool) -> Tensor:
     return rotated
 
 
-@op(fake=like_first, mutates=("kv_cache",))
+@op(fake=lambda query, *_: like_first(query.flatten(1)), mutates=("kv_cache",))
 def rotary_cache_write(
     query: Tensor,
     key: Tensor | None,
@@ -60,6 +63,8 @@ def rotary_cache_write(
 ) -> Tensor:
     """Rotates queries and keys by their int64 positions, does `cache_write`, returns the queries.
 
+    They are returned as [tokens, heads * head size].
+
     Row p of the float32 `cos_sin` holds position p's cosines and then its sines. Its width is
     how much of each head is rotated: in pairs of neighbours if `interleaved`, else of halves.
     `query_norm` and `key_norm` [head size] are the weights of an RMSNorm of each head. A layer
@@ -67,7 +72,7 @@ def rotary_cache_write(
     """
 
     def embed(x: Tensor, norm: Tensor | None) -> Tensor:
-        heads = x.float().unflatten(-1, (-1, kv_cache.shape[-1] // 2))
+        heads = x.float().flatten(1).unflatten(-1, (-1, kv_cache.shape[-1] // 2))
         if norm is not None and not norm_after_rotary:
             heads = rms_normalize(heads, norm, norm_eps)
         heads = _rotary(heads, cos_sin.index_select(0, positions), interleaved)

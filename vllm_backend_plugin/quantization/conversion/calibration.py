@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from vllm import LLM
 from vllm.model_executor.layers.linear import RowParallelLinear
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from vllm_backend_ops import ops
 from vllm_backend_plugin.quantization.conversion.recipe import Recipe
@@ -37,6 +38,9 @@ def calibrate(
             inputs[name] = Channels(x)
 
     _observe(llm, layers, windows, "Calibrating", note)
+    for name, seen in inputs.items():
+        if recipe.centred_head and isinstance(layers[name], ParallelLMHead):
+            seen.centre()
     candidates = {n: _candidates(n, layer, inputs.get(n), recipe) for n, layer in layers.items()}
     transforms = {name: each[0] for name, each in candidates.items()}
     static = recipe.activations == "per_tensor"
@@ -71,10 +75,13 @@ def _candidates(
         )
     rotation = math.gcd(recipe.largest_rotation, weight.shape[1] // shards)
     if inputs is None or recipe.alpha == "off":
-        return [InputTransform(torch.ones(weight.shape[1], dtype=torch.float32), rotation)]
+        ones = torch.ones(weight.shape[1], dtype=torch.float32)
+        return [InputTransform(ones, rotation, inputs.mean if inputs else None)]
     alphas = _SEARCHED_ALPHAS if recipe.alpha == "search" else [recipe.alpha]
     mixed = rotation >= _LEAST_MIXING_ROTATION and recipe.activations == "per_token"
-    return [InputTransform(smoothing(weights, inputs, a, mixed), rotation) for a in alphas]
+    return [
+        InputTransform(smoothing(weights, inputs, a, mixed), rotation, inputs.mean) for a in alphas
+    ]
 
 
 def _observe(

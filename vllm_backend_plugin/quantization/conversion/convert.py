@@ -15,6 +15,7 @@ from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader.base_loader import get_bound_model_loader
 from vllm.transformers_utils.repo_utils import file_or_path_exists, get_hf_file_to_dict
 
+from vllm_backend_models.definitions.mxfp4 import is_mxfp4
 from vllm_backend_plugin.quantization.conversion.calibration import calibrate
 from vllm_backend_plugin.quantization.conversion.recipe import CALIBRATION_TEXT, Recipe
 from vllm_backend_plugin.quantization.conversion.report import MEASURED
@@ -110,7 +111,8 @@ def _require_float(source: Source) -> None:
     model, revision = source.model, source.revision
     has = partial(file_or_path_exists, model, revision=revision)
     config = get_hf_file_to_dict("config.json", model, revision) if has("config.json") else {}
-    if has(SIDE_FILE) or config.get("quantization_config") or config.get("compression_config"):
+    quantized = config.get("quantization_config") or config.get("compression_config")
+    if has(SIDE_FILE) or (quantized and not is_mxfp4(config)):
         raise ValueError(f"{model} is quantized already. Start from its float checkpoint.")
 
 

@@ -21,6 +21,11 @@ class Recipe:
     """The tensor-parallel size that the rotation must suit."""
     calibration_tokens: int = 8192
 
+    @property
+    def centred_head(self) -> bool:
+        """Without the rotation it is plain SmoothQuant, which has no such thing."""
+        return self.largest_rotation > 1 and not self.mlu_layout
+
     def config(self) -> SmoothQuantConfig:
         mode = PLAIN if self.mlu_layout else ROTATED
-        return SmoothQuantConfig(self.keep_float, self.activations, mode)
+        return SmoothQuantConfig(self.keep_float, self.activations, mode, self.centred_head)

@@ -15,6 +15,8 @@ class InputTransform:
 
     smooth: Tensor
     rotation: int
+    mean: Tensor | None = None
+    """If set, it is subtracted first."""
     static_step: float | None = None
 
     def quantize(self, weight: Tensor) -> dict[str, Tensor]:
@@ -22,12 +24,22 @@ class InputTransform:
         # The rotation is orthonormal, so turning both sides of a dot product leaves it unchanged.
         qweight, scales = ops.quantize(weight.contiguous(), 1 / self.smooth, self.rotation)
         step = self.static_step or 1.0
-        return {
+        tensors = {
             "qweight": qweight,
             "per_channel_scale": scales * step,
             "scale_to_int" if self.static_step else "smooth": self.smooth / step,
             "rotation_block": torch.tensor([self.rotation], dtype=torch.int32),
         }
+        if self.mean is not None:
+            mean_output = ops.linear(self.mean[None], weight.contiguous())[0]
+            tensors |= {"mean_input": self.mean, "mean_output": mean_output}
+        return tensors
+
+    def steps(self, x: Tensor) -> Tensor:
+        """The step to which each row is rounded, if it has one of its own."""
+        return ops.quantize(x if self.mean is None else x - self.mean, self.smooth, self.rotation)[
+            1
+        ]
 
     def with_step(self, step: float) -> Self:
         return replace(self, static_step=max(step, 1e-12))
@@ -37,15 +49,33 @@ class Channels:
     """How large each column gets, over all the rows that it has observed."""
 
     def __init__(self, x: Tensor) -> None:
-        self.peaks = self.squares = torch.zeros(x.shape[1], dtype=torch.float32)
+        self._lowest = self._highest = x[0].float()
+        self._sums = self._squares = torch.zeros(x.shape[1], dtype=torch.float64)
         self.rows = 0
+        self.mean: Tensor | None = None
         self.observe(x)
 
     def observe(self, x: Tensor) -> None:
         for rows in map(Tensor.float, x.split(1024)):
-            self.peaks = torch.maximum(self.peaks, rows.abs().amax(dim=0))
-            self.squares = self.squares + rows.square().sum(dim=0)
+            self._lowest = torch.minimum(self._lowest, rows.amin(dim=0))
+            self._highest = torch.maximum(self._highest, rows.amax(dim=0))
+            self._sums = self._sums + rows.sum(dim=0)
+            self._squares = self._squares + rows.square().sum(dim=0)
         self.rows += len(x)
+
+    def centre(self) -> None:
+        """From now on, sizes are measured from each column's mean."""
+        self.mean = (self._sums / self.rows).float()
+
+    @property
+    def peaks(self) -> Tensor:
+        origin = 0 if self.mean is None else self.mean
+        return torch.maximum(self._highest - origin, origin - self._lowest)
+
+    @property
+    def squares(self) -> Tensor:
+        of_mean = 0 if self.mean is None else self._sums.square() / self.rows
+        return (self._squares - of_mean).clamp(min=0).float()
 
     def sizes(self, mixed: bool) -> Tensor:
         """A step must span the peak; but once channels are `mixed`, their energy sets that."""
@@ -73,7 +103,7 @@ class Trial:
         self._largest_steps = self._squared_steps = torch.zeros(len(candidates))
 
     def observe(self, x: Tensor) -> None:
-        steps = torch.stack([ops.quantize(x, c.smooth, c.rotation)[1] for c in self._candidates])
+        steps = torch.stack([candidate.steps(x) for candidate in self._candidates])
         self._largest_steps = torch.maximum(self._largest_steps, steps.amax(dim=1))
         self._squared_steps = self._squared_steps + steps.square().sum(dim=1)
 

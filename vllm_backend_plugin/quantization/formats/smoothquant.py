@@ -14,7 +14,7 @@ from vllm_backend_plugin.quantization.config import (
 )
 from vllm_backend_plugin.quantization.scheme import Inputs, Scheme
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # Ours has a name of its own, so that a loader which knows no rotation refuses it.
 ROTATED, PLAIN = "RotatedSmoothQuant", "SmoothQuant"
 # The tensor that is multiplied into the input.
@@ -29,19 +29,20 @@ class SmoothQuantConfig(Int8Config):
         float_modules: Sequence[str] = (),
         input_quant_method: Inputs = "per_token",
         quant_mode: str = ROTATED,
+        centred_head: bool = False,
     ) -> None:
         """`float_modules` are shell-style patterns for the layers that are not quantized."""
         super().__init__()
-        self.float_modules = list(float_modules)
+        self.float_modules, self.centred_head = list(float_modules), centred_head
         self.input_quant_method, self.quant_mode = input_quant_method, quant_mode
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         mode, version = config.get("quant_mode", PLAIN), config.get("format_version")
-        if version != (FORMAT_VERSION if mode == ROTATED else None):
+        if version not in (range(1, FORMAT_VERSION + 1) if mode == ROTATED else [None]):
             raise ValueError(
-                f"format_version is {version!r}, and this release reads only {ROTATED} version "
-                f"{FORMAT_VERSION}. Upgrade vllm-backend-plugin."
+                f"format_version is {version!r}, and this release reads only {ROTATED} versions "
+                f"1 to {FORMAT_VERSION}. Upgrade vllm-backend-plugin."
             )
         if mode not in (ROTATED, PLAIN):
             raise UnsupportedSchemeError(f"quant_mode {mode!r}")
@@ -50,10 +51,15 @@ class SmoothQuantConfig(Int8Config):
                 raise UnsupportedSchemeError(f"SmoothQuant with {key} {config[key]!r}")
         if (inputs := config.get("input_quant_method")) not in get_args(Inputs):
             raise UnsupportedSchemeError(f"SmoothQuant with input_quant_method {inputs!r}")
-        return cls(config.get("float_modules", ()), inputs, mode)  # type: ignore[arg-type]
+        centred = config.get("centred_head", False)
+        return cls(config.get("float_modules", ()), inputs, mode, centred)  # type: ignore[arg-type]
 
     def to_dict(self) -> dict[str, Any]:
-        ours = {"format_version": FORMAT_VERSION, "float_modules": self.float_modules}
+        ours = {
+            "format_version": FORMAT_VERSION,
+            "float_modules": self.float_modules,
+            "centred_head": self.centred_head,
+        }
         return {
             "quant_method": METHOD,
             "quant_mode": self.quant_mode,
@@ -70,6 +76,8 @@ class SmoothQuantConfig(Int8Config):
         if (plain and is_head) or any(fnmatchcase(name, each) for each in self.float_modules):
             return None
         tensors = {INPUT_FACTORS[self.input_quant_method], *(() if plain else ["rotation_block"])}
+        if is_head and self.centred_head:
+            tensors |= {"mean_input", "mean_output"}
         return Scheme(self.input_quant_method, frozenset(tensors))
 
 

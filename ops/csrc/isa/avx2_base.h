@@ -1,4 +1,4 @@
-// The float primitives of AVX2 with FMA and F16C.
+// What AVX2 and AVX-VNNI share: all but the int8 dot product.
 #pragma once
 
 #include <cstdint>
@@ -13,6 +13,11 @@ using Floats = float __attribute__((vector_size(32)));
 using Ints = int32_t __attribute__((vector_size(32)));
 
 inline __m128i load_half(const void* p) { return _mm_loadu_si128(static_cast<const __m128i*>(p)); }
+
+inline __m256i load_weights(const int8_t* p) {
+  return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(p));
+}
+inline __m256i broadcast_inputs(const int8_t* p) { return _mm256_set1_epi32(load_int32(p)); }
 
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 inline Floats widen(const Float16* p) { return _mm256_cvtph_ps(load_half(p)); }

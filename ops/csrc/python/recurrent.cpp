@@ -1,0 +1,95 @@
+#include <algorithm>
+
+#include "python/module.h"
+
+namespace vbp {
+namespace {
+
+void grouped_linear(nb::handle out, nb::handle input, nb::handle weights, nb::handle bias) {
+  const Tensor weight("weight", weights, kFloats, {kAny, kAny, kAny});
+  const int64_t groups = weight.sizes[0], inputs = weight.sizes[1], outputs = weight.sizes[2];
+  require(groups > 0 && inputs > 0 && outputs > 0, "weight must not be empty");
+  const Matrix x = matrix("x", input, kFloats, {kAny, kAny});
+  require(x.cols == groups * inputs, "x is ", x.cols, " wide, which must be the weight's ", groups,
+          " blocks of ", inputs, " inputs");
+  submit(GroupedLinearCall{x,
+                           {weight.data, weight.dtype, inputs, outputs, weight.strides[1]},
+                           groups,
+                           weight.strides[0],
+                           optional_matrix("bias", bias, kFloats, {groups, outputs}),
+                           matrix("out", out, kFloats, {x.rows, groups * outputs})});
+}
+
+Sequences sequences(nb::handle slots, nb::handle query_starts, nb::handle seq_lens) {
+  const auto lengths = vector<const int32_t>("seq_lens", seq_lens, kAny);
+  return {vector<const int32_t>("slots", slots, lengths.size()),
+          vector<const int32_t>("query_starts", query_starts, lengths.size() + 1), lengths};
+}
+
+Check checking(const Sequences& all, int64_t tokens, int64_t slots) {
+  return [=] {
+    require_query_starts(all.query_starts, tokens);
+    require_indices("slots", all.slots, 0, slots);
+    for (size_t i = 0; i < all.slots.size(); ++i) {
+      const int64_t queries = all.query_starts[i + 1] - all.query_starts[i];
+      require(all.seq_lens[i] >= queries, "seq_lens[", i, "] is ", all.seq_lens[i],
+              ", less than its ", queries, " tokens");
+    }
+  };
+}
+
+void causal_conv(nb::handle out, nb::handle input, nb::handle weights, nb::handle bias,
+                 nb::handle states, nb::handle slots, nb::handle query_starts,
+                 nb::handle seq_lens) {
+  const Matrix x = matrix("x", input, kFloats, {kAny, kAny});
+  const Matrix weight = matrix("weight", weights, kFloats, {kAny, x.cols});
+  require(weight.rows > 0, "weight must have at least one tap");
+  const Heads state = Tensor("state", states, kFloats, {kAny, weight.rows - 1, x.cols}).heads();
+  writable("state", state.of_row(0));
+  writable("state", state.rows);
+  const ConvCall call{x,
+                      weight,
+                      optional_matrix("bias", bias, kFloats, {x.cols}),
+                      state,
+                      sequences(slots, query_starts, seq_lens),
+                      matrix("out", out, kFloats, {x.rows, x.cols})};
+  submit(call, checking(call.sequences, x.rows, state.rows.rows));
+}
+
+void rg_lru(nb::handle out, nb::handle input, nb::handle input_gate, nb::handle recurrent_gate,
+            nb::handle decay_rates, nb::handle state, nb::handle slots, nb::handle query_starts,
+            nb::handle seq_lens, nb::handle input_bias, nb::handle recurrent_bias,
+            nb::handle output_gate, nb::handle output_bias) {
+  const Matrix x = matrix("x", input, kFloats, {kAny, kAny});
+  const Heads gate = Tensor("input_gate", input_gate, kFloats, {x.rows, kAny, kAny}).heads();
+  require(x.cols > 0 && gate.count * gate.size == x.cols, "x is ", x.cols,
+          " wide, which must be the gates' ", gate.count, " blocks of ", gate.size);
+  require(output_bias.is_none() || !output_gate.is_none(),
+          "output_bias must come with an output_gate");
+  const RgLruCall call{
+      .x = x,
+      .input_gate = gate,
+      .recurrent_gate =
+          Tensor("recurrent_gate", recurrent_gate, kFloats, {x.rows, gate.count, gate.size})
+              .heads(),
+      .decay_rates = matrix("decay_rates", decay_rates, {DType::f32}, {x.cols}),
+      .state = writable("state", matrix("state", state, {DType::f32}, {kAny, x.cols})),
+      .sequences = sequences(slots, query_starts, seq_lens),
+      .input_bias = optional_matrix("input_bias", input_bias, kFloats, {x.cols}),
+      .recurrent_bias = optional_matrix("recurrent_bias", recurrent_bias, kFloats, {x.cols}),
+      .output_gate = optional_matrix("output_gate", output_gate, kFloats, {x.rows, x.cols}),
+      .output_bias = optional_matrix("output_bias", output_bias, kFloats, {x.cols}),
+      .out = matrix("out", out, kFloats, {x.rows, x.cols}),
+  };
+  submit(call, checking(call.sequences, x.rows, call.state.rows));
+}
+
+}  // namespace
+
+void bind_recurrent(nb::module_& module) {
+  define(module, "grouped_linear", grouped_linear);
+  define(module, "causal_conv", causal_conv);
+  define(module, "rg_lru", rg_lru);
+}
+
+}  // namespace vbp

@@ -1,0 +1,170 @@
+"""The other ways in which the families' configs and checkpoints are written."""
+
+import json
+from functools import partial
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from vllm.engine.arg_utils import EngineArgs
+
+from support.checkpoints import YARN, save_tiny, update_config
+from support.engines import (
+    assert_identical,
+    assert_no_worse_than_plain_int8,
+    engine,
+    largest_error,
+    quantize,
+    random_prompts,
+    run_scored,
+    scores,
+)
+from support.families import FAMILIES
+from support.plain import ChatGlm, OpenElm
+
+LONG_ROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 10_000.0,
+    "original_max_position_embeddings": 32,
+    "short_factor": [1 + i / 16 for i in range(16)],
+    "long_factor": [1.0 + i for i in range(16)],
+}
+EQUAL_SCALES = YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}
+
+
+def of(model_type, **options):
+    return partial(save_tiny, model_type=model_type, **options)
+
+
+VARIANTS = {
+    "sequential GPT-NeoX": of("gpt_neox", num_key_value_heads=4, use_parallel_residual=False),
+    "residual after LayerNorm": partial(
+        ChatGlm.save,
+        apply_residual_connection_post_layernorm=True,
+        rmsnorm=False,
+        add_bias_linear=True,
+    ),
+    "ungated, untied OpenELM": partial(
+        OpenElm.save, ffn_with_glu=False, share_input_output_layers=False
+    ),
+    "experts that keep their probability": partial(
+        FAMILIES["Qwen3-MoE"].save, norm_topk_prob=False, decoder_sparse_step=3
+    ),
+    "YaRN's equal scales, by transformers": of("llama", rope_parameters=EQUAL_SCALES),
+    "YaRN's equal scales, by vLLM": of("qwen3", rope_parameters=EQUAL_SCALES),
+    "a window that no layer has": partial(
+        FAMILIES["GPT-OSS"].save, layer_types=["full_attention"] * 6
+    ),
+}
+
+
+def fused_error(folder, oracle, log, prompts=None, **options):
+    error = largest_error(scores(folder, prompts, dtype="float32", **options), oracle)
+    assert "runs on the fused decoder" in log.text
+    return error
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_float32(variant, tmp_path, plugin_log):
+    assert fused_error(tmp_path, VARIANTS[variant](tmp_path), plugin_log) < 2e-3
+
+
+def test_int8_with_the_residual_after_the_norm(tmp_path):
+    oracle = VARIANTS["residual after LayerNorm"](tmp_path)
+    assert_no_worse_than_plain_int8(scores(quantize(tmp_path, tmp_path / "int8")), oracle)
+
+
+@pytest.mark.parametrize("model_type", ["phi3", "qwen3"])
+@pytest.mark.parametrize(("max_model_len", "lengths"), [(32, [1, 20]), (256, [40, 150])])
+def test_longrope_is_chosen_by_max_model_len(
+    model_type, max_model_len, lengths, tmp_path, plugin_log
+):
+    """Transformers chooses by each prompt's length, so these are prompts on which they agree."""
+    options = {"head_dim": 32, "original_max_position_embeddings": 32}
+    oracle = save_tiny(tmp_path, model_type, rope_parameters=dict(LONG_ROPE), **options)
+    prompts = random_prompts(lengths)
+    assert fused_error(tmp_path, oracle, plugin_log, prompts, max_model_len=max_model_len) < 2e-3
+
+
+def test_a_gpt_neox_with_old_keys_and_buffers(tmp_path):
+    rope = {"rope_type": "linear", "factor": 2.0, "rope_theta": 500, "partial_rotary_factor": 0.5}
+    save_tiny(tmp_path, "gpt_neox", num_key_value_heads=4, rope_parameters=rope)
+    new = scores(tmp_path)
+
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["rope_parameters"]
+    config |= {
+        "rotary_pct": 0.5,
+        "rotary_emb_base": 500,
+        "rope_scaling": {"type": "linear", "factor": 2.0},
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    buffers = {
+        "bias": torch.ones(1, 1, 256, 256).bool(),
+        "masked_bias": torch.tensor(-torch.inf),
+        "rotary_emb.inv_freq": torch.rand(8),
+    }
+    old = {f"gpt_neox.layers.1.attention.{name}": each for name, each in buffers.items()}
+    save_file(load_file(tmp_path / "model.safetensors") | old, tmp_path / "model.safetensors")
+    assert_identical(scores(tmp_path), new)
+    assert scores(quantize(tmp_path, tmp_path / "int8", calibration_tokens=64))
+
+
+def test_qwen3_experts_that_are_saved_stacked(tmp_path, plugin_log):
+    oracle = FAMILIES["Qwen3-MoE"].save(tmp_path)
+    assert oracle.state_dict()["model.layers.0.mlp.experts.down_proj"].ndim == 3
+    save_file(oracle.state_dict(), tmp_path / "model.safetensors")
+    assert fused_error(tmp_path, oracle, plugin_log) < 2e-3
+
+
+@pytest.fixture
+def mxfp4(tmp_path):
+    """Random bytes, which transformers decodes for the oracle. Many gates pass their clamps."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    oracle = FAMILIES["GPT-OSS"].save(tmp_path, num_hidden_layers=2)
+    tensors = load_file(tmp_path / "model.safetensors")
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        scales = torch.randint(3, blocks.shape[:-1], dtype=torch.uint8) + (
+            123 if "up" in name else 118
+        )
+        tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        oracle.get_parameter(name).data = convert_moe_packed_tensors(blocks, scales).float()
+    save_file(tensors, tmp_path / "model.safetensors")
+    update_config(
+        tmp_path, quantization_config={"quant_method": "mxfp4", "modules_to_not_convert": []}
+    )
+    return oracle
+
+
+def test_mxfp4_experts_in_float_and_in_int8(mxfp4, tmp_path, plugin_log):
+    assert fused_error(tmp_path, mxfp4, plugin_log) < 2e-3
+    with engine(quantize(tmp_path, tmp_path / "int8", calibration_tokens=2048)) as llm:
+        assert_no_worse_than_plain_int8(run_scored(llm, random_prompts()), mxfp4, torch.median)
+
+
+@pytest.mark.usefixtures("mxfp4")
+def test_mxfp4_without_its_scales(tmp_path):
+    tensors = load_file(tmp_path / "model.safetensors")
+    del tensors["model.layers.1.mlp.experts.down_proj_scales"]
+    save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match=r"needs both .*down_proj_blocks and"), engine(tmp_path):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "message"),
+    [
+        ("GPT-OSS", {"swiglu_limit": 5.0}, "swiglu with alpha 1.702 and limit 5.0"),
+        ("Qwen3-MoE", {"hidden_act": "relu"}, "no fused op for the activation 'relu'"),
+        ("ChatGLM2/3", {"pre_seq_len": 8}, "its config sets pre_seq_len"),
+        ("Gemma2", {"use_bidirectional_attention": True}, "bidirectional"),
+        ("MiniCPM", {"num_experts": 4}, "expert layers"),
+    ],
+)
+def test_what_no_forward_would_get_right_is_refused(family, options, message, tmp_path):
+    FAMILIES[family].save(tmp_path, **options)
+    with pytest.raises(ValueError, match=message):
+        EngineArgs(str(tmp_path)).create_engine_config()
