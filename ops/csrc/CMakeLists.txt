@@ -4,6 +4,12 @@ project(vllm_backend_ops LANGUAGES CXX)
 option(VBP_EMULATE "On x86, also build the other instruction sets over SIMDe, to test them"
   $ENV{VBP_EMULATE})
 
+option(VBP_SANITIZE "Build with AddressSanitizer and UBSan" $ENV{VBP_SANITIZE})
+if(VBP_SANITIZE)
+  add_compile_options(-O1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)

@@ -23,8 +23,9 @@ BACKEND_VARIABLE = "VBP_BACKEND"
 
 _BUILT_IN = [
     EntryPoint(name, f"vllm_backend_ops.backends.{name}", ENTRY_POINT_GROUP)
-    for name in ("cpu", "reference")
+    for name in ("cpu", "reference", "triton")
 ]
+_device_type = "cpu"
 
 
 class _UnavailableError(BackendError):
@@ -45,6 +46,12 @@ class Backend:
         return "\n".join(lines)
 
 
+def compute_on(device_type: str) -> None:
+    """Makes `auto` choose among the backends for this type of torch device."""
+    global _device_type
+    _device_type = device_type
+
+
 def requested_backend() -> str:
     return os.environ.get(BACKEND_VARIABLE, "").strip() or "auto"
 
@@ -52,6 +59,11 @@ def requested_backend() -> str:
 def select_backend(name: str | None = None) -> Backend:
     """Loads a backend, by default the one that VBP_BACKEND names, and binds every op."""
     backend = load_backend(name)
+    if backend.device.type != _device_type and not name:
+        raise BackendError(
+            f"Backend {backend.name!r} computes on {backend.device.type}, but the model is on "
+            f"{_device_type}. Unset {BACKEND_VARIABLE}, or name a backend for that."
+        )
     for op in OPS.values():
         op.kernel = backend.kernels.get(op.name, op.reference)
     return backend
@@ -82,7 +94,7 @@ def _installed() -> dict[str, EntryPoint]:
 
 
 def _load_automatically(installed: dict[str, EntryPoint]) -> Backend:
-    """The vendor's backend that can run here, else `cpu`; never the reference."""
+    """The vendor's backend that can run here, else `cpu` or `triton`; never the reference."""
     usable = []
     for entry in installed.values():
         if entry not in _BUILT_IN:
@@ -90,12 +102,13 @@ def _load_automatically(installed: dict[str, EntryPoint]) -> Backend:
                 usable.append(_load(entry))
             except _UnavailableError:
                 continue
+    usable = [backend for backend in usable if backend.device.type == _device_type]
     if len(usable) > 1:
         names = ", ".join(backend.name for backend in usable)
         raise BackendError(
             f"Several backends can run here: {names}. Set {BACKEND_VARIABLE} to one."
         )
-    return usable[0] if usable else _load(installed["cpu"])
+    return usable[0] if usable else _load(installed["cpu" if _device_type == "cpu" else "triton"])
 
 
 def _load(entry: EntryPoint) -> Backend:

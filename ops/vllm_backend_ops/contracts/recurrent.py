@@ -17,9 +17,15 @@ from torch.nn import functional
 from vllm_backend_ops.op import like_first, op
 
 
-def _require_blocks(x: Tensor, owner: str, blocks: int, size: int) -> None:
+def require_blocks(x: Tensor, owner: str, blocks: int, size: int) -> None:
     if x.shape[1] != blocks * size:
         raise ValueError(f"x is {x.shape[1]} wide, which must be {owner} {blocks} blocks of {size}")
+
+
+def require_slots(slots: Tensor, count: int) -> None:
+    for slot in slots.tolist():
+        if not 0 <= slot < count:
+            raise ValueError(f"slots holds {slot}, outside [0, {count})")
 
 
 def _grouped(x: Tensor, weight: Tensor, *_: Any) -> Tensor:
@@ -29,7 +35,7 @@ def _grouped(x: Tensor, weight: Tensor, *_: Any) -> Tensor:
 @op(fake=_grouped)
 def grouped_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """A block-diagonal linear. `weight` is [blocks, inputs, outputs], `bias` [blocks, outputs]."""
-    _require_blocks(x, "the weight's", *weight.shape[:2])
+    require_blocks(x, "the weight's", *weight.shape[:2])
     y = torch.einsum("tbi,bio->tbo", x.float().unflatten(1, weight.shape[:2]), weight.float())
     return (y if bias is None else y + bias.float()).flatten(1).to(x.dtype)
 
@@ -41,9 +47,7 @@ def _sequences(
     if state.shape[1:] != shape:
         sizes = ", ".join(map(str, shape))
         raise ValueError(f"state must have shape [any, {sizes}], not {list(state.shape)}")
-    for slot in slots.tolist():
-        if not 0 <= slot < len(state):
-            raise ValueError(f"slots holds {slot}, outside [0, {len(state)})")
+    require_slots(slots, len(state))
     bounds = pairwise(query_starts.tolist())
     for slot, (begin, end), length in zip(slots.tolist(), bounds, seq_lens.tolist(), strict=True):
         if end > begin:
@@ -98,7 +102,7 @@ def rg_lru(
     and may be views of one fused `grouped_linear`'s output. `state` [slots, width] and
     `decay_rates` [width], which is 8 softplus(Λ), are float32.
     """
-    _require_blocks(x, "the gates'", *input_gate.shape[1:])
+    require_blocks(x, "the gates'", *input_gate.shape[1:])
     gated = x.float() * _biased(input_gate, input_bias).sigmoid()
     log_a = -decay_rates * _biased(recurrent_gate, recurrent_bias).sigmoid()
     a, y = log_a.exp(), gated * (-torch.expm1(2 * log_a)).sqrt()

@@ -1,0 +1,160 @@
+"""Norms, activations and quantization."""
+
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from vllm_backend_ops.backends.triton import launching
+from vllm_backend_ops.backends.triton.launching import require, row_stride
+from vllm_backend_ops.backends.triton.row_kernels import activation_kernel, norm_kernel
+
+__all__ = [
+    "activation",
+    "activation_quant",
+    "gated_activation",
+    "gated_activation_quant",
+    "layer_norm",
+    "layer_norm_quant",
+    "quantize",
+    "rms_norm",
+    "rms_norm_quant",
+]
+
+_WIDEST = 1 << 16
+_ACTIVATIONS = "silu", "gelu", "gelu_tanh", "quick_gelu"
+
+Quantizing = tuple[Tensor | None, int]
+"""The smoothing and the rotation."""
+
+
+def _run(kernel: Any, x: Tensor, width: int, quantizing: Quantizing | None, **rest: Any) -> Any:
+    smooth, rotation = quantizing or (None, 1)
+    require("smooth", smooth, width)
+    if not 0 < width <= _WIDEST:
+        raise ValueError(f"a row must have from 1 to {_WIDEST} columns, not {width}")
+    if rotation < 1 or rotation.bit_count() > 1 or width % rotation:
+        raise ValueError(
+            f"rotation must be a power of two that divides the width {width}, not {rotation}"
+        )
+    out = x.new_empty(len(x), width, dtype=torch.int8 if quantizing else x.dtype)
+    scales = x.new_empty(len(x), dtype=torch.float32) if quantizing else None
+    block = triton.next_power_of_2(width)
+    launching.launch(
+        kernel,
+        (len(x),),
+        x=x,
+        x_stride=x.stride(0),
+        out=out,
+        scales=scales,
+        smooth=smooth,
+        width=width,
+        STAGES=rotation.bit_length() - 1,
+        BLOCK=block,
+        num_warps=min(max(block // 1024, 1), 32),
+        **rest,
+    )
+    return (out, scales) if quantizing else out
+
+
+def _norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    residual: Tensor | None,
+    centred: bool,
+    quantizing: Quantizing | None = None,
+) -> Any:
+    require("x", x, None, None)
+    require("residual", residual, *x.shape)
+    require("weight", weight, x.shape[1])
+    require("bias", bias, x.shape[1])
+    summed = {"residual": residual, "residual_stride": row_stride(residual)}
+    return _run(
+        norm_kernel,
+        x,
+        x.shape[1],
+        quantizing,
+        weight=weight,
+        bias=bias,
+        eps=eps,
+        CENTRED=centred,
+        **summed,
+    )
+
+
+def _activate(x: Tensor, name: str, gated: bool, quantizing: Quantizing | None = None) -> Any:
+    require("x", x, None, None)
+    if name not in _ACTIVATIONS and not (gated and name == "clamped_swiglu"):
+        raise ValueError(
+            f"activation must be {', '.join(_ACTIVATIONS)} or, if gated, clamped_swiglu, not {name}"
+        )
+    if gated and x.shape[1] % 2:
+        raise ValueError("x holds gate and up side by side, so its width must be even")
+    return _run(activation_kernel, x, x.shape[1] // (1 + gated), quantizing, NAME=name, GATED=gated)
+
+
+def quantize(x: Tensor, smooth: Tensor | None = None, rotation: int = 1) -> tuple[Tensor, Tensor]:
+    require("x", x, None, None)
+    return _run(activation_kernel, x, x.shape[1], (smooth, rotation), NAME="none", GATED=False)
+
+
+def rms_norm(
+    x: Tensor, weight: Tensor | None, eps: float, residual: Tensor | None = None
+) -> Tensor:
+    return _norm(x, weight, None, eps, residual, False)
+
+
+def rms_norm_quant(
+    x: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    residual: Tensor | None = None,
+    smooth: Tensor | None = None,
+    rotation: int = 1,
+) -> tuple[Tensor, Tensor]:
+    return _norm(x, weight, None, eps, residual, False, (smooth, rotation))
+
+
+def layer_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    residual: Tensor | None = None,
+) -> Tensor:
+    return _norm(x, weight, bias, eps, residual, True)
+
+
+def layer_norm_quant(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    residual: Tensor | None = None,
+    smooth: Tensor | None = None,
+    rotation: int = 1,
+) -> tuple[Tensor, Tensor]:
+    return _norm(x, weight, bias, eps, residual, True, (smooth, rotation))
+
+
+def activation(x: Tensor, activation: str) -> Tensor:
+    return _activate(x, activation, False)
+
+
+def activation_quant(
+    x: Tensor, activation: str, smooth: Tensor | None = None, rotation: int = 1
+) -> tuple[Tensor, Tensor]:
+    return _activate(x, activation, False, (smooth, rotation))
+
+
+def gated_activation(x: Tensor, activation: str) -> Tensor:
+    return _activate(x, activation, True)
+
+
+def gated_activation_quant(
+    x: Tensor, activation: str, smooth: Tensor | None = None, rotation: int = 1
+) -> tuple[Tensor, Tensor]:
+    return _activate(x, activation, True, (smooth, rotation))

@@ -1,0 +1,106 @@
+"""What a case is, and the random choices from which cases are made."""
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+FLOATS = torch.float32, torch.bfloat16, torch.float16
+
+
+@dataclass(frozen=True)
+class Unpacked:
+    """An int8 weight, or a stack of them, that each backend must pack for itself."""
+
+    weight: Tensor
+
+
+@dataclass(frozen=True)
+class Case:
+    arguments: dict[str, Any]
+    roundings: float = 0
+    """How many times float32's epsilon, of `magnitude`, the two sides may differ by."""
+    magnitude: Tensor | float | None = None
+    """The size of the terms that make each output. By default, its row's largest value."""
+
+
+class Draw:
+    def __init__(self, seed: int) -> None:
+        self._choices, self._values = random.Random(seed), torch.Generator().manual_seed(seed)
+        self.seed, self.dtype = seed, FLOATS[seed % len(FLOATS)]
+        self.poisoned_row: int | None = None
+
+    def choice(self, options: Sequence[T]) -> T:
+        return self._choices.choice(options)
+
+    def maybe(self, value: T) -> T | None:
+        return value if self._choices.random() < 0.7 else None
+
+    def size(self, most: int) -> int:
+        """Often beside a multiple of a vector's width."""
+        edges = [each + step for each in (8, 16, 32, 64, 128, 256) for step in (-1, 0, 1)]
+        return self.choice([self._choices.randint(1, most), min(most, self.choice([1, *edges]))])
+
+    def tokens(self, most: int = 20) -> int:
+        return {3: 0, 4: 1}.get(self.seed % 10, self.size(most))
+
+    def integers(
+        self, low: int, high: int, *shape: int, dtype: torch.dtype = torch.int64
+    ) -> Tensor:
+        return torch.randint(low, high, shape, generator=self._values, dtype=dtype)
+
+    def distinct(self, high: int, count: int) -> Tensor:
+        return torch.randperm(high, generator=self._values)[:count]
+
+    def positive(self, *shape: int) -> Tensor:
+        return torch.rand(shape, generator=self._values) + 0.1
+
+    def normal(self, *shape: int, scale: float = 1, dtype: torch.dtype | None = None) -> Tensor:
+        return (torch.randn(shape, generator=self._values) * scale).to(dtype or self.dtype)
+
+    def rows(self, *shape: int, scale: float = 1, dtype: torch.dtype | None = None) -> Tensor:
+        return self.apart(self.normal(*shape, scale=scale, dtype=dtype))
+
+    def apart(self, x: Tensor) -> Tensor:
+        """Often with rows that lie apart, and start off alignment."""
+        gap = self.choice([0, 3])
+        return x.new_zeros(*x.shape[:-1], x.shape[-1] + gap)[..., gap:].copy_(x)
+
+    def hostile_rows(self, tokens: int, width: int) -> Tensor:
+        """For an op on independent rows: some huge, tiny or zero, and perhaps one not finite."""
+        x = self.rows(tokens, width)
+        extremes = [1, 1, 1, 0, *([30, 1e-3] if self.dtype == torch.float16 else [1e12, 1e-12])]
+        for row in x:
+            row *= self.choice(extremes)
+        if tokens > 1 and self.seed % 4 == 1:
+            self.poisoned_row = self._choices.randrange(tokens)
+            x[self.poisoned_row, self._choices.randrange(width)] = self.choice(
+                [torch.nan, torch.inf]
+            )
+        return x
+
+    def int8(self, *shape: int) -> Tensor:
+        """Often only the ends of the range, on which narrow sums saturate."""
+        values = self.integers(-128, 128, *shape, dtype=torch.int8)
+        return torch.where(values < 0, -128, 127).to(torch.int8) if self.seed % 2 else values
+
+
+Maker = Callable[[Draw], Case]
+MAKERS: dict[str, Maker] = {}
+
+
+def cases_of(name: str) -> Callable[[Maker], Maker]:
+    def register(maker: Maker) -> Maker:
+        MAKERS[name] = maker
+        return maker
+
+    return register
+
+
+def sum_roundings(terms: int) -> float:
+    """The roundings of a sum grow as a random walk. Both sides have them, and a few more."""
+    return 2 * terms**0.5 + 8

@@ -1,0 +1,134 @@
+"""Linears and experts."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vllm_backend_ops.conformance.draw import FLOATS, Case, Draw, Unpacked, cases_of, sum_roundings
+
+_EPSILON = torch.finfo(torch.float32).eps
+_ADDENDS = 10
+"""No bias and residual, which are normal, come to more."""
+
+
+def _addends(draw: Draw, tokens: int, outputs: int) -> dict[str, Any]:
+    bias, residual = draw.normal(outputs), draw.rows(tokens, outputs)
+    return {"bias": draw.maybe(bias), "residual": draw.maybe(residual)}
+
+
+def _sizes(draw: Draw) -> tuple[int, int, int]:
+    return draw.tokens(70), draw.size(300), draw.size(150)
+
+
+def _terms(x: Tensor, weight: Tensor) -> Tensor:
+    return x.float().abs() @ weight.float().abs().T + _ADDENDS
+
+
+@cases_of("linear")
+def _linear(draw: Draw) -> Case:
+    tokens, inputs, outputs = _sizes(draw)
+    x = draw.hostile_rows(tokens, inputs)
+    weight = draw.rows(outputs, inputs, scale=inputs**-0.5, dtype=draw.choice(FLOATS))
+    arguments = {"x": x, "weight": weight} | _addends(draw, tokens, outputs)
+    return Case(arguments, sum_roundings(inputs), _terms(x, weight))
+
+
+@cases_of("weight_only_linear")
+def _weight_only_linear(draw: Draw) -> Case:
+    tokens, outputs, groups = draw.tokens(70), draw.size(150), draw.choice([1, 3])
+    x = draw.hostile_rows(tokens, groups * draw.size(100))
+    arguments = {
+        "x": x,
+        "weight": draw.int8(outputs, x.shape[1]),
+        "weight_scales": draw.positive(outputs, groups) / 256,
+        "weight_zeros": draw.maybe(draw.int8(outputs, groups)),
+    }
+    magnitude = _terms(x, torch.ones(outputs, x.shape[1]))
+    return Case(arguments | _addends(draw, tokens, outputs), sum_roundings(x.shape[1]), magnitude)
+
+
+@cases_of("int8_linear")
+def _int8_linear(draw: Draw) -> Case:
+    tokens, inputs, outputs = _sizes(draw)
+    x, weight = draw.apart(draw.int8(tokens, inputs)), draw.int8(outputs, inputs)
+    x_scales, weight_scales = draw.positive(tokens) / 128, draw.positive(outputs) / 128
+    arguments = {"x": x, "x_scales": x_scales, "weight": Unpacked(weight)}
+    arguments |= {"weight_scales": weight_scales, "out_dtype": draw.dtype}
+    # The sums are exact, so only the epilogue rounds.
+    magnitude = (x.double() @ weight.double().T).abs() / 128**2 + _ADDENDS
+    return Case(arguments | _addends(draw, tokens, outputs), 8, magnitude)
+
+
+@cases_of("zero_point_terms")
+def _zero_point_terms(draw: Draw) -> Case:
+    tokens, inputs, outputs = _sizes(draw)
+    arguments = {
+        "x": draw.apart(draw.int8(tokens, inputs)),
+        "x_scales": draw.positive(tokens) / 128,
+        "x_zeros": draw.maybe(draw.int8(tokens).float()),
+        "weight_scales": draw.positive(outputs) / 128,
+        "weight_zeros": draw.int8(outputs).float(),
+        "weight_sums": draw.int8(outputs, inputs).sum(dim=1).float(),
+        "residual": draw.maybe(draw.rows(tokens, outputs)),
+    }
+    return Case(arguments, 8, 3 * inputs + _ADDENDS)
+
+
+@cases_of("grouped_linear")
+def _grouped_linear(draw: Draw) -> Case:
+    blocks, inputs, outputs = draw.size(4), draw.size(70), draw.size(70)
+    x = draw.hostile_rows(draw.tokens(60), blocks * inputs)
+    weight = draw.rows(blocks, inputs, outputs, scale=inputs**-0.5)
+    arguments = {"x": x, "weight": weight, "bias": draw.maybe(draw.normal(blocks, outputs))}
+    return Case(arguments, sum_roundings(inputs), _terms(x, torch.block_diag(*weight).T))
+
+
+@cases_of("route")
+def _route(draw: Draw) -> Case:
+    experts = draw.size(130)
+    logits = draw.rows(draw.tokens(), experts, scale=3).round_()  # with many ties
+    choices = {"top_k": draw.size(min(experts, 8)), "renormalize": draw.choice([False, True])}
+    return Case({"logits": logits} | choices, sum_roundings(experts))
+
+
+def _mixture(draw: Draw) -> tuple[dict[str, Any], int, int, int]:
+    tokens, experts, width, inner = (
+        draw.tokens(),
+        draw.size(6),
+        4 * draw.size(20),
+        4 * draw.size(20),
+    )
+    top_k = draw.size(experts)
+    arguments = {
+        "x": draw.rows(tokens, width),
+        "expert_ids": draw.positive(tokens, experts).argsort()[:, :top_k].int().contiguous(),
+        "expert_weights": draw.positive(tokens, top_k) / top_k,
+        "activation": draw.choice(["silu", "gelu_tanh", "clamped_swiglu"]),
+        "gate_up_bias": draw.maybe(draw.normal(experts, 2 * inner)),
+        "down_bias": draw.maybe(draw.normal(experts, width)),
+        "residual": draw.maybe(draw.rows(tokens, width)),
+    }
+    return arguments, experts, width, inner
+
+
+@cases_of("experts")
+def _experts(draw: Draw) -> Case:
+    arguments, experts, width, inner = _mixture(draw)
+    arguments["gate_up"] = draw.normal(experts, 2 * inner, width, scale=width**-0.5)
+    arguments["down"] = draw.normal(experts, width, inner, scale=inner**-0.5)
+    return Case(arguments, sum_roundings(width) + sum_roundings(inner), inner**0.5 + _ADDENDS)
+
+
+@cases_of("int8_experts")
+def _int8_experts(draw: Draw) -> Case:
+    arguments, experts, width, inner = _mixture(draw)
+    for name, outputs, inputs in (("gate_up", 2 * inner, width), ("down", width, inner)):
+        arguments |= {
+            name: Unpacked(draw.int8(experts, outputs, inputs)),
+            f"{name}_scales": draw.positive(experts, outputs) / (128 * inputs**0.5),
+            f"{name}_smooth": draw.maybe(draw.positive(experts, inputs)),
+            f"{name}_rotation": draw.choice([1, 4]),
+        }
+    # An input that lies between two steps may round either way, and move others by a step too.
+    return Case(arguments, 2 / 127 / _EPSILON)

@@ -1,0 +1,132 @@
+"""Attention, its cache, and the recurrent ops. What no token has written is NaN."""
+
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vllm_backend_ops.conformance.draw import Case, Draw, cases_of, sum_roundings
+from vllm_backend_ops.contracts.cache import cache_write
+
+
+def _int32(values: Any) -> Tensor:
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def _batch(draw: Draw, longest: int) -> tuple[dict[str, Any], list[int], int]:
+    """Prefills, decodes and absent sequences together. Also gives their lengths, and the tokens."""
+    most = draw.tokens()
+    counts = [draw.choice([0, 1, draw.size(most)]) if most else 0 for _ in range(draw.size(4))]
+    counts[0] = most
+    lengths = [count + draw.choice([0, draw.size(longest)]) for count in counts]
+    starts = _int32([0, *accumulate(counts)])
+    return {"query_starts": starts, "seq_lens": _int32(lengths)}, lengths, sum(counts)
+
+
+def _cache(draw: Draw, blocks: int) -> Tensor:
+    shape = blocks, draw.size(3), draw.choice([16, 32, 48]), 4 * draw.size(40)
+    return torch.full(shape, torch.nan, dtype=draw.dtype)
+
+
+def _heads(draw: Draw, tokens: int, heads: int, size: int) -> Tensor:
+    return draw.choice([draw.rows(tokens, heads * size), draw.rows(tokens, heads, size)])
+
+
+@cases_of("cache_write")
+def _cache_write(draw: Draw) -> Case:
+    cache, tokens = _cache(draw, 3), draw.tokens()
+    key, value = (_heads(draw, tokens, cache.shape[1], cache.shape[3] // 2) for _ in range(2))
+    slots = draw.distinct(3 * cache.shape[2], tokens)
+    slots[1::4] = -1
+    return Case({"key": key, "value": value, "kv_cache": cache, "slots": slots})
+
+
+@cases_of("rotary_cache_write")
+def _rotary_cache_write(draw: Draw) -> Case:
+    arguments = _cache_write(draw).arguments
+    (_, kv_heads, _, width), tokens = arguments["kv_cache"].shape, len(arguments["slots"])
+    angles = 7 * draw.positive(30, draw.size(width // 4))
+    arguments |= {
+        "query": _heads(draw, tokens, kv_heads * draw.size(3), width // 2),
+        "positions": draw.integers(0, 30, tokens),
+        "cos_sin": torch.cat([angles.cos(), angles.sin()], dim=1),
+        "interleaved": draw.choice([False, True]),
+        "query_norm": draw.maybe(draw.normal(width // 2)),
+        "key_norm": draw.maybe(draw.normal(width // 2)),
+        "norm_eps": 0.01,
+        "norm_after_rotary": draw.choice([False, True]),
+    }
+    if draw.seed % 5 == 2:
+        arguments |= {"key": None, "value": None}
+    return Case(arguments, sum_roundings(width), 16)
+
+
+@cases_of("paged_attention")
+def _paged_attention(draw: Draw) -> Case:
+    arguments, lengths, tokens = _batch(draw, 280)
+    cache = _cache(draw, 19 * len(lengths))
+    _, kv_heads, block_size, width = cache.shape
+    table = draw.distinct(len(cache), len(cache)).view(len(lengths), -1)
+    for blocks, length in zip(table, lengths, strict=True):
+        positions = torch.arange(length)
+        slots = blocks[positions // block_size] * block_size + positions % block_size
+        key, value = draw.normal(2, length, kv_heads, width // 2).unbind()
+        cache_write.reference(key, value, cache, slots)
+    heads = kv_heads * draw.size(5)
+    masks: list[dict[str, Any]] = [
+        {},
+        {"window": draw.size(150)},
+        {"alibi_slopes": draw.positive(heads) / 8},
+        {"prefix_lens": (_int32(lengths) - draw.integers(-3, 9, len(lengths))).clamp(min=0).int()},
+    ]
+    arguments |= masks[draw.seed % len(masks)] | {
+        "query": draw.rows(tokens, heads * width // 2),
+        "kv_cache": cache,
+        "block_table": table.int(),
+        "scale": (width / 2) ** -0.5,
+        "soft_cap": draw.choice([0.0, 0.0, 2.0]),
+        "sinks": draw.maybe(draw.normal(heads, dtype=torch.float32)),
+    }
+    # An error in a score is a relative one in its weight. Scores and values are within 4 or so.
+    return Case(arguments, 4 * sum_roundings(width) + sum_roundings(300), 4)
+
+
+def _states(draw: Draw, *shape: int, dtype: torch.dtype) -> tuple[dict[str, Any], int]:
+    arguments, lengths, tokens = _batch(draw, 9)
+    slots, state = (
+        draw.distinct(6, len(lengths)),
+        torch.full((6, 2, *shape), torch.nan, dtype=dtype),
+    )
+    going_on = slots[arguments["seq_lens"] > arguments["query_starts"].diff()]
+    state[going_on, 1] = draw.normal(len(going_on), *shape, dtype=dtype)
+    return arguments | {"slots": slots.int(), "state": state[:, 1]}, tokens
+
+
+@cases_of("causal_conv")
+def _causal_conv(draw: Draw) -> Case:
+    width, taps = draw.size(300), draw.size(5)
+    arguments, tokens = _states(
+        draw, taps - 1, width, dtype=draw.choice([torch.float32, draw.dtype])
+    )
+    arguments |= {"x": draw.rows(tokens, width), "weight": draw.rows(taps, width)}
+    return Case(arguments | {"bias": draw.maybe(draw.normal(width))}, sum_roundings(taps), 16)
+
+
+@cases_of("rg_lru")
+def _rg_lru(draw: Draw) -> Case:
+    blocks, size = draw.size(2), draw.size(260)
+    arguments, tokens = _states(draw, width := blocks * size, dtype=torch.float32)
+    gates = draw.normal(tokens, blocks, 2, size, scale=draw.choice([2, 100])).unbind(2)
+    output_gate = draw.maybe(draw.rows(tokens, width))
+    arguments |= {
+        "x": draw.rows(tokens, width),
+        "input_gate": gates[0],
+        "recurrent_gate": gates[1],
+        "decay_rates": 10 ** (8 * draw.positive(width) - 7),
+        "input_bias": draw.maybe(draw.normal(width)),
+        "recurrent_bias": draw.maybe(draw.normal(width)),
+        "output_gate": output_gate,
+        "output_bias": None if output_gate is None else draw.maybe(draw.normal(width)),
+    }
+    return Case(arguments, sum_roundings(20), 16)
