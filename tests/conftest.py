@@ -1,6 +1,5 @@
 import logging
 import os
-import shutil
 from pathlib import Path
 
 from server import LOCAL_ONLY
@@ -38,10 +37,9 @@ def backend():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def vllm_cache(request):
-    """Apart from the user's. What vLLM has learnt about its own classes is kept between runs."""
-    path = request.config.cache.mkdir("vllm")
-    shutil.rmtree(path / "smoothquant", ignore_errors=True)
+def vllm_cache(tmp_path_factory):
+    """Apart from the user's."""
+    path = tmp_path_factory.mktemp("vllm")
     os.environ["VLLM_CACHE_ROOT"] = str(path)
     return path
 

@@ -10,12 +10,15 @@ from vllm.v1.attention.backend import (
     AttentionBackend,
     AttentionImpl,
     AttentionMetadataBuilder,
+    AttentionType,
     CommonAttentionMetadata,
     MultipleOf,
 )
 from vllm.v1.kv_cache_interface import KVCacheLayout
 
+from vllm_backend_models.batch import Batch
 from vllm_backend_models.blocks.rotary import Rotary
+from vllm_backend_models.whole_attention import attend_to_all
 from vllm_backend_ops import ops
 
 BLOCK_SIZE_STEP = 16
@@ -54,6 +57,10 @@ class PagedAttentionBackend(AttentionBackend):
         return True
 
     @classmethod
+    def supports_attn_type(cls, attn_type: str) -> bool:
+        return attn_type != AttentionType.ENCODER  # Mllama reads its cross-attention cache itself
+
+    @classmethod
     def supports_sink(cls) -> bool:
         return True
 
@@ -75,8 +82,8 @@ class MetadataBuilder(AttentionMetadataBuilder):
         common_prefix_len: int,
         common_attn_metadata: CommonAttentionMetadata,
         fast_build: bool = False,
-    ) -> CommonAttentionMetadata:
-        return common_attn_metadata
+    ) -> Batch:
+        return Batch.of(common_attn_metadata)
 
 
 class PagedAttention(AttentionImpl):
@@ -94,6 +101,14 @@ class PagedAttention(AttentionImpl):
         kv_sharing_target_layer_name: str | None,
         sinks: Tensor | None = None,
     ) -> None:
+        self.in_encoder = attn_type == AttentionType.ENCODER_ONLY
+        if self.in_encoder and (
+            sliding_window or logits_soft_cap or alibi_slopes or sinks is not None
+        ):
+            raise ValueError(
+                "vllm-backend-plugin does not support an encoder with windows, ALiBi, sinks or "
+                "soft caps. Serve one with plain attention, as BERT has."
+            )
         self.num_heads = num_heads
         self.head_size = head_size
         self.scale = float(scale)
@@ -118,7 +133,7 @@ class PagedAttention(AttentionImpl):
         key: Tensor,
         value: Tensor,
         kv_cache: Tensor,
-        attn_metadata: CommonAttentionMetadata | None,
+        attn_metadata: Batch | None,
         output: Tensor,
         output_scale: None = None,
         output_block_scale: None = None,
@@ -126,6 +141,10 @@ class PagedAttention(AttentionImpl):
         """For models that keep vLLM's forward. Tensors are [tokens, heads, head size]."""
         if attn_metadata is None:  # vLLM is probing the model, and has no cache yet
             return output.zero_()
+        if self.in_encoder:
+            starts = attn_metadata.query_start_loc
+            attended = attend_to_all(query, key, value, starts, starts, self.scale)
+            return output.copy_(attended.view_as(output))
         if self.owns_cache:
             ops.cache_write(key, value, kv_cache, attn_metadata.slot_mapping)
         attended = self._attend(query.flatten(1), kv_cache, attn_metadata)
@@ -158,7 +177,7 @@ class PagedAttention(AttentionImpl):
         )
         return self._attend(query, layer.kv_cache, batch)
 
-    def _attend(self, query: Tensor, kv_cache: Tensor, batch: CommonAttentionMetadata) -> Tensor:
+    def _attend(self, query: Tensor, kv_cache: Tensor, batch: Batch) -> Tensor:
         return ops.paged_attention(
             query,
             kv_cache,
@@ -170,4 +189,5 @@ class PagedAttention(AttentionImpl):
             self.soft_cap,
             self.sinks,
             self.alibi_slopes,
+            batch.prefix_lens,
         )

@@ -1,52 +1,81 @@
 """What vLLM calls, in each of its processes. Imports wait until they are needed."""
 
 import os
-from collections.abc import Iterator
-from importlib.metadata import entry_points
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from importlib.metadata import entry_points, version
+from typing import Any
 
 _PLATFORM = "vllm_backend_plugin.platform.HostPlatform"
+_VLLM_SERIES = "0.35"
 
 
 def detect_platform() -> str | None:
-    """Offers our platform where vLLM has no device, or where the user has named a backend.
+    """Offers our platform where vLLM has no device, or where the user has named a host backend.
 
     vLLM turns an exception here into a warning, so the settings are checked later.
     """
-    from vllm_backend_ops.registry import requested_backend
-
-    backend = requested_backend()
-    if backend == "off" or (backend == "auto" and any(_other_platforms())):
-        return None
-    return _PLATFORM
-
-
-def _other_platforms() -> Iterator[str | None]:
     from vllm import envs
     from vllm.platforms import builtin_platform_plugins
 
-    probes = [lambda probe=probe: probe for probe in builtin_platform_plugins.values()] + [
+    from vllm_backend_ops.registry import requested_backend
+
+    backend = requested_backend()
+    if backend == "off" or _version_fault():
+        return None
+    plugins = (
         entry.load
         for entry in entry_points(group="vllm.platform_plugins")
         if entry.module != __name__
         and (envs.VLLM_PLUGINS is None or entry.name in envs.VLLM_PLUGINS)
-    ]
-    for load_probe in probes:
-        try:
-            yield load_probe()()
-        except Exception:  # vLLM runs the same probe, reports it, and counts it as no device
-            yield None
+    )
+    if _any_active(plugins):  # vLLM allows only one
+        return None
+    built_in = (lambda probe=probe: probe for probe in builtin_platform_plugins.values())
+    return _PLATFORM if _computes_on_host(backend) or not _any_active(built_in) else None
+
+
+def _any_active(probe_loaders: Iterable[Callable[[], Any]]) -> bool:
+    for load_probe in probe_loaders:
+        with suppress(Exception):  # vLLM runs the same probe, reports it, and sees no device
+            if load_probe()():
+                return True
+    return False
+
+
+def _computes_on_host(backend: str) -> bool:
+    from vllm_backend_ops import BackendError
+    from vllm_backend_ops.registry import load_backend
+
+    with suppress(BackendError):
+        return backend != "auto" and load_backend(backend).device.type == "cpu"
+    return False
+
+
+def _version_fault() -> str | None:
+    if (installed := version("vllm")).split(".")[:2] == _VLLM_SERIES.split("."):
+        return None
+    if os.environ.get("VBP_ANY_VLLM") == "1":
+        return None
+    return (
+        f"vllm-backend-plugin supports vLLM {_VLLM_SERIES}, and {installed} is installed. Run "
+        f"`pip install 'vllm=={_VLLM_SERIES}.*'`, or set VBP_BACKEND=off to do without the plugin."
+    )
 
 
 def register() -> None:
-    """Adds SmoothQuant and the families that vLLM lacks, if our platform is the active one."""
+    """Adds SmoothQuant and the families that vLLM lacks; and on our platform, its patches."""
+    from vllm_backend_ops.registry import load_backend, requested_backend
+
+    if (backend := requested_backend()) == "off":
+        return
+    if fault := _version_fault():
+        raise RuntimeError(fault)
+
     from vllm.platforms import current_platform, vllm_version_matches_substr
 
-    from vllm_backend_ops.registry import requested_backend
-
-    if requested_backend() == "off":
-        return
     if os.environ.get("VLLM_TARGET_DEVICE", "").lower() == "cpu" and (
-        requested_backend() != "auto" or not vllm_version_matches_substr("cpu")
+        backend != "auto" or not vllm_version_matches_substr("cpu")
     ):
         raise RuntimeError(
             "VLLM_TARGET_DEVICE=cpu makes vLLM skip vllm-backend-plugin for the kernels of its own "
@@ -56,12 +85,26 @@ def register() -> None:
     from vllm_backend_plugin.platform import HostPlatform
 
     if isinstance(current_platform, HostPlatform):
-        from vllm_backend_models.definitions import register_definitions
-        from vllm_backend_plugin.inspection import INSPECTION_PATCHES
-        from vllm_backend_plugin.quantization.registration import register_int8
-        from vllm_backend_plugin.queues import QUEUE_PATCHES
+        _register_as_host()
+        return
+    device = current_platform.device_type
+    if backend != "auto" and (own := load_backend().device.type) != device:
+        raise RuntimeError(
+            f"Backend {backend!r} computes on {own}, but vLLM's active platform is for {device}. "
+            "Unset VBP_BACKEND; or, if that is a plugin, set VLLM_PLUGINS=vllm_backend."
+        )
 
-        register_int8()
-        register_definitions()
-        QUEUE_PATCHES.apply()
-        INSPECTION_PATCHES.apply()
+    from vllm_backend_plugin.guest import join
+
+    join(device)
+
+
+def _register_as_host() -> None:
+    from vllm_backend_models.definitions import register_definitions
+    from vllm_backend_plugin.patch_sets import IN_EVERY_PROCESS
+    from vllm_backend_plugin.quantization.registration import register_int8
+
+    register_int8()
+    register_definitions(replace=True)
+    for patch_set in IN_EVERY_PROCESS:
+        patch_set.apply()

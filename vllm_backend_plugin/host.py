@@ -6,8 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
-from vllm.utils.cpu_resource_utils import get_cgroup_memory_limit
-from vllm.utils.torch_utils import OMP_NUM_THREADS_SET_BY_VLLM, available_cpu_count
+from vllm.utils.torch_utils import OMP_NUM_THREADS_SET_BY_VLLM
+
+from vllm_backend_plugin import cgroups
 
 _CPU_TOPOLOGY = Path("/sys/devices/system/cpu")
 
@@ -36,7 +37,8 @@ def thread_count(index: int = 0, workers: int = 1) -> int:
         if not chosen.isdecimal() or int(chosen) < 1:
             raise ValueError(f"OMP_NUM_THREADS is {chosen!r}. Set a positive number, or unset it.")
         return int(chosen)
-    return max(1, min(len(worker_cores(index, workers)), available_cpu_count() // workers))
+    cores, quota = len(worker_cores(index, workers)), cgroups.cpu_quota()
+    return max(1, min(cores, int(quota) // workers)) if quota else cores
 
 
 def bind(cores: list[Core]) -> None:
@@ -59,7 +61,7 @@ def _cores_by_node() -> list[list[Core]]:
 
 def total_memory() -> int:
     total = psutil.virtual_memory().total
-    return min(total, get_cgroup_memory_limit() or total)
+    return min(total, cgroups.memory_limit() or total)
 
 
 def used_memory() -> int:

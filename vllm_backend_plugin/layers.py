@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from vllm.model_executor.custom_op import CustomOp
 from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
+from vllm.model_executor.layers.attention import MMEncoderAttention
+from vllm.model_executor.layers.conv import Conv2dLayer, Conv3dLayer, ConvLayerBase
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, LayerNorm, RMSNorm
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.models.transformers.fusers.rms_norm import (
@@ -16,6 +18,7 @@ from vllm.model_executor.models.transformers.fusers.rms_norm import (
 )
 
 from vllm_backend_models.patches import PatchSet
+from vllm_backend_models.whole_attention import attend_to_all
 from vllm_backend_ops import ops
 
 LINEAR_PATCHES = PatchSet("vLLM has no hook for the kernel of unquantized linears.")
@@ -75,6 +78,34 @@ def _forward_gelu_and_mul(self: GeluAndMul, x: Tensor) -> Tensor:
     return on_rows(ops.gated_activation, x, "gelu_tanh" if self.approximate == "tanh" else "gelu")
 
 
+def _forward_patches(self: ConvLayerBase, x: Tensor) -> Tensor:
+    if not self.enable_linear:  # its patches overlap
+        return self.forward_native(x)
+    for dim, size in enumerate(self.kernel_size, start=2):
+        x = x.unfold(dim, size, size)
+    patches = x.movedim(1, self.num_dim + 1).flatten(self.num_dim + 1)
+    return on_rows(ops.linear, patches, self.weight.flatten(1), self.bias).movedim(-1, 1)
+
+
+def _forward_vision_attention(
+    self: MMEncoderAttention,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cu_seqlens: Tensor | None = None,
+    max_seqlen: Tensor | None = None,
+    sequence_lengths: Tensor | None = None,
+) -> Tensor:
+    starts = [
+        torch.arange(len(each) + 1) * each.shape[1] if cu_seqlens is None else cu_seqlens
+        for each in (query, key)
+    ]
+    heads = [t.reshape(len(t) * t.shape[1], -1, self.head_size) for t in (query, key, value)]
+    return attend_to_all(heads[0], heads[1], heads[2], starts[0], starts[1], self.scale).view(
+        query.shape
+    )
+
+
 _FORWARDS: dict[type[CustomOp], Callable[..., Any]] = {
     RMSNorm: _forward_rms_norm,
     TPAwareRMSNorm: _forward_rms_norm,
@@ -83,6 +114,9 @@ _FORWARDS: dict[type[CustomOp], Callable[..., Any]] = {
     LayerNorm: _forward_layer_norm,
     SiluAndMul: _forward_silu_and_mul,
     GeluAndMul: _forward_gelu_and_mul,
+    Conv2dLayer: _forward_patches,
+    Conv3dLayer: _forward_patches,
+    MMEncoderAttention: _forward_vision_attention,
 }
 
 

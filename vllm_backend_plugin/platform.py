@@ -85,9 +85,19 @@ class HostPlatform(Platform):
         if faults := PagedAttentionBackend.validate_configuration(device_capability=None, **needs):
             raise ValueError(
                 f"vllm-backend-plugin cannot serve this model's attention: {'; '.join(faults)}. "
-                "Serve a model with causal self-attention."
+                "Serve a model from docs/models.md."
             )
         return ".".join(PagedAttentionBackend.full_cls_name())
+
+    @classmethod
+    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
+        from vllm_backend_plugin.validation import check_parameters
+
+        check_parameters(processed_inputs, params)
+
+    @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return "vllm_backend_plugin.adapters.Adapters"
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:

@@ -23,7 +23,7 @@ def check_supported(config: VllmConfig) -> None:
 def _unsupported_options(config: VllmConfig) -> Iterator[str]:
     cache, offload, parallel = config.cache_config, config.offload_config, config.parallel_config
     flags = {
-        "--enable-lora": config.lora_config,
+        "--fully-sharded-loras": config.lora_config and config.lora_config.fully_sharded_loras,
         "--speculative-config": config.speculative_config,
         "--kv-transfer-config": config.kv_transfer_config,
         "--kv-offloading-size": cache.kv_offloading_size,
@@ -41,6 +41,17 @@ def _unsupported_options(config: VllmConfig) -> Iterator[str]:
     for flag, value in flags.items():
         if value:
             yield f"{flag}. Leave it out."
+    family = find_family(config.model_config.hf_config)
+    if config.lora_config and family and family.definition:
+        yield f"--enable-lora for {family.name}. Merge the adapter into the checkpoint."
+    if (
+        config.model_config.quantization
+        and config.lora_config
+        and config.lora_config.enable_embedding_modules
+    ):
+        yield "--enable-lora-embedding-modules on an int8 model. Serve the model in float."
+    if config.model_config.quantization and config.model_config.runner_type == "pooling":
+        yield "int8 for embedding, scoring or classification. Serve the model in float."
     dtypes = PagedAttentionBackend.supported_kv_cache_dtypes
     if cache.cache_dtype not in dtypes:
         yield f"--kv-cache-dtype {cache.cache_dtype}. Use one of {', '.join(dtypes)}."
@@ -57,14 +68,14 @@ def _unsupported_model(model: ModelConfig) -> Iterator[str]:
         "state-space (Mamba) layers": (model.is_hybrid or model.is_attention_free)
         and not (family and family.recurrent_block),
         "vLLM's own expert layers": model.is_moe and not (family and family.routing),
-        "an encoder with cross-attention": model.is_encoder_decoder,
-        "image or audio input": model.is_multimodal_model,
-        "pooling (embedding, scoring or classification)": model.runner_type == "pooling",
+        "an encoder with cross-attention": model.is_encoder_decoder and family is None,
+        "its own image or audio encoder": model.is_multimodal_model
+        and not (family and family.encoders),
     }
     if missing := [feature for feature, needed in needs.items() if needed]:
         yield (
             f"{model.model}, which needs {' and '.join(missing)}. "
-            "Serve a text-generation model from docs/models.md."
+            "Serve a model from docs/models.md."
         )
 
 
@@ -87,6 +98,8 @@ def _unsupported_split(config: VllmConfig) -> Iterator[str]:
     layers = config.model_config.get_total_num_hidden_layers()
     factor = share_factor(config.model_config.hf_text_config)
     stages = config.parallel_config.pipeline_parallel_size
+    if stages > 1 and config.model_config.is_encoder_decoder:
+        yield "pipeline stages for a model with cross-attention. Use --tensor-parallel-size."
     for stage in range(stages if stages > 1 else 0):
         if not (held := stage_layers(layers, factor, stage, stages)):
             yield (

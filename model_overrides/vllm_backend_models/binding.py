@@ -1,31 +1,62 @@
 """Turns a loaded model's modules into blocks, checking each role as it goes."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.models.utils import PPMissingLayer
 
-from vllm_backend_models.blocks.attention import SelfAttention, attention_layer
+from vllm_backend_models.blocks.attention import SelfAttention, attender, attention_layer
 from vllm_backend_models.blocks.embedding import embedding
 from vllm_backend_models.blocks.experts import Mixture, mixture
 from vllm_backend_models.blocks.join import Join
-from vllm_backend_models.blocks.linear import column_linear, replicated_linear, row_linear
+from vllm_backend_models.blocks.linear import (
+    column_linear,
+    replicated_linear,
+    row_linear,
+    without_adapters,
+)
 from vllm_backend_models.blocks.mlp import Mlp
 from vllm_backend_models.blocks.norm import norm
 from vllm_backend_models.blocks.recurrent import Recurrence, recurrence
-from vllm_backend_models.blocks.rotary import Rotary, rotary_from_transformers, rotary_from_vllm
+from vllm_backend_models.blocks.rotary import (
+    Rotary,
+    rotary_from_transformers,
+    rotary_from_vllm,
+)
 from vllm_backend_models.family import Family, NotExpressibleError, activation_name
 from vllm_backend_models.fused import FusedDecoder, FusedLayer, KvSharingDecoder
 
 
+@runtime_checkable
+class PeculiarMixer(Protocol):
+    """A definition's module, in attention's place, that no role can describe."""
+
+    def bind_layer(
+        self, layer: Any, mlp: Callable[..., Tensor]
+    ) -> Callable[[Tensor, Tensor], Tensor]: ...
+
+
+@dataclass(frozen=True)
+class Limits:
+    positions: int
+    step_tokens: int
+    mlp_chunk_tokens: int
+
+
 def bind(
-    decoder: nn.Module, family: Family, config: Any, positions: int, mlp_chunk_tokens: int
+    decoder: nn.Module, family: Family, config: Any, limits: Limits, adapters: bool = False
 ) -> FusedDecoder:
+    """Without `adapters`, it passes over the LoRA layers that vLLM may have put in."""
     family.check(config)
-    binder = _Binder(family, config, _rotary_finder(decoder, family, positions), mlp_chunk_tokens)
+    rotary_of = _rotary_finder(decoder, family, limits)
+    # Adapters are told which tokens are theirs by their places in the whole step.
+    chunk_tokens = limits.step_tokens if adapters else limits.mlp_chunk_tokens
+    binder = _Binder(family, config, rotary_of, chunk_tokens, adapters)
 
     modules = list(child(decoder, family.layers).children())
     held = [i for i, module in enumerate(modules) if not isinstance(module, PPMissingLayer)]
@@ -39,7 +70,10 @@ def bind(
     if here.stop == len(modules):
         final_norm = norm(final_norm)
     kind = KvSharingDecoder if family.sharing_query else FusedDecoder
-    return kind(config, embed, layers, here, final_norm)
+    rows = torch.arange(
+        limits.step_tokens, dtype=torch.int32, device=next(decoder.parameters()).device
+    )
+    return kind(config, embed, layers, here, final_norm, rows, binder.place_tokens)
 
 
 class _Binder:
@@ -49,15 +83,17 @@ class _Binder:
         config: Any,
         rotary_of: Callable[[nn.Module], Rotary],
         mlp_chunk_tokens: int,
+        adapters: bool,
     ) -> None:
+        self.place_tokens: Callable[[Tensor], Tensor] | None = None
         self._claimed: set[nn.Module] = set()
         self._family, self._config, self._rotary_of = family, config, rotary_of
-        self._mlp_chunk_tokens = mlp_chunk_tokens
+        self._mlp_chunk_tokens, self._adapters = mlp_chunk_tokens, adapters
 
     def claim(self, parent: nn.Module, path: str) -> nn.Module:
         module = child(parent, path)
         self._claimed.add(module)
-        return module
+        return module if self._adapters else without_adapters(module)
 
     def require_all_claimed(self, decoder: nn.Module) -> None:
         heads = (module for module in decoder.children() if isinstance(module, ParallelLMHead))
@@ -66,8 +102,12 @@ class _Binder:
             if id(parameter) not in claimed:
                 raise NotExpressibleError(f"its family has no role for {name}")
 
-    def layer(self, layer: nn.Module, index: int) -> FusedLayer:
+    def layer(self, layer: nn.Module, index: int) -> Callable[[Tensor, Tensor], Tensor]:
         family, config = self._family, self._config
+        for part in layer.children():
+            if isinstance(part, PeculiarMixer):
+                self._claimed.add(layer)
+                return part.bind_layer(layer, self._mlp(child(layer, family.mlp)))
         mixer = self._recurrence(layer) or self._attention(layer)
         mlp = self._mixture(layer, index) or self._mlp(child(layer, family.mlp))
         # A residual and a router need floats, and each expert smooths them in its own way.
@@ -88,21 +128,25 @@ class _Binder:
         join = Join(
             norm(self.claim(layer, output_norm)) if output_norm else None,
             self._family.branch_scale(self._config),
+            self._family.residual_scale(self._config),
         )
         return None if join == Join() else join
 
     def _attention(self, layer: nn.Module) -> SelfAttention:
         family, role = self._family, partial(self.claim, layer)
         rotary = self._rotary_of(layer)
+        self.place_tokens = rotary.place_tokens
         if (query := _present(layer, family.query_norm)) and family.key_norm:
             norms = norm(role(query)), norm(role(family.key_norm))
             rotary = rotary.with_norms(*norms, family.norm_after_rotary)
+        attention = attention_layer(role(family.attention))
         return SelfAttention(
             column_linear(role(_present(layer, family.sharing_query) or family.qkv)),
             family.qkv_by_head,
             rotary,
-            attention_layer(role(family.attention)),
+            attention,
             row_linear(role(family.output)),
+            attender(attention),
         )
 
     def _recurrence(self, layer: nn.Module) -> Recurrence | None:
@@ -147,13 +191,14 @@ def _present(parent: nn.Module, path: str | None) -> str | None:
 
 
 def _rotary_finder(
-    decoder: nn.Module, family: Family, positions: int
+    decoder: nn.Module, family: Family, limits: Limits
 ) -> Callable[[nn.Module], Rotary]:
     """Transformers keeps one rotary module in the decoder; vLLM keeps one beside each attention."""
     if type(decoder).__module__.startswith("transformers."):
         module = child(decoder, "rotary_emb")
-        rotary = rotary_from_transformers(module, positions, family.interleaved_rotary)
+        rotary = rotary_from_transformers(module, limits.positions, family.interleaved_rotary)
         return lambda layer: rotary
-    table_of = cache(partial(rotary_from_vllm, positions=positions))  # layers share the module
+    # Layers share the module.
+    table_of = cache(lambda module: rotary_from_vllm(module, limits.positions, limits.step_tokens))
     path = family.attention.rpartition(".")[0] + ".rotary_emb"
     return lambda layer: table_of(child(layer, path))

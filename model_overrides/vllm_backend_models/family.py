@@ -1,6 +1,6 @@
 """How a model family is described."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -45,6 +45,14 @@ class Family:
     architectures: tuple[str, ...]
     definition: str | None = None
     """If vLLM cannot build the family on our ops, its class in `definitions`."""
+
+    encoders: tuple[str, ...] = ()
+    """What turns images into embeddings. Text cannot calibrate it, so it stays in float."""
+    whole_prompts: bool = False
+    """A prompt's tokens see later ones, so none of it can be computed or cached apart."""
+    prompt_ending: FromConfig[list[int]] = lambda _: []
+    check_prompt: Callable[[Any, Sequence[int], int], None] = lambda *_: None
+    """Given the whole config, the tokens and the number of images. It raises a ValueError."""
 
     decoder: str = "model"
     # In the decoder.
@@ -91,6 +99,7 @@ class Family:
     # How the residual flows.
     embedding_scale: FromConfig[float] = lambda _: 1.0
     branch_scale: FromConfig[float] = lambda _: 1.0
+    residual_scale: FromConfig[float] = lambda _: 1.0
     parallel_residual: FromConfig[bool] = lambda _: False
     residual_after_norm: FromConfig[bool] = lambda _: False
 

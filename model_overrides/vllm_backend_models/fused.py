@@ -18,6 +18,7 @@ from vllm_backend_models.decoder import (
     hunyuan_decoder_model_forward_base_pp,
 )
 from vllm_backend_models.kv_sharing import SHARED_KV_NAMES, KvStates, share_factor
+from vllm_backend_ops import ops
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +73,10 @@ class FusedDecoder:
     layers: Sequence[Any]
     here: range
     final_norm: Callable[[Tensor], Any]
+    rows: Tensor
+    """Counts from 0 to the most tokens in a step, in int32."""
+    place_tokens: Callable[[Tensor], Tensor] | None = None
+    """If set, `forward` takes what this makes of vLLM's positions. It runs outside any graph."""
 
     def forward(
         self,
@@ -80,7 +85,9 @@ class FusedDecoder:
         intermediate_tensors: IntermediateTensors | None = None,
         inputs_embeds: Tensor | None = None,
     ) -> Tensor | IntermediateTensors:
-        embeds = None if inputs_embeds is None else inputs_embeds.float()
+        embeds = inputs_embeds
+        if embeds is not None and embeds.dtype != torch.float32:  # by an op, which a graph can hold
+            embeds = ops.embedding(self.rows[: len(embeds)], embeds)
         return self._stage(input_ids, positions, intermediate_tensors, embeds)
 
     def make_empty_intermediate_tensors(

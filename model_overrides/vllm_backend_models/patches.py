@@ -73,14 +73,18 @@ def apply(patch: Patch) -> None:
             return
         raise PatchError(f"{patch.target} is already patched, because: {earlier.patch.reason}")
 
-    actual = _parameters(getattr(owner, patch.attribute))
-    expected = patch.parameters or _parameters(patch.replacement)
-    if (actual[: len(expected)] if patch.parameters else actual) != expected:
-        raise _misfit(patch, f"it takes ({', '.join(actual)}), not ({', '.join(expected)})")
-
+    check(patch)
     original = vars(owner).get(patch.attribute, _INHERITED)
     _applied[id(owner), patch.attribute] = _Applied(patch, owner, original)
     setattr(owner, patch.attribute, patch.replacement)
+
+
+def check(patch: Patch) -> None:
+    """Raises if the target is missing, or has other parameters."""
+    actual = _parameters(getattr(_resolve(patch), patch.attribute))
+    expected = patch.parameters or _parameters(patch.replacement)
+    if (actual[: len(expected)] if patch.parameters else actual) != expected:
+        raise _misfit(patch, f"it takes ({', '.join(actual)}), not ({', '.join(expected)})")
 
 
 def undo(patch: Patch) -> None:

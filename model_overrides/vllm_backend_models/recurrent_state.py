@@ -1,9 +1,7 @@
 """What a recurrent block remembers of each request, in the pages of vLLM's hybrid cache manager."""
 
-import copy
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from vllm.config import VllmConfig
@@ -15,11 +13,15 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 
+from vllm_backend_models.batch import Batch
+
 STATE_DTYPES = torch.float32, torch.float32
 
 
 class RecurrentState(nn.Module, MambaBase):
     """Its `kv_cache` is the convolution's latest inputs, and the scan's state."""
+
+    kv_cache: tuple[torch.Tensor, ...]
 
     def __init__(
         self, vllm_config: VllmConfig, prefix: str, shapes: tuple[tuple[int, ...], ...]
@@ -67,19 +69,19 @@ class SlotFinder(AttentionMetadataBuilder):
         device: torch.device,
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        self._slots = torch.zeros(vllm_config.scheduler_config.max_num_seqs, dtype=torch.int32)
+        self._slots = torch.zeros(
+            vllm_config.scheduler_config.max_num_seqs, dtype=torch.int32, device=device
+        )
 
     def build(
         self,
         common_prefix_len: int,
         common_attn_metadata: CommonAttentionMetadata,
         fast_build: bool = False,
-    ) -> CommonAttentionMetadata:
-        batch = copy.copy(common_attn_metadata)
+    ) -> Batch:
+        batch = Batch.of(common_attn_metadata)
         # With prefix caching, vLLM moves the state on to the block of the step's last token.
-        blocks = (batch.seq_lens.numpy() - 1) // self.kv_cache_spec.block_size
+        blocks = (batch.seq_lens[:, None].long() - 1).clamp(min=0) // self.kv_cache_spec.block_size
         batch.slot_mapping = self._slots[: len(blocks)]
-        batch.slot_mapping.numpy()[:] = batch.block_table_tensor.numpy()[
-            np.arange(len(blocks)), blocks
-        ]
+        torch.gather(batch.block_table_tensor, 1, blocks, out=batch.slot_mapping[:, None])
         return batch

@@ -41,8 +41,11 @@ def fused_ops(llm, backend, layers):
     return counts
 
 
-def test_every_family_is_here():
-    assert {family.name for family in DESCRIBED} == set(FAMILIES)
+def test_every_family_that_takes_any_text_is_here():
+    ordinary = {
+        family.name for family in DESCRIBED if not (family.encoders or family.whole_prompts)
+    }
+    assert ordinary == set(FAMILIES)
 
 
 @shows("Float")
@@ -75,7 +78,9 @@ def test_int8(family, backend, tmp_path):
     tiny = FAMILIES[family]
     oracle = tiny.save(tmp_path)
     with engine(quantize(tmp_path, tmp_path / "int8", calibration_tokens=2048)) as llm:
-        scored, counts = run_scored(llm, random_prompts()), fused_ops(llm, backend, tiny.layers)
+        counts = fused_ops(llm, backend, tiny.layers)
+        # Any rounding sends a few tokens to another expert, which spoils the rest of their prompts.
+        scored = run_scored(llm, random_prompts([4] * 32) if counts["route"] else random_prompts())
     assert_no_worse_than_plain_int8(scored, oracle, torch.median if counts["route"] else torch.mean)
 
     unfused = "rms_norm", "layer_norm", "linear", "activation", "gated_activation", "experts"

@@ -7,7 +7,7 @@ import torch
 from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from support.checkpoints import SMOLLM
+from support.checkpoints import SMOLLM, oracle_logprobs
 from support.engines import assert_identical, largest_error, mean_kl, quantize, scores
 
 shows = pytest.mark.shows
@@ -42,10 +42,9 @@ def test_pythia_in_float32():
     folder, prompts, oracle = published("GPT-NeoX")
     whole = scores(folder, prompts, dtype="float32")
     ranks = scores(folder, prompts, dtype="float32", tensor_parallel_size=2)
-    print("\nOUT", 
-        largest_error(whole, oracle),
-        largest_error(ranks, oracle),
-        mean_kl(whole, oracle),
-        largest_error(whole, oracle.double()),
-    )
+    # Its logits are in the thousands, so float32 itself is the limit: transformers' too.
+    own = [(tokens, oracle_logprobs(oracle, tokens)) for tokens, _ in whole]
+    limit = 2 * largest_error(own, oracle.double())
+    assert largest_error(whole, oracle) < limit
+    assert largest_error(ranks, oracle) < limit
     assert_identical(scores(folder, prompts, dtype="float32", pipeline_parallel_size=2), whole)

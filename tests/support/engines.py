@@ -65,12 +65,14 @@ def assert_identical(scored, others):
 
 
 def largest_error(scored, model):
-    errors = [(actual - oracle_logprobs(model, tokens)).abs().max() for tokens, actual in scored]
+    errors = [
+        (own - oracle_logprobs(model, tokens)[-len(own) :]).abs().max() for tokens, own in scored
+    ]
     return torch.stack(errors).max().item()
 
 
 def token_kl(scored, model):
-    expected = torch.cat([oracle_logprobs(model, tokens) for tokens, _ in scored])
+    expected = torch.cat([oracle_logprobs(model, tokens)[-len(own) :] for tokens, own in scored])
     actual = torch.cat([logprobs for _, logprobs in scored])
     return (expected.exp() * (expected - actual)).sum(dim=-1)
 
@@ -82,7 +84,7 @@ def mean_kl(scored, model):
 def assert_no_worse_than_plain_int8(scored, model, average=torch.mean):
     """Random weights amplify rounding each in their own way, so the bar is a simulation's."""
     plain = with_plain_int8(model)
-    simulated = [(tokens, oracle_logprobs(plain, tokens)) for tokens, _ in scored]
+    simulated = [(tokens, oracle_logprobs(plain, tokens)[-len(own) :]) for tokens, own in scored]
     ours, theirs = (average(token_kl(each, model)).item() for each in (scored, simulated))
     assert ours <= theirs, (ours, theirs)
 
@@ -98,7 +100,7 @@ def counted_ops(backend):
         yield counts
 
 
-def one_step(llm, backend):
+def one_step(llm, backend, prompt=(5, 6)):
     """The base functions that one short prompt goes through, and how often each op."""
     functions = []
 
@@ -109,7 +111,7 @@ def one_step(llm, backend):
     with counted_ops(backend) as counts:
         sys.setprofile(trace)
         try:
-            generate(llm, [[5, 6]], max_tokens=1)
+            generate(llm, [list(prompt)], max_tokens=1)
         finally:
             sys.setprofile(None)
     return functions, counts

@@ -239,3 +239,59 @@ class OpenElm(Plain):
             h = self[f"{layer}.ffn.proj_1"](self[f"{layer}.ffn_norm"](x))
             x = x + self[f"{layer}.ffn.proj_2"](swiglu(h) if c.ffn_with_glu else functional.silu(h))
         return self["lm_head"](self["transformer.norm"](x))
+
+
+class FirstChatGlm(Plain):
+    CONFIG = SPECIAL_TOKENS | {
+        "architectures": ["ChatGLMModel"],
+        "model_type": "chatglm",
+        "vocab_size": VOCABULARY,
+        "num_layers": 3,
+        "hidden_size": 128,
+        "inner_hidden_size": 192,
+        "num_attention_heads": 4,
+        "max_sequence_length": 256,
+        "layernorm_epsilon": 1e-5,
+        "position_encoding_2d": True,
+        "gmask_token_id": 2,
+        "mask_token_id": 258,
+    }
+
+    def build(self, c):
+        width = c.hidden_size
+        self.add("transformer.word_embeddings", nn.Embedding(VOCABULARY, width))
+        for i in range(c.num_layers):
+            for name, part in {
+                "input_layernorm": nn.LayerNorm(width),
+                "attention.query_key_value": nn.Linear(width, 3 * width),
+                "attention.dense": nn.Linear(width, width),
+                "post_attention_layernorm": nn.LayerNorm(width),
+                "mlp.dense_h_to_4h": nn.Linear(width, c.inner_hidden_size),
+                "mlp.dense_4h_to_h": nn.Linear(c.inner_hidden_size, width),
+            }.items():
+                self.add(f"transformer.layers.{i}.{name}", part)
+        self.add("transformer.final_layernorm", nn.LayerNorm(width))
+        self.add_head("lm_head", "transformer.word_embeddings", tied=False)
+
+    def logits(self, c, tokens):
+        mask, context = (tokens.tolist().index(t) for t in (c.gmask_token_id, c.bos_token_id))
+        generated = len(tokens) - context
+        first = torch.tensor([*range(context), *[mask] * generated])
+        second = torch.tensor([*[0] * context, *range(1, generated + 1)])
+
+        def turned(heads):
+            halves = zip(heads.chunk(2, dim=-1), (first, second), strict=True)
+            return torch.cat([turn(half, 1e4, positions=p) for half, p in halves], dim=-1)
+
+        x, alpha = self["transformer.word_embeddings"](tokens), (2 * c.num_layers) ** 0.5
+        for layer in (f"transformer.layers.{i}" for i in range(c.num_layers)):
+            h = self[f"{layer}.input_layernorm"](x)
+            qkv = self[f"{layer}.attention.query_key_value"](h)
+            q, k, v = qkv.view(len(x), c.num_attention_heads, -1).chunk(3, dim=-1)
+            x = alpha * h + self[f"{layer}.attention.dense"](
+                attend(turned(q), turned(k), v, context)
+            )
+            h = self[f"{layer}.post_attention_layernorm"](x)
+            inner = functional.gelu(self[f"{layer}.mlp.dense_h_to_4h"](h), approximate="tanh")
+            x = alpha * h + self[f"{layer}.mlp.dense_4h_to_h"](inner)
+        return self["lm_head"](self["transformer.final_layernorm"](x))

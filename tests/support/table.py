@@ -3,43 +3,52 @@
 import re
 from collections import defaultdict
 
-import pytest
-
 from support.families import FAMILIES
 
 COLUMNS = "Float", "Int8", "TP", "PP"
-ORACLES = {"transformers": "transformers", "plain": "A plain one in the tests"}
+ORACLES = {"transformers": "transformers", "plain": "Plain", "answers": "Its answers"}
+OTHER_ORACLES = {
+    "ChatGLM-6B": "plain",
+    "Mllama": "transformers",
+    "Qwen2-VL": "transformers",
+    "SmolVLM": "answers",
+}
 
 
 class SupportTable:
     def __init__(self, page):
         self.page, self.results = page, defaultdict(set)
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_makereport(self, item):
-        report = yield
+    def pytest_itemcollected(self, item):
         for marker in item.iter_markers("shows"):
             family = marker.kwargs.get("family") or item.callspec.params["family"]
-            if report.failed:
-                self.results[family, *marker.args].add("**Fails**")
-            elif report.passed and report.when == "call":
-                self.results[family, *marker.args].add(
-                    "Real" if marker.kwargs.get("real") else "Random"
-                )
-        return report
+            result = marker.kwargs.get("result", "Real" if marker.kwargs.get("real") else "Random")
+            item.user_properties.append(("shows", [family, *marker.args, result]))
+
+    def pytest_runtest_logreport(self, report):
+        for _, (family, column, result) in report.user_properties:
+            if report.failed or (report.passed and report.when == "call"):
+                self.results[family, column].add("**Fails**" if report.failed else result)
 
     def cell(self, family, column):
         results = self.results[family, column]
         return next(
-            (each for each in ("**Fails**", "Real", "Random") if each in results), "Untested"
+            (each for each in ("**Fails**", "Real", "Random", "Refused") if each in results),
+            "Untested",
         )
 
-    def pytest_sessionfinish(self):
+    def pytest_sessionfinish(self, session):
+        if hasattr(session.config, "workerinput"):  # one of xdist's, which sees only its share
+            return
         from vllm_backend_models.families import FAMILIES as DESCRIBED
 
         rows = [["Family", "Architectures", *COLUMNS, "Oracle"], ["---"] * (len(COLUMNS) + 3)]
         for family in DESCRIBED:
-            oracle = FAMILIES[family.name].oracle if family.name in FAMILIES else "transformers"
+            oracle = (
+                FAMILIES[family.name].oracle
+                if family.name in FAMILIES
+                else OTHER_ORACLES[family.name]
+            )
             architectures = ", ".join(f"`{each}`" for each in family.architectures)
             cells = [self.cell(family.name, column) for column in COLUMNS]
             rows.append([family.name, architectures, *cells, ORACLES[oracle]])

@@ -4,7 +4,7 @@ import pytest
 import torch
 from vllm.config import CacheConfig
 
-from vllm_backend_plugin import host
+from vllm_backend_plugin import cgroups, host
 from vllm_backend_plugin.worker.kv_memory import GIB, KV_MEMORY_PATCHES, kv_cache_bytes
 
 
@@ -17,7 +17,7 @@ def two_nodes_of_four_cores_with_two_threads_each(tmp_path, monkeypatch):
         (topology / "thread_siblings_list").write_text(f"{cpu % 8},{cpu % 8 + 8}\n")
     monkeypatch.setattr(host, "_CPU_TOPOLOGY", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)))
-    monkeypatch.setattr("vllm.utils.torch_utils._cgroup_cpu_limit", lambda: None)
+    monkeypatch.setattr(cgroups, "cpu_quota", lambda: None)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.delenv("VLLM_OMP_NUM_THREADS_SET_BY_VLLM", raising=False)
 
@@ -52,13 +52,13 @@ def test_thread_count(monkeypatch):
     assert host.thread_count() == 11
     monkeypatch.setenv("VLLM_OMP_NUM_THREADS_SET_BY_VLLM", "1")
     assert host.thread_count() == 8
-    monkeypatch.setattr("vllm.utils.torch_utils._cgroup_cpu_limit", lambda: 1.5)
+    monkeypatch.setattr(cgroups, "cpu_quota", lambda: 1.5)
     assert host.thread_count() == 1
 
 
 def test_the_kv_cache_fits_a_memory_limit(monkeypatch):
     monkeypatch.setattr(host, "used_memory", lambda: GIB)
-    monkeypatch.setattr(host, "get_cgroup_memory_limit", lambda: 2 * GIB)
+    monkeypatch.setattr(cgroups, "memory_limit", lambda: 2 * GIB)
     assert kv_cache_bytes(CacheConfig(), workers=1) == GIB // 2
     assert kv_cache_bytes(CacheConfig(), workers=2) == 0
     assert kv_cache_bytes(CacheConfig(gpu_memory_utilization=0.625), workers=1) == GIB // 4
@@ -77,3 +77,43 @@ def test_the_kv_cache_is_touched_only_as_it_fills():
     cache = utils._allocate_kv_cache_buffer(GIB, torch.device("cpu"))
     assert host.used_memory() - before < GIB // 16
     assert (len(cache), cache[-1]) == (GIB, 0)
+
+
+V1_QUOTA = {"cpu/cpu.cfs_quota_us": "150000", "cpu/cpu.cfs_period_us": "100000"}
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "quota", "limit"),
+    [
+        ("0::/", {"cpu.max": "150000 100000", "memory.max": "4096"}, 1.5, 4096),
+        ("0::/", {"cpu.max": "max 100000", "memory.max": "max"}, None, None),
+        (
+            "0::/a/b",
+            {"a/cpu.max": "5 10", "a/b/cpu.max": "30 10", "a/b/memory.max": "8192"},
+            0.5,
+            8192,
+        ),
+        # A container that is told its path on the host, but sees only its own group.
+        (
+            "3:cpu,cpuacct:/docker/1f\n2:memory:/docker/1f",
+            V1_QUOTA | {"memory/memory.limit_in_bytes": "4096"},
+            1.5,
+            4096,
+        ),
+        (
+            "3:cpu:/\n2:memory:/",
+            V1_QUOTA
+            | {"cpu/cpu.cfs_quota_us": "-1", "memory/memory.limit_in_bytes": "9223372036854771712"},
+            None,
+            None,
+        ),
+        ("", {}, None, None),
+    ],
+)
+def test_cgroups_of_either_version(membership, files, quota, limit, tmp_path, monkeypatch):
+    for name, text in (files | {"membership": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text and f"{text}\n")
+    monkeypatch.setattr(cgroups, "_MOUNT", tmp_path)
+    monkeypatch.setattr(cgroups, "_MEMBERSHIP", tmp_path / "membership")
+    assert (cgroups.cpu_quota(), cgroups.memory_limit()) == (quota, limit)

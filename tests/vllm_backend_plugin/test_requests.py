@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 import torch
 from vllm import SamplingParams
-from vllm.sampling_params import StructuredOutputsParams
+from vllm.sampling_params import BeamSearchParams, StructuredOutputsParams
 
 from support.checkpoints import TINY, oracle_logprobs, save_tiny
 from support.engines import as_tensor, engine, generate, largest_error, random_prompts, run_scored
@@ -124,3 +124,63 @@ def test_structured_and_plain_requests_together(llm):
     results = llm.generate([{"prompt_token_ids": PROMPT}] * 2, params, use_tqdm=False)
     assert [type(item) for item in json.loads(results[0].outputs[0].text)] == [bool, bool]
     assert len(results[1].outputs[0].token_ids) == 5
+
+
+def test_beam_search_finds_the_oracles_best(llm, oracle):
+    beams = [(0.0, PROMPT)]
+    for _ in range(4):
+        extended = [
+            (total + logprob, [*tokens, token])
+            for total, tokens in beams
+            for token, logprob in enumerate(oracle_logprobs(oracle, [*tokens, 0])[-1].tolist())
+        ]
+        beams = sorted(extended, reverse=True)[:3]
+    params = BeamSearchParams(beam_width=3, max_tokens=4, ignore_eos=True)
+    (result,) = llm.beam_search([{"prompt_token_ids": PROMPT}], params)
+    assert [each.tokens for each in result.sequences] == [tokens for _, tokens in beams]
+
+
+@pytest.mark.parametrize("penalty", ["repetition_penalty", "presence_penalty", "frequency_penalty"])
+def test_each_penalty_follows_its_formula(llm, oracle, penalty):
+    allowed = list(range(30, 36))
+    options = {"temperature": 0, "max_tokens": 16, "allowed_token_ids": allowed, penalty: 1.7}
+    tokens = tokens_of(llm, **options)
+    steps = oracle(torch.tensor([PROMPT + tokens])).logits[0, len(PROMPT) - 1 : -1]
+    for index, logits in enumerate(steps):
+        counts = torch.bincount(torch.tensor([0, *tokens[:index]]), minlength=len(logits))
+        seen = (counts > 0).index_fill(0, torch.tensor(PROMPT), True)
+        penalized = {
+            "repetition_penalty": logits.where(~seen, torch.minimum(logits / 1.7, logits * 1.7)),
+            "presence_penalty": logits - 1.7 * (counts > 0),
+            "frequency_penalty": logits - 1.7 * counts,
+        }[penalty]
+        assert allowed[penalized[allowed].argmax()] == tokens[index]
+
+
+def test_bad_words_and_chosen_logprobs(llm, oracle):
+    letters = llm.get_tokenizer().convert_tokens_to_ids(["a", "b"])
+    options = {"temperature": 0, "max_tokens": 1, "logit_bias": {letters[0]: 100, letters[1]: 50}}
+    assert tokens_of(llm, bad_words=["a"], **options) == letters[1:]
+
+    expected = oracle_logprobs(oracle, [*PROMPT, 0])
+    (result,) = generate(llm, [PROMPT], max_tokens=1, logprob_token_ids=[7, 8])
+    actual = [result.outputs[0].logprobs[0][token].logprob for token in (7, 8)]
+    assert actual == pytest.approx(expected[-1, 7:9].tolist(), abs=2e-3)
+
+
+def test_one_requests_nan_reaches_no_other(tmp_path):
+    oracle, poison = save_tiny(tmp_path, "llama"), 258
+    oracle.model.embed_tokens.weight.data[poison] = torch.nan
+    oracle.save_pretrained(tmp_path)
+    healthy = [[token for token in each if token != poison] for each in random_prompts([5, 40, 70])]
+    params = [SamplingParams(max_tokens=9, seed=1, top_p=0.8, top_k=9, min_p=0.1, logprobs=1)] * 4
+    with engine(tmp_path, num_gpu_blocks_override=9, enable_prefix_caching=False) as llm:
+
+        def outputs(prompts):
+            requests = [{"prompt_token_ids": each} for each in prompts]
+            results = llm.generate(requests, params[: len(prompts)], use_tqdm=False)
+            return [(r.outputs[0].token_ids, r.outputs[0].cumulative_logprob) for r in results]
+
+        alone = outputs(healthy)
+        assert outputs([[poison] * 60, *healthy])[1:] == alone
+        assert outputs(healthy) == alone  # in blocks that it has left full of NaN

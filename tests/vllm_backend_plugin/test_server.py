@@ -1,7 +1,12 @@
 """The README's command, on SmolLM2-135M-Instruct, with the real OpenAI client."""
 
+import json
 import math
+import re
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import openai
 import pytest
@@ -12,6 +17,7 @@ from vllm.engine.arg_utils import EngineArgs
 from server import serve
 from support.checkpoints import SMOLLM, oracle_logprobs
 
+TOOLS = ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 
@@ -23,7 +29,9 @@ def server(tmp_path_factory):
         "PATH": str(empty),  # no compiler
         "CUDA_VISIBLE_DEVICES": "",  # makes vLLM think that Triton works
     }
-    with serve([SMOLLM, "--quantization", "smoothquant"], empty / "log", environment) as server:
+    with serve(
+        [SMOLLM, "--quantization", "smoothquant", *TOOLS], empty / "log", environment
+    ) as server:
         yield server
 
 
@@ -84,9 +92,66 @@ def test_int8_scores_a_text_as_float32_does(client):
     assert 0 < errors.square().mean().sqrt() < 1.5 * math.sqrt(2 * 0.004)
 
 
-def test_a_bad_request_does_not_harm_the_server(client):
+def test_json_schemas_and_tool_calls(client):
+    schema = {
+        "type": "object",
+        "properties": {"city": {"enum": ["Paris", "Rome"]}},
+        "required": ["city"],
+        "additionalProperties": False,
+    }
+    request = {"model": SMOLLM, "messages": QUESTION, "temperature": 0, "max_tokens": 60}
+    wanted = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+    answer = client.chat.completions.create(**request, response_format=wanted)
+    assert json.loads(answer.choices[0].message.content) == {"city": "Paris"}
+
+    tool = {
+        "type": "function",
+        "function": {"name": "show_map", "parameters": schema, "strict": True},
+    }
+    chosen = {"type": "function", "function": {"name": "show_map"}}
+    answer = client.chat.completions.create(**request, tools=[tool], tool_choice=chosen)
+    (call,) = answer.choices[0].message.tool_calls
+    assert call.function.name == "show_map"
+    assert json.loads(call.function.arguments)["city"] in ("Paris", "Rome")
+
+
+def test_several_choices_beams_and_metrics(client, server):
+    request = {"model": SMOLLM, "prompt": "The sea is", "max_tokens": 6, "n": 3}
+    sampled = client.completions.create(**request, seed=1, presence_penalty=1, stop=["."])
+    beams = client.completions.create(**request, extra_body={"use_beam_search": True})
+    assert [len({each.text for each in r.choices}) for r in (sampled, beams)] == [3, 3]
+    assert server.metric("vllm:generation_tokens_total") > 18
+
+
+@pytest.mark.slow
+def test_vllms_own_benchmark(server):
+    command = [Path(sys.executable).with_name("vllm"), "bench", "serve", "--base-url", server.url]
+    sizes = ["--num-prompts", "8", "--random-input-len", "32", "--random-output-len", "8"]
+    printed = subprocess.check_output([*command, "--model", SMOLLM, *sizes], text=True)
+    assert re.search(r"Successful requests: +8\b", printed)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"prompt": [10**6]},
+        {"prompt": [-1]},
+        {"prompt": [5] * 9000},
+        {"logit_bias": {"1000000": 1}},
+        {"extra_body": {"allowed_token_ids": [10**6]}},
+        {"extra_body": {"stop_token_ids": [10**6], "min_tokens": 1}},
+        {"logit_bias": {str(token): 1 for token in range(5000)}},
+        {"extra_body": {"allowed_token_ids": list(range(5000))}},
+        {"extra_body": {"stop_token_ids": list(range(5000)), "min_tokens": 1}},
+        {"extra_body": {"bad_words": [f"w{i}" for i in range(3000)]}},
+        {"extra_body": {"structured_outputs": {"regex": "(("}}},
+        {"extra_body": {"prompt_embeds": "AAAA"}},
+    ],
+    ids=lambda fault: "+".join(fault.get("extra_body", fault)),
+)
+def test_a_bad_request_does_not_harm_the_server(client, fault):
     with pytest.raises(openai.BadRequestError):
-        client.completions.create(model=SMOLLM, prompt=[10**6])
+        client.completions.create(**{"model": SMOLLM, "prompt": "Hi"} | fault)
     assert client.completions.create(
         model=SMOLLM, prompt="Hi", max_tokens=1
     ).usage.completion_tokens
@@ -99,3 +164,8 @@ def test_the_next_start_skips_the_conversion(server, plugin_log, vllm_cache):
     assert entry in server.log.read_text()
     assert entry in plugin_log.text
     assert "Quantizing" not in plugin_log.text
+
+
+def test_sigterm_leaves_nothing_behind(server):
+    """The last test of this server."""
+    assert server.leftovers_after_sigterm() == []

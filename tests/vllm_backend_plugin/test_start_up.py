@@ -3,6 +3,7 @@
 import pytest
 from transformers import AutoConfig
 from vllm.engine.arg_utils import EngineArgs
+from vllm.usage.usage_lib import UsageContext
 
 from support.checkpoints import save_tiny
 from support.engines import engine
@@ -19,7 +20,7 @@ def llama(tmp_path_factory):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"enable_lora": True}, "--enable-lora. Leave it out"),
+        ({"enable_lora": True, "fully_sharded_loras": True}, "--fully-sharded-loras. Leave"),
         ({"kv_cache_dtype": "fp8"}, "--kv-cache-dtype fp8. Use one of auto"),
         ({"block_size": 8}, "--block-size 8. Use a multiple of 16"),
         ({"attention_backend": "FLASH_ATTN"}, "--attention-backend"),
@@ -28,7 +29,8 @@ def llama(tmp_path_factory):
         ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "speculative"),
         ({"quantization": "awq"}, "no kernels for awq.*--quantization smoothquant"),
         ({"quantization": "smoothquant", "load_format": "dummy"}, "--load-format dummy"),
-        ({"runner": "pooling"}, "needs pooling"),
+        ({"runner": "pooling", "quantization": "smoothquant"}, "int8 for embedding"),
+        ({"enable_prompt_embeds": True}, "prompt embeddings"),
         ({"additional_config": {"mlp_chunk": 4}}, "mlp_chunk: Extra.*are: mlp_chunk_tokens"),
         ({"additional_config": {"mlp_chunk_tokens": 0}}, "greater than 0"),
     ],
@@ -75,3 +77,20 @@ def test_the_context_shrinks_to_fit_the_cache_unless_the_user_chose_it(llama):
         engine(llama, max_model_len=20_000, **cache),
     ):
         pass
+
+
+def test_a_servers_steps_shrink_as_the_model_grows_unless_the_user_chose(tmp_path, monkeypatch):
+    monkeypatch.setattr("vllm_backend_plugin.host.thread_count", lambda *_: 2)
+
+    def steps(width, **options):
+        sizes = {"hidden_size": width, "num_attention_heads": 8, "num_hidden_layers": 32}
+        AutoConfig.for_model("llama", architectures=["LlamaForCausalLM"], **sizes).save_pretrained(
+            tmp_path
+        )
+        arguments = EngineArgs(str(tmp_path), skip_tokenizer_init=True, **options)
+        scheduler = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER).scheduler_config
+        return scheduler.max_num_batched_tokens, scheduler.max_num_seqs
+
+    assert [steps(width) for width in (64, 512, 4096)] == [(2048, 256), (416, 256), (64, 64)]
+    assert steps(4096, max_num_batched_tokens=1000) == (1000, 256)
+    assert steps(4096, max_num_seqs=100) == (100, 100)

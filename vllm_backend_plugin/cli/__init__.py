@@ -6,9 +6,16 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from pydantic import ValidationError
+from vllm_backend_plugin.cli import cache, conformance, doctor, evaluate, quantize
+from vllm_backend_plugin.cli.options import EXPECTED_ERRORS, cause_of
 
-from vllm_backend_plugin.cli import cache, evaluate, quantize
+_COMMANDS = {
+    "doctor": doctor,
+    "quantize": quantize,
+    "eval": evaluate,
+    "cache": cache,
+    "conformance": conformance,
+}
 
 
 def main() -> int:
@@ -22,23 +29,16 @@ def main() -> int:
 def run(arguments: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(prog="vllm-backend")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in {"quantize": quantize, "eval": evaluate, "cache": cache}.items():
+    for name, module in _COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     args = parser.parse_args(arguments)
 
     try:
-        args.run(args)
-    except ValidationError as error:  # vLLM's configs wrap the cause in a dump of their fields
-        return _fail(" ".join(e["msg"].removeprefix("Value error, ") for e in error.errors()))
-    except (ValueError, OSError, RuntimeError) as error:
-        return _fail(str(error))
+        return args.run(args) or 0
+    except EXPECTED_ERRORS as error:
+        print(f"error: {cause_of(error)}", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    return 0
-
-
-def _fail(message: str) -> int:
-    print(f"error: {message}", file=sys.stderr)
-    return 1

@@ -46,6 +46,7 @@ def prepare_int8(config: VllmConfig) -> None:
     else:
         entry = _converted(config, files)
         settings = json.loads((entry / "config.json").read_text())["quantization_config"]
+        config.quant_config = read_settings(settings, str(entry / "config.json"))
         options = {"entry": str(entry)}
     load.load_format, load.model_loader_extra_config = LOAD_FORMAT, options | {"share": True}
     _tell_accuracy(model, settings)

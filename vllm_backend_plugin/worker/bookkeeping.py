@@ -53,6 +53,25 @@ def _number_tokens(
     pos.numpy()[:total] = (computed - starts[:-1]).repeat(counts) + np.arange(total)
 
 
+@_supplies("vllm._cpu_ops.prepare_mrope_positions_cpu")
+def _place_tokens_on_each_axis(
+    positions: Tensor,
+    prefill_positions: Tensor,
+    prefill_delta: Tensor,
+    idx_mapping: Tensor,
+    query_start_loc: Tensor,
+    prefill_lens: Tensor,
+    num_computed_tokens: Tensor,
+) -> None:
+    batch, computed = positions.numpy(), num_computed_tokens.numpy()
+    prefills = prefill_positions.numpy().reshape(len(prefill_delta), len(batch), -1)
+    for row, begin, end in _requests(idx_mapping, query_start_loc):
+        tokens = computed[row] + np.arange(end - begin)
+        in_prefill = computed[row] < prefill_lens.numpy()[row]
+        later = tokens + prefill_delta.numpy()[row]
+        batch[:, begin:end] = prefills[row][:, tokens] if in_prefill else later
+
+
 @_supplies("vllm._cpu_ops.combine_sampled_and_draft_tokens_cpu")
 def _copy_sampled_tokens(
     input_ids: Tensor,

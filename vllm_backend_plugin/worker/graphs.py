@@ -40,8 +40,7 @@ class GraphedForward:
     ) -> Output:
         arguments = input_ids, positions, intermediate_tensors, inputs_embeds
         batches = {id(each): each for each in get_forward_context().attn_metadata.values()}.values()
-        # Prefills come in too many shapes, and their kernels far outlast the Python between them.
-        if any(batch.max_query_len > 1 for batch in batches):
+        if not all(batch.replayable for batch in batches):
             return self._forward(*arguments)
 
         inputs = [input_ids, positions, inputs_embeds]

@@ -6,22 +6,23 @@ from typing import Any
 
 import torch
 from vllm.logger import init_logger
+from vllm.model_executor.layers.linear import QKVParallelLinear
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_backend_models import patches
+from vllm_backend_models.definitions.base import DefinedModel
 from vllm_backend_models.patcher import patch_model
 from vllm_backend_ops.registry import select_backend
 from vllm_backend_plugin import host
-from vllm_backend_plugin.layers import LINEAR_PATCHES, register_layers
+from vllm_backend_plugin.layers import register_layers
+from vllm_backend_plugin.patch_sets import IN_WORKERS
 from vllm_backend_plugin.settings import Settings
-from vllm_backend_plugin.worker.bookkeeping import BOOKKEEPING_PATCHES
 from vllm_backend_plugin.worker.graphs import GraphedForward
 from vllm_backend_plugin.worker.heartbeat import Heartbeat
-from vllm_backend_plugin.worker.kv_memory import KV_MEMORY_PATCHES, kv_cache_bytes
-from vllm_backend_plugin.worker.sampling import SAMPLING_PATCHES
+from vllm_backend_plugin.worker.kv_memory import kv_cache_bytes
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -34,11 +35,25 @@ class PatchingModelRunner(StandaloneCPUModelRunner):
         super().load_model(*args, **kwargs)
         chunk_tokens = Settings.parse(self.vllm_config.additional_config).mlp_chunk_tokens
         wrap: Any = GraphedForward if self.use_graphs else lambda forward: forward
-        self.model_patches = patch_model(self.model, self.model_config, chunk_tokens, wrap)
+        self.model_patches = patch_model(self.model, self.vllm_config, chunk_tokens, wrap)
         if not self.is_first_pp_rank:
             self.intermediate_tensors = self.model.make_empty_intermediate_tensors(
                 batch_size=self.max_num_tokens, dtype=self.dtype, device=self.device
             )
+
+    def load_lora_model(self, model: Any, *args: Any, **kwargs: Any) -> Any:
+        # vLLM ignores an adapter of a qkv that is stored fused, unless it is listed as such.
+        for name, module in model.named_modules():
+            if isinstance(module, QKVParallelLinear):
+                own = name.rpartition(".")[2]
+                model.packed_modules_mapping = {own: [own]} | model.packed_modules_mapping
+        return super().load_lora_model(model, *args, **kwargs)
+
+    def prepare_inputs(self, *args: Any, **kwargs: Any) -> Any:
+        batch = super().prepare_inputs(*args, **kwargs)
+        if isinstance(self.model, DefinedModel) and self.model.family.whole_prompts:
+            self.model.take_prompt_lens(self.req_states.prompt_len[batch.idx_mapping])
+        return batch
 
     def update_pp_decode_requests(self) -> None:
         # vLLM hands earlier stages each sampled token as many steps later as there are stages. Only
@@ -75,7 +90,7 @@ class HostWorker(Worker):
         logger.info("Ops, on %d threads:\n%s", self.threads, backend.table())
 
         register_layers()
-        for patch_set in (LINEAR_PATCHES, BOOKKEEPING_PATCHES, SAMPLING_PATCHES, KV_MEMORY_PATCHES):
+        for patch_set in IN_WORKERS:
             patch_set.apply()
 
         init_worker_distributed_environment(
@@ -116,7 +131,7 @@ class HostWorker(Worker):
     def compile_or_warm_up_model(self) -> CompilationTimes:
         # One token, so that a model which our ops cannot serve fails now, not at a request.
         _, hidden_states = self.model_runner._dummy_run(1, uniform_decode=True)
-        if hidden_states is not None:
+        if hidden_states is not None and not self.model_runner.is_pooling_model:
             self.model_runner._dummy_sampler_run(hidden_states)
         set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
         return CompilationTimes(language_model=0.0, encoder=0.0)

@@ -1,14 +1,16 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
 from torch import Tensor, nn
 from vllm.model_executor.layers.attention import Attention
+from vllm.v1.attention.backend import AttentionType
 
 from vllm_backend_models.blocks.linear import Linear
 from vllm_backend_models.blocks.rotary import Rotary
 from vllm_backend_models.family import NotExpressibleError
 from vllm_backend_models.kv_sharing import KvStates
+from vllm_backend_ops import ops
 
 
 @runtime_checkable
@@ -27,9 +29,30 @@ class RotaryAttentionImpl(Protocol):
 
 
 def attention_layer(module: nn.Module) -> Attention:
-    if not (isinstance(module, Attention) and isinstance(module.impl, RotaryAttentionImpl)):
-        raise NotExpressibleError(f"{module} is not served by the plugin's attention backend")
+    if not isinstance(module, Attention) or module.attn_type != AttentionType.DECODER:
+        raise NotExpressibleError(f"{module} is no causal attention")
     return module
+
+
+def attender(layer: Attention) -> Callable[..., Tensor]:
+    ours = isinstance(layer.impl, RotaryAttentionImpl)
+    return layer.impl.forward_with_rotary if ours else _on_another_backend
+
+
+def _on_another_backend(
+    layer: Attention, query: Tensor, key: Tensor, value: Tensor, positions: Tensor, rotary: Rotary
+) -> Tensor:
+    """Another platform's attention has a cache of its own layout, and takes the model's dtype."""
+    no_cache = query.new_empty(0, 1, 16, 2 * layer.head_size)
+
+    def turned(x: Tensor, norm: Tensor | None) -> Tensor:
+        settings = rotary.cos_sin, rotary.interleaved, norm, None, rotary.norm_eps
+        return ops.rotary_cache_write(
+            x, None, None, no_cache, positions, positions, *settings, rotary.norm_after_rotary
+        )
+
+    heads = turned(query, rotary.query_norm), turned(key, rotary.key_norm), value.flatten(1)
+    return layer(*(each.to(layer.dtype) for each in heads)).float()
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +64,7 @@ class SelfAttention:
     rotary: Rotary
     layer: Attention
     output: Linear
+    attend: Callable[..., Tensor]
 
     @property
     def kv_width(self) -> int:
@@ -68,7 +92,7 @@ class SelfAttention:
         if kv_states is None:
             query, key, value = self._split(query)
             kv_states = key, value
-        attended = layer.impl.forward_with_rotary(layer, query, *kv_states, positions, self.rotary)
+        attended = self.attend(layer, query, *kv_states, positions, self.rotary)
         return self.output(attended, None, residual), kv_states
 
     def _split(self, qkv: Tensor) -> Sequence[Tensor]:

@@ -6,12 +6,18 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 
+from vllm_backend_models.blocks.linear import without_adapters
 from vllm_backend_models.family import NotExpressibleError
 from vllm_backend_ops import ops
 
 
 def embedding(module: nn.Module, scale: float) -> Callable[[Tensor], Tensor]:
     """In float32. `scale` is applied here, even if the module would apply it, after rounding."""
+    adapted, module = module, without_adapters(module)
+    if adapted is not module:
+        # Of the modules that scale, vLLM tells its adapters about those that have this attribute.
+        unscaled = 1 if hasattr(module, "embed_scale") else scale
+        return lambda token_ids: adapted(token_ids).float() * unscaled
     if not isinstance(module, VocabParallelEmbedding):
         raise NotExpressibleError(f"{module} is no plain embedding")
     whole = module.tp_size == 1 and isinstance(module.quant_method, UnquantizedEmbeddingMethod)

@@ -13,7 +13,8 @@ class Join:
 
     norm: Norm | None = None
     scale: float = 1.0
+    residual_scale: float = 1.0
 
     def __call__(self, branch: Tensor, residual: Tensor) -> Tensor:
         normed: Any = branch if self.norm is None else self.norm(branch)
-        return ops.scaled_add(normed, self.scale, residual)
+        return ops.scaled_add(normed, self.scale, residual, self.residual_scale)

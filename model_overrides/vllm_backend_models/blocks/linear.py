@@ -1,10 +1,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
-from vllm.distributed import tensor_model_parallel_all_reduce
+from vllm.distributed import tensor_model_parallel_all_gather, tensor_model_parallel_all_reduce
+from vllm.lora.layers import BaseLayerWithLoRA
 from vllm.model_executor.layers.linear import (
     ColumnParallelLinear,
     LinearBase,
@@ -46,6 +47,7 @@ class Linear:
 
     @property
     def int8(self) -> Int8Weight | None:
+        """Set if a fused op may quantize the input."""
         return self.weight if isinstance(self.weight, Int8Weight) else None
 
     def unsummed(self) -> "Linear":
@@ -72,23 +74,45 @@ class Linear:
 
 
 def column_linear(module: nn.Module) -> Linear:
-    """A linear of which each tensor-parallel rank computes, and keeps, some outputs."""
-    if not isinstance(module, ColumnParallelLinear) or (
-        module.gather_output and module.tp_size > 1
-    ):
-        raise NotExpressibleError(f"{module} is no column-parallel linear that keeps its output")
-    return Linear(_weight(module), module.bias)
+    """A linear of which each tensor-parallel rank computes some outputs."""
+    base = without_adapters(module)
+    if not isinstance(base, ColumnParallelLinear):
+        raise NotExpressibleError(f"{module} is no column-parallel linear")
+    own = Linear(_adapted_weight(module), base.bias)
+    if base.gather_output and base.tp_size > 1:
+        return Linear(lambda x, *_: tensor_model_parallel_all_gather(own(x)))
+    return own
 
 
 def row_linear(module: nn.Module) -> Linear:
-    """A linear of which each tensor-parallel rank has some inputs."""
-    if not (
-        isinstance(module, RowParallelLinear)
-        and (module.input_is_parallel or module.tp_size == 1)
-        and module.reduce_results
-    ):
-        raise NotExpressibleError(f"{module} is no row-parallel linear that sums split inputs")
-    return Linear(_weight(module), module.bias, module.tp_rank if module.tp_size > 1 else None)
+    """A linear of which each tensor-parallel rank takes some inputs."""
+    base = without_adapters(module)
+    if not (isinstance(base, RowParallelLinear) and base.reduce_results):
+        raise NotExpressibleError(f"{module} is no row-parallel linear that sums its outputs")
+    weight, rank, ranks = _adapted_weight(module), base.tp_rank, base.tp_size
+    if base.input_is_parallel or ranks == 1:
+        return Linear(weight, base.bias, rank if ranks > 1 else None)
+
+    def of_own_inputs(x: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+        return Linear(weight, bias)(x.chunk(ranks, dim=1)[rank], None, residual)
+
+    return Linear(of_own_inputs, base.bias, rank)
+
+
+def without_adapters(module: nn.Module) -> nn.Module:
+    return module.base_layer if isinstance(module, BaseLayerWithLoRA) else module
+
+
+def _adapted_weight(module: Any) -> Tensor | Int8Weight | Product:
+    weight = _weight(without_adapters(module))
+    if not isinstance(module, BaseLayerWithLoRA):
+        return weight
+
+    # Adapters need the float input, so no fused op may quantize it.
+    def adapted(x: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+        return module._apply_lora_to_output(x, Linear(weight, bias)(x, None, residual))
+
+    return adapted
 
 
 def replicated_linear(module: nn.Module) -> Linear:

@@ -35,6 +35,9 @@ class DefinedModel(nn.Module, SupportsPP):
 
     family: ClassVar[Family]
     norm_class: ClassVar[type] = RMSNorm
+    head: ClassVar[str] = "lm_head"
+    input_only_tokens: ClassVar[int] = 0
+    """Rows that the embedding has beyond the vocabulary."""
     packed_modules_mapping: ClassVar = {
         "qkv_proj": ["q_proj", "k_proj", "v_proj"],
         "gate_up_proj": ["gate_proj", "up_proj"],
@@ -59,25 +62,30 @@ class DefinedModel(nn.Module, SupportsPP):
         shape = config.vocab_size, config.hidden_size
         embedding, norm, head = PPMissingLayer(), PPMissingLayer(), PPMissingLayer()
         if self.here.start == 0 or (last and config.tie_word_embeddings):
-            embedding = VocabParallelEmbedding(*shape, prefix=f"{inner}.{family.embedding}")
+            embedding = VocabParallelEmbedding(
+                shape[0] + self.input_only_tokens, shape[1], prefix=f"{inner}.{family.embedding}"
+            )
         layers = nn.ModuleList(
             layer(i) if i in self.here else PPMissingLayer() for i in range(count)
         )
         if last:
             norm = self.norm_class(config.hidden_size, config.rms_norm_eps)
-            name = maybe_prefix(prefix, "lm_head")
+            name = maybe_prefix(prefix, self.head)
             head = ParallelLMHead(*shape, quant_config=vllm_config.quant_config, prefix=name)
             head = head.tie_weights(embedding) if config.tie_word_embeddings else head
         place(self, f"{family.decoder}.{family.embedding}", embedding)
         place(self, f"{family.decoder}.{family.layers}", layers)
         place(self, f"{family.decoder}.{family.final_norm}", norm)
-        self.lm_head = head  # after the embedding: vLLM loads a tied weight under its first name
+        place(self, self.head, head)  # last: vLLM loads a tied weight under its first name
         soft_cap = getattr(config, "logits_soft_cap", None)
         self.logits_processor = LogitsProcessor(config.vocab_size, soft_cap=soft_cap)
 
     def build_layer(self, builder: LayerBuilder, index: int) -> None:
         """Adds all but the two norms."""
         raise NotImplementedError
+
+    def take_prompt_lens(self, prompt_lens: Tensor) -> None:
+        """Called before each step, if the family has `whole_prompts`."""
 
     def linears_apart(self, weights: NamedTensors) -> NamedTensors:
         """The checkpoint's tensors, with each linear's weight its own [outputs, inputs]."""
@@ -117,4 +125,4 @@ class DefinedModel(nn.Module, SupportsPP):
         return IntermediateTensors({})
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor | None:
-        return self.logits_processor(self.lm_head, hidden_states)
+        return self.logits_processor(self.get_submodule(self.head), hidden_states)

@@ -72,6 +72,7 @@ class LayerBuilder:
         output_bias: bool = False,
         normed: bool = False,
         projects_kv: bool = True,
+        rotary: nn.Module | None = None,
         **options: Any,
     ) -> None:
         """`options` are those of vLLM's `Attention`."""
@@ -89,7 +90,7 @@ class LayerBuilder:
         place(self.layer, family.attention, attention)
         positions = self.vllm_config.model_config.max_model_len
         positions = max(positions, getattr(config, "max_position_embeddings", 0))
-        rotary = get_rope(size, positions, rope_parameters=config.rope_parameters)
+        rotary = rotary or get_rope(size, positions, rope_parameters=config.rope_parameters)
         place(self.layer, f"{family.attention.rpartition('.')[0]}.rotary_emb", rotary)
         if projects_kv or family.sharing_query is None:
             self.linear(QKVParallelLinear, family.qkv, width, size, heads, kv_heads, bias=bias)

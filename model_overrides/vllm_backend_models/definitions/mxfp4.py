@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.transformers_utils.model_arch_config_convertor import ModelArchConfigConvertorBase
 
 _MAGNITUDES = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
 _NOT_A_NUMBER = 255
@@ -13,15 +12,6 @@ _NOT_A_NUMBER = 255
 def is_mxfp4(config: dict[str, Any]) -> bool:
     method = (config.get("quantization_config") or {}).get("quant_method")
     return config.get("model_type") == "gpt_oss" and method in ("mxfp4", "gpt_oss_mxfp4")
-
-
-class WidenedMxfp4(ModelArchConfigConvertorBase):
-    """To vLLM it is then a float model, which `--quantization smoothquant` can convert."""
-
-    def get_quantization_config(self) -> dict[str, Any] | None:
-        if is_mxfp4(self.hf_config.to_dict()):
-            del self.hf_config.quantization_config
-        return super().get_quantization_config()
 
 
 def widened(name: str, blocks: Tensor, scales: Tensor) -> Tensor:

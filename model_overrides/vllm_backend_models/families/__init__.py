@@ -3,6 +3,7 @@
 from typing import Any
 
 from vllm_backend_models.families.chatglm import CHATGLM
+from vllm_backend_models.families.chatglm_6b import CHATGLM_6B
 from vllm_backend_models.families.ernie import ERNIE
 from vllm_backend_models.families.gemma import GEMMA
 from vllm_backend_models.families.gemma2 import GEMMA2
@@ -12,16 +13,20 @@ from vllm_backend_models.families.hunyuan import HUNYUAN
 from vllm_backend_models.families.llama import LLAMA
 from vllm_backend_models.families.minicpm import MINICPM
 from vllm_backend_models.families.mistral import MISTRAL
+from vllm_backend_models.families.mllama import MLLAMA
 from vllm_backend_models.families.openelm import OPENELM
 from vllm_backend_models.families.phi import PHI
 from vllm_backend_models.families.phi3 import PHI3
 from vllm_backend_models.families.qwen2 import QWEN2
+from vllm_backend_models.families.qwen2_vl import QWEN2_VL
 from vllm_backend_models.families.qwen3 import QWEN3
 from vllm_backend_models.families.qwen3_moe import QWEN3_MOE
 from vllm_backend_models.families.recurrent_gemma import RECURRENT_GEMMA
+from vllm_backend_models.families.smolvlm import SMOLVLM
 from vllm_backend_models.family import Family
 
 FAMILIES = (
+    CHATGLM_6B,
     CHATGLM,
     ERNIE,
     GEMMA,
@@ -32,13 +37,16 @@ FAMILIES = (
     LLAMA,
     MINICPM,
     MISTRAL,
+    MLLAMA,
     OPENELM,
     PHI,
     PHI3,
     QWEN2,
+    QWEN2_VL,
     QWEN3,
     QWEN3_MOE,
     RECURRENT_GEMMA,
+    SMOLVLM,
 )
 
 

@@ -4,7 +4,7 @@ import errno
 import json
 import math
 import shutil
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from vllm.model_executor.model_loader.base_loader import get_bound_model_loader
 from vllm.transformers_utils.repo_utils import file_or_path_exists, get_hf_file_to_dict
 
 from vllm_backend_models.definitions.mxfp4 import is_mxfp4
+from vllm_backend_models.families import find_family
 from vllm_backend_plugin.quantization.conversion.calibration import calibrate
 from vllm_backend_plugin.quantization.conversion.recipe import CALIBRATION_TEXT, Recipe
 from vllm_backend_plugin.quantization.conversion.report import MEASURED
@@ -55,11 +56,10 @@ def convert(
     It is loaded as it will be served: on its own if `standalone`, else with the source's config.
     """
     with float_engine(source) as llm:
-        write_checkpoint(llm, folder, recipe, text)
+        settings = write_checkpoint(llm, folder, recipe, text)
         reference = Reference.of(llm, _windows(llm, Text.read(_HELD_OUT_TEXT), _WINDOW))
     if source.dtype != "auto":
         _update_config(folder, dtype=source.dtype, torch_dtype=source.dtype)
-    settings = recipe.config().to_dict()
     served = (
         Source(str(folder), trust_remote_code=source.trust_remote_code) if standalone else source
     )
@@ -82,7 +82,13 @@ def float_engine(source: Source) -> Any:
     return local_engine(_WINDOW, **options, model_loader_extra_config=loading)
 
 
-def write_checkpoint(llm: LLM, folder: Path, recipe: Recipe, text: Text | None = None) -> None:
+def write_checkpoint(
+    llm: LLM, folder: Path, recipe: Recipe, text: Text | None = None
+) -> dict[str, Any]:
+    """Returns its `quantization_config`."""
+    if family := find_family(llm.model_config.hf_config):
+        encoders = (f"{encoder}.*" for encoder in family.encoders if not family.definition)
+        recipe = replace(recipe, keep_float=(*recipe.keep_float, *encoders))
     (model,) = llm.apply_model(lambda model: model)
     layers, loader = layers_to_quantize(model, recipe), get_bound_model_loader(model)
     needed = sum(layer.weight.numel() for layer in layers.values())
@@ -102,9 +108,11 @@ def write_checkpoint(llm: LLM, folder: Path, recipe: Recipe, text: Text | None =
     for file in {file for pattern in _COMPANIONS for file in origin.glob(pattern)}:
         if file.is_file() and not file.name.endswith((".index.json", "params.json")):
             shutil.copyfile(file, folder / file.name)
-    _update_config(folder, quantization_config=recipe.config().to_dict())
+    settings = recipe.config().to_dict()
+    _update_config(folder, quantization_config=settings)
     if recipe.mlu_layout:
-        (folder / SIDE_FILE).write_text(json.dumps(recipe.config().to_dict(), indent=2) + "\n")
+        (folder / SIDE_FILE).write_text(json.dumps(settings, indent=2) + "\n")
+    return settings
 
 
 def _require_float(source: Source) -> None:
@@ -123,7 +131,10 @@ def _with_settings(source: Source, settings: dict[str, Any]) -> dict[str, Any]:
 
 def _windows(llm: LLM, text: Text, most_tokens: int) -> list[list[int]]:
     length = min(_WINDOW, llm.model_config.max_model_len - 1)
-    return text.windows(llm.get_tokenizer(), length, most_tokens)
+    family = find_family(llm.model_config.hf_config)
+    ending = family.prompt_ending(llm.model_config.hf_config) if family else []
+    windows = text.windows(llm.get_tokenizer(), length - len(ending), most_tokens)
+    return [[token for token in window if token not in ending] + ending for window in windows]
 
 
 def _update_config(folder: Path, **changes: Any) -> None:

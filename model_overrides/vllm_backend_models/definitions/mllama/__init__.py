@@ -1,0 +1,75 @@
+"""Mllama (Llama 3.2 Vision), on vLLM's encoder-decoder path, with one image or none."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from vllm.config import VllmConfig
+from vllm.model_executor.layers.linear import ReplicatedLinear
+from vllm.model_executor.models.interfaces import SupportsMultiModal
+from vllm.multimodal import MULTIMODAL_REGISTRY
+
+from vllm_backend_models.definitions.base import DefinedModel, NamedTensors
+from vllm_backend_models.definitions.builder import LayerBuilder, place
+from vllm_backend_models.definitions.mllama import inputs
+from vllm_backend_models.definitions.mllama.cross import ImageAttention, Images
+from vllm_backend_models.definitions.mllama.vision import encode, vision_model
+from vllm_backend_models.families.mllama import MLLAMA
+
+
+@MULTIMODAL_REGISTRY.register_processor(
+    inputs.Processor, info=inputs.Info, dummy_inputs=inputs.DummyInputs
+)
+class MllamaForConditionalGeneration(DefinedModel, SupportsMultiModal):
+    family = MLLAMA
+    head = "language_model.lm_head"
+    input_only_tokens = 8
+
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        config = vllm_config.model_config.hf_config
+        self.images: Images = Images(config.image_token_index)  # the layers need it first
+        with SupportsMultiModal._mark_language_model(self, vllm_config):
+            super().__init__(vllm_config=vllm_config, prefix=prefix)
+        self.vision_model = vision_model(config.vision_config)
+        self.multi_modal_projector = ReplicatedLinear(
+            config.vision_config.vision_output_dim, self.config.hidden_size, return_bias=False
+        )
+
+    @classmethod
+    def get_placeholder_str(cls, modality: str, i: int) -> str:
+        return "<|image|>"
+
+    def build_layer(self, builder: LayerBuilder, index: int) -> None:
+        config = self.config
+        heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+        if index in config.cross_attention_layers:
+            place(builder.layer, "cross_attn", ImageAttention(builder, config, self.images))
+        else:
+            builder.attention(heads, kv_heads, config.hidden_size // heads)
+        builder.mlp(MLLAMA.mlp, config.intermediate_size)
+
+    def _fused_names(self) -> Any:
+        for part, (fused, shard) in super()._fused_names():
+            parent = ".self_attn" if fused == ".qkv_proj." else ".mlp"
+            for layer in range(self.config.num_hidden_layers):
+                prefix = f"language_model.model.layers.{layer}{parent}"
+                yield prefix + part, (prefix + fused, shard)
+
+    def linears_apart(self, weights: NamedTensors) -> NamedTensors:
+        """Transformers can also save it under the names of its own modules."""
+        for name, tensor in weights:
+            if name.startswith("model."):
+                name = name.removeprefix("model.").replace(
+                    "language_model.", "language_model.model."
+                )
+            yield (f"language_model.{name}" if name.startswith("lm_head.") else name), tensor
+
+    def embed_multimodal(self, **image_inputs: Any) -> Sequence[Tensor]:
+        return encode(self.vision_model, self.multi_modal_projector, **image_inputs)
+
+    def embed_input_ids(self, input_ids: Tensor, *_: Any, **__: Any) -> Tensor:
+        return super().embed_input_ids(input_ids)
+
+    def __call__(self, *, encoder_outputs: Sequence[Tensor] = (), **step: Any) -> Any:
+        self.images.begin_step(step["input_ids"], step["positions"], encoder_outputs)
+        return super().__call__(**step)

@@ -1,0 +1,8 @@
+from vllm_backend_models.family import Family
+
+SMOLVLM = Family(
+    "SmolVLM",
+    architectures=("Idefics3ForConditionalGeneration", "SmolVLMForConditionalGeneration"),
+    encoders=("model.vision_model", "model.connector"),
+    decoder="model.text_model",
+)

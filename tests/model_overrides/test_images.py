@@ -1,0 +1,133 @@
+"""The families that see images, against transformers, in batches where some requests have none."""
+
+import pytest
+import torch
+from vllm import SamplingParams
+
+from support.checkpoints import with_plain_int8
+from support.engines import as_tensor, counted_ops, engine, generate, one_step, quantize
+from support.images import picture, save_mllama, save_qwen2_vl
+
+shows, slow = pytest.mark.shows, pytest.mark.slow
+SAVE = {"Qwen2-VL": save_qwen2_vl, "Mllama": save_mllama}
+MARK = {"Qwen2-VL": "<|vision_start|><|image_pad|><|vision_end|>", "Mllama": "<|image|>"}
+each_family = pytest.mark.parametrize("family", SAVE)
+NEW_TOKENS = 12
+
+
+def requests(family):
+    mark = MARK[family]
+    return [
+        (f"{mark}<s>What is this?", picture(84, 140)),
+        ("<s>No picture here.", None),
+        (f"<s>A header, and then {mark}the question?", picture(112, 40)),
+        ("<s>x", None),
+        (f"{mark}<s>And this?", picture(40, 41)),
+    ]
+
+
+def served(llm, family):
+    prompts = [
+        {"prompt": text} | ({"multi_modal_data": {"image": image}} if image else {})
+        for text, image in requests(family)
+    ]
+    scoring = {"logprobs": -1, "detokenize": False, "ignore_eos": True, "temperature": 0}
+    # Qwen2-VL would take a generated image token for one more image.
+    params = SamplingParams(max_tokens=NEW_TOKENS, allowed_token_ids=list(range(259)), **scoring)
+    outputs = [result.outputs[0] for result in llm.generate(prompts, params, use_tqdm=False)]
+    return [list(each.token_ids) for each in outputs], torch.cat(
+        [as_tensor(o.logprobs) for o in outputs]
+    )
+
+
+@torch.no_grad()
+def expected(model, processor, family, answers):
+    rows = []
+    for (text, image), answer in zip(requests(family), answers, strict=True):
+        inputs = processor(text=text, images=image, return_tensors="pt")
+        length, extra = inputs["input_ids"].shape[1], torch.tensor([answer[:-1]])
+        inputs["input_ids"] = torch.cat([inputs["input_ids"], extra], dim=1)
+        for name in inputs.keys() & {"attention_mask", "cross_attention_mask", "mm_token_type_ids"}:
+            inputs[name] = inputs[name][:, [*range(length), *[length - 1] * extra.shape[1]]]
+        model.model.rope_deltas = None  # which Qwen2-VL keeps from the last request
+        rows.append(model(**inputs, use_cache=False).logits[0, length - 1 :].log_softmax(dim=-1))
+    return torch.cat(rows)
+
+
+def largest_error(llm, family, oracle):
+    answers, logprobs = served(llm, family)
+    return (logprobs - expected(*oracle, family, answers)).abs().max()
+
+
+@shows("Float")
+@each_family
+def test_float32(family, tmp_path, backend):
+    oracle = SAVE[family](tmp_path)
+    with engine(tmp_path, dtype="float32") as llm:
+        for _ in range(2):  # the second time, from vLLM's caches and our graphs
+            assert largest_error(llm, family, oracle) < 2e-3
+        assert one_step(llm, backend)[0].count("decoder_layer_forward_base") == 3
+        with counted_ops(backend) as counts:
+            image = {"image": picture(57, 57)}
+            llm.generate(
+                {"prompt": MARK[family], "multi_modal_data": image}, SamplingParams(max_tokens=1)
+            )
+    assert counts["paged_attention"] == {"Qwen2-VL": 2 + 3, "Mllama": 2 * 4 + 5}[family]
+
+
+@each_family
+def test_after_a_preemption(family, tmp_path):
+    oracle = SAVE[family](tmp_path)
+    blocks = {"Qwen2-VL": 8, "Mllama": 13}[family]
+    memory = {"num_gpu_blocks_override": blocks, "block_size": 16, "max_model_len": 64}
+    with engine(tmp_path, dtype="float32", disable_log_stats=False, **memory) as llm:
+        assert largest_error(llm, family, oracle) < 2e-3
+        assert {m.name: m for m in llm.get_metrics()}["vllm:num_preemptions"].value > 0
+
+
+@shows("Int8")
+@each_family
+def test_int8(family, tmp_path, backend):
+    model, processor = SAVE[family](tmp_path)
+    with engine(
+        quantize(tmp_path, tmp_path / "int8", calibration_tokens=2048), dtype="float32"
+    ) as llm:
+        answers, logprobs = served(llm, family)
+        assert one_step(llm, backend)[1]["rms_norm_quant"] == 6
+    exact = expected(model, processor, family, answers)
+    plain = expected(with_plain_int8(model), processor, family, answers)
+    ours, theirs = ((exact.exp() * (exact - each)).sum(dim=-1).mean() for each in (logprobs, plain))
+    assert ours <= theirs
+
+
+@slow
+@pytest.mark.usefixtures("quick_workers")
+@pytest.mark.parametrize(
+    ("family", "split"),
+    [
+        pytest.param("Qwen2-VL", "pipeline_parallel_size", marks=shows("PP")),
+        *(pytest.param(family, "tensor_parallel_size", marks=shows("TP")) for family in SAVE),
+    ],
+)
+def test_on_two_workers(family, split, tmp_path):
+    oracle = SAVE[family](tmp_path)
+    with engine(tmp_path, dtype="float32", **{split: 2}) as llm:
+        assert largest_error(llm, family, oracle) < 2e-3
+
+
+@shows("PP", family="Mllama", result="Refused")
+def test_what_mllama_refuses(tmp_path):
+    save_mllama(tmp_path)
+    with pytest.raises(ValueError, match="pipeline stages for a model with cross-attention"):
+        engine(tmp_path, pipeline_parallel_size=2).__enter__()
+    one, two = ({"multi_modal_data": {"image": [picture(50, 50)] * count}} for count in (1, 2))
+    with engine(tmp_path) as llm:
+        for prompt, params, message in [
+            (two | {"prompt": "<|image|><|image|>"}, {}, "At most 1 image"),
+            (one | {"prompt": "No mark"}, {}, r"0 <\|image\|> tokens for 1 images"),
+            ({"prompt": "<|image|>"}, {}, r"1 <\|image\|> tokens for 0 images"),
+            (one | {"prompt": "<|image|>"}, {"prompt_logprobs": 0}, "Leave out echo"),
+        ]:
+            with pytest.raises(Exception, match=message):
+                generate(llm, [prompt], **params)
+        assert generate(llm, [one | {"prompt": "<|image|>"}], max_tokens=1)[0].finished

@@ -1,0 +1,36 @@
+"""Another vendor's vLLM platform, as far as a machine with only a CPU can have one.
+
+It borrows our worker's plumbing, but is not our platform, patches no model, and has an attention
+that knows nothing of our fused rotary.
+"""
+
+from vllm.platforms.interface import Platform
+
+from vllm_backend_plugin.platform import HostPlatform
+
+_BORROWED = (
+    "_enum device_name device_type dist_backend simple_compile_backend get_attn_backend_cls "
+    "get_device_communicator_cls get_current_memory_usage uses_standalone_cpu_model_runner "
+    "support_hybrid_kv_cache is_pin_memory_available import_kernels set_device manual_seed_all "
+    "num_compute_units"
+)
+
+
+def _configure(cls, vllm_config):
+    from vllm_backend_plugin.attention import PagedAttention
+    from vllm_backend_plugin.inspection import INSPECTION_PATCHES
+    from vllm_backend_plugin.worker import worker
+
+    INSPECTION_PATCHES.apply()
+    vllm_config.parallel_config.worker_cls = f"{worker.__name__}.HostWorker"
+    worker.patch_model = lambda *_: ()
+    if hasattr(PagedAttention, "forward_with_rotary"):
+        del PagedAttention.forward_with_rotary
+
+
+ChipPlatform = type(
+    "ChipPlatform",
+    (Platform,),
+    {name: vars(HostPlatform)[name] for name in _BORROWED.split()}
+    | {"check_and_update_config": classmethod(_configure)},
+)

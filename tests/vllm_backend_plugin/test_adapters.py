@@ -1,0 +1,122 @@
+"""LoRA, against transformers with each adapter merged into the weights."""
+
+import copy
+import json
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from torch import nn
+from vllm import SamplingParams
+from vllm.lora.request import LoRARequest
+
+from support.engines import (
+    as_tensor,
+    assert_no_worse_than_plain_int8,
+    counted_ops,
+    engine,
+    largest_error,
+    quantize,
+    random_prompts,
+)
+from support.families import FAMILIES
+
+RANK, ALPHA = 4, 8
+LORA = {
+    "enable_lora": True,
+    "max_loras": 2,
+    "additional_config": {"mlp_chunk_tokens": 7},
+}
+FLOAT_LORA = LORA | {"dtype": "float32", "enable_lora_embedding_modules": True}
+
+
+def save_adapter(folder, base, targets):
+    """Returns the merged model."""
+    merged, tensors = copy.deepcopy(base), {}
+    for name, module in merged.named_modules():
+        if name.endswith(targets):
+            a, b = (0.07 * torch.randn(each).bfloat16().float() for each in _shapes(module))
+            update = b @ a * ALPHA / RANK
+            embeds = isinstance(module, nn.Embedding)
+            module.weight = nn.Parameter(module.weight + (update.T if embeds else update))
+            key = f"base_model.model.{name}.lora_" + ("embedding_{}" if embeds else "{}.weight")
+            tensors |= {key.format("A"): a, key.format("B"): b}
+    folder.mkdir()
+    save_file(tensors, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": RANK, "lora_alpha": ALPHA, "target_modules": targets}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return merged
+
+
+def _shapes(module):
+    outputs, inputs = module.weight.shape[:: -1 if isinstance(module, nn.Embedding) else 1]
+    return (RANK, inputs), (outputs, RANK)
+
+
+def served_together(llm, folder):
+    """For no adapter and for each of two, what `run_scored` gives; all in one batch."""
+    adapters = [
+        None,
+        *(LoRARequest(name, i + 1, str(folder / name)) for i, name in enumerate("ab")),
+    ]
+    scoring = {"logprobs": -1, "detokenize": False, "ignore_eos": True}
+    prompts = [{"prompt_token_ids": each} for each in random_prompts([3, 40]) for _ in adapters]
+    params = SamplingParams(max_tokens=12, temperature=0, **scoring)
+    results = llm.generate(prompts, params, lora_request=adapters * 2, use_tqdm=False)
+    # Alone too, at a batch size for which a graph without adapters has been recorded.
+    results += [
+        llm.generate(prompts[0], params, lora_request=a, use_tqdm=False)[0] for a in adapters
+    ]
+    scored = [
+        (
+            [*each.prompt_token_ids, *each.outputs[0].token_ids],
+            as_tensor(each.outputs[0].logprobs),
+        )
+        for each in results
+    ]
+    return [scored[index::3] for index in range(3)]
+
+
+def with_adapters(
+    family, folder, second=("q_proj", "v_proj", "embed_tokens", "lm_head"), **options
+):
+    base = FAMILIES[family].save(folder, tie_word_embeddings=False, **options)
+    return (
+        base,
+        save_adapter(folder / "a", base, FIRST[family]),
+        save_adapter(folder / "b", base, second),
+    )
+
+
+LINEARS = "q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"
+FIRST = {"Llama": LINEARS, "Qwen3": LINEARS, "Phi-3": ("qkv_proj", "gate_up_proj", "down_proj")}
+
+
+@pytest.mark.parametrize("family", FIRST)
+def test_float32(family, tmp_path, plugin_log):
+    oracles = with_adapters(family, tmp_path)
+    with engine(tmp_path, **FLOAT_LORA) as llm:
+        for scored, oracle in zip(served_together(llm, tmp_path), oracles, strict=True):
+            assert largest_error(scored, oracle) < 2e-3
+            assert oracle is oracles[0] or largest_error(scored, oracles[0]) > 0.5
+    assert "runs on the fused decoder" in plugin_log.text
+
+
+def test_on_an_int8_base(tmp_path, backend):
+    oracles = with_adapters("Llama", tmp_path, second=("q_proj", "v_proj"))
+    with engine(quantize(tmp_path, tmp_path / "int8", calibration_tokens=2048), **LORA) as llm:
+        with counted_ops(backend) as counts:
+            served = served_together(llm, tmp_path)
+        for scored, oracle in zip(served, oracles, strict=True):
+            assert_no_worse_than_plain_int8(scored, oracle)
+    assert counts["rms_norm_quant"]  # steps without an adapter are still fused
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("quick_workers")
+@pytest.mark.parametrize("split", ["tensor_parallel_size", "pipeline_parallel_size"])
+def test_on_two_workers(split, tmp_path):
+    oracles = with_adapters("Qwen3", tmp_path)
+    with engine(tmp_path, **FLOAT_LORA, **{split: 2}) as llm:
+        for scored, oracle in zip(served_together(llm, tmp_path), oracles, strict=True):
+            assert largest_error(scored, oracle) < 2e-3

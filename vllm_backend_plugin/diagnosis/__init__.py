@@ -1,0 +1,1 @@
+"""What `vllm-backend doctor` looks at."""

@@ -1,0 +1,113 @@
+"""The host, the installed packages and the environment."""
+
+import os
+import platform
+import shutil
+from importlib.metadata import version
+
+from vllm import envs
+
+from vllm_backend_models import patches
+from vllm_backend_ops import BackendError, ops
+from vllm_backend_ops.registry import load_backend, requested_backend
+from vllm_backend_plugin import cgroups, entry_points, host
+from vllm_backend_plugin.diagnosis.report import Report, in_gib
+
+_QUEUE_BYTES = 240 << 20  # of the largest queue that vLLM makes between workers
+_SLOWING = {
+    "OMP_WAIT_POLICY": "changes how idle threads wait",
+    "OMP_PROC_BIND": "may put several workers' threads on one core",
+    "GOMP_CPU_AFFINITY": "may put several workers' threads on one core",
+    "VLLM_CPU_KVCACHE_SPACE": "is for vLLM's own CPU build; here it is --kv-cache-memory-bytes",
+    "VLLM_CPU_OMP_THREADS_BIND": "is for vLLM's own CPU build; here it is taskset or a cpuset",
+}
+
+
+def examine_machine(report: Report, workers: int) -> None:
+    packages = "vllm-backend-plugin", "vllm", "torch", "transformers"
+    report.sections["versions"] = {"python": platform.python_version()} | {
+        name: version(name) for name in packages
+    }
+    _examine_host(report, workers)
+    _examine_backend(report)
+    _examine_environment(report)
+    if not report.errors:
+        _examine_patches(report)
+
+
+def _examine_host(report: Report, workers: int) -> None:
+    cores, quota = len(host.worker_cores()), cgroups.cpu_quota()
+    shared = shutil.disk_usage("/dev/shm").free if os.access("/dev/shm", os.W_OK) else 0
+    try:
+        threads = host.thread_count(0, workers)
+    except ValueError as error:
+        threads = 0
+        report.errors.append(str(error))
+    report.sections["host"] = {
+        "cpus": len(os.sched_getaffinity(0)),
+        "physical_cores": cores,
+        "cpu_quota": quota,
+        "threads_per_worker": threads,
+        "memory_bytes": host.total_memory(),
+        "memory_limit_bytes": cgroups.memory_limit(),
+        "shared_memory_bytes": shared,
+    }
+    if threads * workers > (usable := max(1, min(cores, int(quota or cores)))):
+        report.warnings.append(
+            f"{threads * workers} threads would wait for each other on {usable} cores. Unset "
+            "OMP_NUM_THREADS, use fewer workers, or give the server more cores."
+        )
+    if workers > 1 and shared < _QUEUE_BYTES:
+        report.errors.append(
+            f"Several workers need {in_gib(_QUEUE_BYTES)} in /dev/shm, which has {in_gib(shared)} "
+            "free. Enlarge it, as with docker's --shm-size 1g."
+        )
+
+
+def _examine_backend(report: Report) -> None:
+    if requested_backend() == "off":
+        report.errors.append("VBP_BACKEND is off. Unset it.")
+        return
+    try:
+        backend = load_backend()
+    except BackendError as error:
+        report.errors.append(str(error))
+        return
+    report.sections["backend"] = {"name": backend.name, "device": backend.device.description}
+    report.sections["ops"] = {
+        name: backend.name if name in backend.kernels else "reference" for name in ops.__all__
+    }
+    if backend.name == "reference":
+        report.warnings.append(
+            "The reference backend is slow, and for checking. Unset VBP_BACKEND."
+        )
+    if backend.name == "cpu" and os.environ.get("VBP_ISA"):
+        report.warnings.append("VBP_ISA may hold the kernels below what this CPU has. Unset it.")
+
+
+def _examine_environment(report: Report) -> None:
+    if envs.VLLM_PLUGINS is not None and "vllm_backend" not in envs.VLLM_PLUGINS:
+        report.errors.append("VLLM_PLUGINS leaves out vllm_backend. Add it, or unset the variable.")
+    try:
+        entry_points.register()
+    except RuntimeError as error:
+        report.errors.append(str(error))
+    if requested_backend() == "auto" and entry_points.detect_platform() is None:
+        report.warnings.append(
+            "vLLM has another device, and will use it. Set VBP_BACKEND=cpu to serve on the CPU."
+        )
+    for name, effect in _SLOWING.items():
+        if name in os.environ:
+            report.warnings.append(f"{name} {effect}. Unset it.")
+
+
+def _examine_patches(report: Report) -> None:
+    from vllm_backend_plugin.patch_sets import IN_EVERY_PROCESS, IN_WORKERS
+
+    report.sections["patches"] = listed = {}
+    for patch in (patch for each in (*IN_EVERY_PROCESS, *IN_WORKERS) for patch in each.patches):
+        listed[patch.target] = patch.reason
+        try:
+            patches.check(patch)
+        except patches.PatchError as error:
+            report.errors.append(str(error))
