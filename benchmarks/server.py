@@ -39,13 +39,33 @@ class Server:
             return response.read().decode()
 
     def complete(self, **request: Any) -> dict[str, Any]:
-        post = urllib.request.Request(
-            f"{self.url}/v1/completions",
-            json.dumps(request).encode(),
-            {"Content-Type": "application/json"},
-        )
-        with _without_proxy.open(post, timeout=TIMEOUT_SECONDS) as response:
+        with self._post(request) as response:
             return json.load(response)
+
+    def token_times(self, **request: Any) -> Iterator[float]:
+        """When each piece of a greedy stream arrives."""
+        options = {"stream": True, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
+        with self._post(request | options) as response:
+            yield from (time.perf_counter() for line in response if line.startswith(b"data: {"))
+
+    def _post(self, request: dict[str, Any]) -> Any:
+        body, headers = json.dumps(request).encode(), {"Content-Type": "application/json"}
+        post = urllib.request.Request(f"{self.url}/v1/completions", body, headers)
+        return _without_proxy.open(post, timeout=TIMEOUT_SECONDS)
+
+    def metric(self, name: str) -> float:
+        lines = self.get("/metrics").splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(f"{name}{{"))
+
+    def leftovers_after_sigterm(self) -> list[str]:
+        """The processes and the shared-memory files that outlive it."""
+        processes = self.processes()
+        mapped = {each.path for process in processes for each in process.memory_maps()}
+        self.process.terminate()
+        self.process.wait(timeout=30)
+        _, alive = psutil.wait_procs(processes[1:], timeout=10)
+        running = [str(each) for each in alive if each.status() != psutil.STATUS_ZOMBIE]
+        return running + [p for p in mapped if p.startswith("/dev/shm/") and Path(p).exists()]
 
     def processes(self) -> list[psutil.Process]:
         root = psutil.Process(self.process.pid)

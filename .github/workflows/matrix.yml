@@ -1,0 +1,41 @@
+name: Matrix
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+  schedule:
+    - cron: "17 4 * * 1" # for the canary
+
+permissions:
+  contents: read
+
+jobs:
+  list:
+    runs-on: ubuntu-24.04
+    outputs:
+      cells: ${{ steps.list.outputs.cells }}
+    steps:
+      - uses: actions/checkout@v4
+      - id: list
+        run: echo "cells=$(ci/matrix --list)" >>"$GITHUB_OUTPUT"
+
+  cell:
+    name: ${{ matrix.cell }}
+    needs: list
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    continue-on-error: ${{ matrix.cell == 'canary' }}
+    strategy:
+      fail-fast: false
+      matrix:
+        include: ${{ fromJSON(needs.list.outputs.cells) }}
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+      - run: sudo apt-get update -qq && sudo apt-get install -y -qq libsimde-dev
+      - run: ci/matrix "$CELL"
+        env:
+          CELL: ${{ matrix.cell }}

@@ -1,0 +1,126 @@
+"""Many clients, some of them ill-behaved, on a KV cache that is too small for them all."""
+
+import argparse
+import asyncio
+import json
+import random
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import aiohttp
+
+from server import TIMEOUT_SECONDS, Server, serve
+
+CONTEXT = 512
+BEHAVIOURS = {"whole": 40, "streamed": 40, "disconnected": 12, "oversized": 4, "bad token": 4}
+
+
+def varied_requests(count: int) -> list[dict[str, Any]]:
+    choose, requests = random.Random(0), []
+    shared = choose.choices(range(100, 30_000), k=40)
+    for seed in range(count):
+        own = choose.choices(range(100, 30_000), k=choose.randint(1, 60))
+        sampling = {"temperature": 0} if seed % 2 else {"seed": seed, "top_p": 0.9}
+        length = {"max_tokens": choose.randint(4, 48), "ignore_eos": True}
+        requests.append(
+            {"prompt": shared * (seed % 3 == 0) + own, "logprobs": 0} | sampling | length
+        )
+    return requests
+
+
+def logprobs_of(answer: dict[str, Any]) -> list[float]:
+    return answer["choices"][0]["logprobs"]["token_logprobs"]
+
+
+async def outcome(session: Any, request: dict[str, Any], expected: list[float], how: str) -> str:
+    changes: dict[str, dict[str, Any]] = {
+        "whole": {},
+        "oversized": {"prompt": [100] * (CONTEXT + 1)},
+        "bad token": {"prompt": [100, 10**7]},
+    }
+    async with session.post(
+        "/v1/completions", json=request | changes.get(how, {"stream": True})
+    ) as reply:
+        if reply.status != 200:
+            refused = reply.status == 400 and how in ("oversized", "bad token")
+            return "refused, rightly" if refused else f"WRONG: status {reply.status}"
+        actual = logprobs_of(await reply.json()) if how == "whole" else []
+        async for line in reply.content:
+            if line.startswith(b"data: {"):
+                actual += logprobs_of(json.loads(line[6:]))
+                if how == "disconnected":
+                    reply.close()
+                    return "disconnected" if actual == expected[: len(actual)] else "WRONG: start"
+    return "the same bits as alone" if actual == expected else "WRONG: answer"
+
+
+async def load(
+    server: Server, pool: list[tuple[Any, Any]], clients: int, seconds: int
+) -> Counter[str]:
+    outcomes: Counter[str] = Counter()
+    end = time.monotonic() + seconds
+
+    async def client(session: Any, choose: random.Random) -> None:
+        while time.monotonic() < end:
+            (how,) = choose.choices(list(BEHAVIOURS), list(BEHAVIOURS.values()))
+            try:
+                outcomes[await outcome(session, *choose.choice(pool), how)] += 1
+            except (aiohttp.ClientError, TimeoutError) as error:
+                outcomes[f"WRONG: lost ({type(error).__name__})"] += 1
+                return
+
+    async def watch() -> None:
+        for tenth in range(1, 11):
+            await asyncio.sleep(seconds / 10)
+            memory = await asyncio.to_thread(server.memory)
+            progress = f"{tenth * seconds // 10} s: {outcomes.total()} requests"
+            print(f"After {progress}, {memory / 2**20:.0f} MiB", flush=True)
+
+    connector, timeout = (
+        aiohttp.TCPConnector(limit=0, force_close=True),
+        aiohttp.ClientTimeout(TIMEOUT_SECONDS),
+    )
+    async with aiohttp.ClientSession(server.url, connector=connector, timeout=timeout) as session:
+        await asyncio.gather(watch(), *(client(session, random.Random(i)) for i in range(clients)))
+    return outcomes
+
+
+def idle_share(server: Server, seconds: int = 20) -> float:
+    def used() -> float:
+        return sum(sum(process.cpu_times()[:2]) for process in server.processes())
+
+    time.sleep(2)
+    before = used()
+    time.sleep(seconds)
+    return (used() - before) / seconds
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--clients", type=int, default=256)
+    parser.add_argument("--seconds", type=int, default=600)
+    args = parser.parse_args()
+    small = ["--max-model-len", str(CONTEXT), "--num-gpu-blocks-override", "96"]
+    with (
+        TemporaryDirectory() as folder,
+        serve([args.model, "--quantization", "smoothquant", *small], Path(folder, "log")) as server,
+    ):
+        pool = [(each, logprobs_of(server.complete(**each))) for each in varied_requests(96)]
+        outcomes = asyncio.run(load(server, pool, args.clients, args.seconds))
+        for name, count in outcomes.most_common():
+            print(f"{count:>7}  {name}")
+        print(f"{server.metric('vllm:num_preemptions_total'):>7.0f}  preemptions")
+        print(f"Idle, it uses {idle_share(server):.1%} of a core.")
+        print(f"Requests still running: {server.metric('vllm:num_requests_running'):.0f}.")
+        leftovers = server.leftovers_after_sigterm()
+        print(f"Left after SIGTERM: {', '.join(leftovers) or 'nothing'}.")
+    return int(bool(leftovers) or any(name.startswith("WRONG") for name in outcomes))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
