@@ -30,6 +30,7 @@ RECIPES = {
     "SmoothQuant": Recipe(largest_rotation=1),
     "Default": Recipe(),
 }
+SCHEMES = [GROUPED := "Groups of 32", *RECIPES]
 
 
 def transformers_logits(model: Any, windows: list[list[int]]) -> Iterator[Tensor]:
@@ -67,7 +68,7 @@ def main() -> None:
     parser.add_argument("texts", type=Path, nargs="+", help="that were not used to calibrate")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--tokens", type=int, default=4 * WINDOW, help="of each text")
-    parser.add_argument("--schemes", nargs="+", choices=RECIPES, default=list(RECIPES))
+    parser.add_argument("--schemes", nargs="+", choices=SCHEMES, default=SCHEMES)
     args = parser.parse_args()
     texts = [Text.read(path, keep_blank_lines=True) for path in args.texts]
     tokenizer = AutoTokenizer.from_pretrained(args.model)
@@ -80,11 +81,13 @@ def main() -> None:
                 stack.enter_context(Reference(windows, transformers_logits(model, windows)))
                 for windows in (text.windows(tokenizer, WINDOW, args.tokens) for text in texts)
             ]
-            simulate_groups_of_32(model)
-            grouped = [r.compare(transformers_logits(model, r.windows)) for r in references]
+            if GROUPED in args.schemes:
+                simulate_groups_of_32(model)
+                print_row(
+                    GROUPED, [r.compare(transformers_logits(model, r.windows)) for r in references]
+                )
         del model
-        print_row("Groups of 32", grouped)
-        for scheme in args.schemes:
+        for scheme in filter(RECIPES.__contains__, args.schemes):
             print_row(scheme, measure(args.model, RECIPES[scheme], references))
 
 

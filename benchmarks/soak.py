@@ -115,11 +115,15 @@ def main() -> int:
         for name, count in outcomes.most_common():
             print(f"{count:>7}  {name}")
         print(f"{server.metric('vllm:num_preemptions_total'):>7.0f}  preemptions")
-        print(f"Idle, it uses {idle_share(server):.1%} of a core.")
-        print(f"Requests still running: {server.metric('vllm:num_requests_running'):.0f}.")
+        idle, stuck = idle_share(server), server.metric("vllm:num_requests_running")
+        print(f"Idle, it uses {idle:.1%} of a core, and has {stuck:.0f} requests running.")
         leftovers = server.leftovers_after_sigterm()
         print(f"Left after SIGTERM: {', '.join(leftovers) or 'nothing'}.")
-    return int(bool(leftovers) or any(name.startswith("WRONG") for name in outcomes))
+    return int(
+        bool(leftovers or stuck)
+        or idle > 0.02
+        or any(name.startswith("WRONG") for name in outcomes)
+    )
 
 
 if __name__ == "__main__":

@@ -84,7 +84,16 @@ class Adapters(PunicaWrapperBase):
         _add_products(own, x, weight_stacked, list(_runs(self.sampler_indices)))
         y.copy_(self._select_full_linear_output(y, own, bias_stacked, module_enabled))
 
-    def add_shrink(self, *_: Any, **__: Any) -> None:
-        raise NotImplementedError("Only --fully-sharded-loras needs this, and it is refused.")
+    def add_shrink(
+        self,
+        y: Sequence[Tensor],
+        x: Tensor,
+        lora_a_stacked: Sequence[Tensor],
+        scale: float,
+        **_: Any,
+    ) -> None:
+        for part, a in zip(y, lora_a_stacked, strict=True):
+            _add_products(part, x, a, self._token_runs, scale)
 
-    add_expand = add_shrink
+    def add_expand(self, *_: Any, **__: Any) -> None:
+        raise NotImplementedError("Only --fully-sharded-loras needs this, and it is refused.")

@@ -1,6 +1,7 @@
 """What vLLM calls, in each of its processes. Imports wait until they are needed."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from importlib.metadata import entry_points, version
@@ -69,10 +70,13 @@ def register() -> None:
 
     if (backend := requested_backend()) == "off":
         return
-    if fault := _version_fault():
-        raise RuntimeError(fault)
-
     from vllm.platforms import current_platform, vllm_version_matches_substr
+
+    if fault := _version_fault():
+        if backend != "auto" or current_platform.is_unspecified():
+            raise RuntimeError(fault)
+        warnings.warn(fault, stacklevel=1)  # vLLM has a device, and can do without us
+        return
 
     if os.environ.get("VLLM_TARGET_DEVICE", "").lower() == "cpu" and (
         backend != "auto" or not vllm_version_matches_substr("cpu")

@@ -11,19 +11,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.config import ModelConfig, VllmConfig
+from vllm.logger import init_logger
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
 from vllm_backend_models.definitions import register_definitions
 from vllm_backend_models.definitions.base import DefinedModel
-from vllm_backend_models.families import find_family
 from vllm_backend_models.patcher import patch_model
 from vllm_backend_models.patches import PatchSet
 from vllm_backend_ops.registry import compute_on, requested_backend, select_backend
 from vllm_backend_plugin.quantization.config import METHOD
 from vllm_backend_plugin.quantization.formats.detection import read_settings
 from vllm_backend_plugin.quantization.formats.smoothquant import SmoothQuantConfig
+from vllm_backend_plugin.scheduling import needs_whole_prompts
 from vllm_backend_plugin.settings import Settings
+
+logger = init_logger(f"vllm.{__name__}")
 
 GUEST_PATCHES = PatchSet("Another platform's worker has no hook for a model that it has loaded.")
 _load_model = BaseModelLoader.load_model
@@ -55,11 +58,13 @@ def join(device_type: str) -> None:
 def _load_and_patch(
     self: Any, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = ""
 ) -> nn.Module:
+    if model_config.quantization == METHOD and not model_config.enforce_eager:
+        raise ValueError("On this platform, SmoothQuant needs --enforce-eager.")
     model = _load_model(self, vllm_config, model_config, prefix)
     wanted = isinstance(model, DefinedModel) or requested_backend() != "auto"
     if wanted and model_config is vllm_config.model_config:  # and not a draft model's
         _require_supported(vllm_config)
-        select_backend()
+        logger.info("Ops:\n%s", select_backend().table())
         with torch.device(vllm_config.device_config.device):
             wrap = _returning(model_config.dtype)
             patch_model(model, vllm_config, Settings().mlp_chunk_tokens, wrap)
@@ -67,16 +72,12 @@ def _load_and_patch(
 
 
 def _require_supported(config: VllmConfig) -> None:
-    family = find_family(config.model_config.hf_config)
-    needs_our_attention = family and (
-        family.whole_prompts or config.model_config.is_encoder_decoder
-    )
     faults = {
         "needs --enforce-eager": not config.model_config.enforce_eager,
         "does not take --enable-lora": config.lora_config,
         "does not take --speculative-config": config.speculative_config,
         "does not take --pipeline-parallel-size": config.parallel_config.pipeline_parallel_size > 1,
-        "cannot serve this family; set VBP_BACKEND=cpu": needs_our_attention,
+        "cannot serve this family; set VBP_BACKEND=cpu": needs_whole_prompts(config.model_config),
     }
     if found := [fault for fault, present in faults.items() if present]:
         raise ValueError(f"On this platform, the fused decoder {', and '.join(found)}.")

@@ -49,6 +49,7 @@ class HostPlatform(Platform):
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         from vllm_backend_plugin.quantization.start_up import prepare_int8
+        from vllm_backend_plugin.scheduling import image_tokens
 
         # A forked child inherits OpenMP's bookkeeping without its threads.
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
@@ -63,6 +64,8 @@ class HostPlatform(Platform):
         if (model_config := vllm_config.model_config) is not None:
             if model_config.original_max_model_len is None:
                 model_config.original_max_model_len = -1  # vLLM's word for "as much as fits"
+            if tokens := image_tokens(model_config):  # or vLLM reserves a whole step's for it
+                vllm_config.scheduler_config.max_num_encoder_input_tokens = tokens
             prepare_int8(vllm_config)
 
     @classmethod

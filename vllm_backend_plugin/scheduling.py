@@ -25,6 +25,16 @@ _INT8_RATE, _FLOAT_RATE = 55e9, 22e9
 _LEAST_TOKENS, _MOST_TOKENS = 64, 2048
 
 
+def needs_whole_prompts(model: ModelConfig) -> bool:
+    family = find_family(model.hf_config)
+    return family is not None and (family.whole_prompts or model.is_encoder_decoder)
+
+
+def image_tokens(model: ModelConfig) -> int:
+    """That a request keeps for its cross-attention."""
+    return getattr(model.hf_config, "max_source_positions", 0) if model.is_encoder_decoder else 0
+
+
 def step_tokens(model: ModelConfig, threads: int) -> int:
     """About a second's work; but enough that reading the weights is a small part of it."""
     # Near the count of weights that a token meets, with or without experts.
@@ -41,22 +51,20 @@ def _size_steps_for_streams(
     if streams and self.max_num_batched_tokens is None and model_config.runner_type == "generate":
         threads = host.thread_count(0, parallel_config.local_world_size)
         tokens = step_tokens(model_config, threads * parallel_config.tensor_parallel_size)
+        tokens *= 2 if self.performance_mode == "throughput" else 1
         self.max_num_batched_tokens = tokens = max(tokens, self.max_num_seqs or 0)
         logger.info("A step takes up to %d tokens (--max-num-batched-tokens).", tokens)
     _size_steps(self, usage_context, model_config, parallel_config)
+    if needs_whole_prompts(model_config):
+        least = model_config.max_model_len, image_tokens(model_config)
+        self.max_num_batched_tokens = max(self.max_num_batched_tokens, *least)
 
 
 @SCHEDULING_PATCHES.replaces(f"vllm.engine.arg_utils.EngineArgs.{_choose_features.__name__}")
 def _keep_prompts_whole(self: Any, model_config: ModelConfig) -> None:
     _choose_features(self, model_config)
-    family = find_family(model_config.hf_config)
-    if family and (family.whole_prompts or model_config.is_encoder_decoder):
-        logger.info(
-            "%s needs each prompt whole, so chunked prefill and prefix caching are off.",
-            family.name,
+    if needs_whole_prompts(model_config):
+        logger.warning(
+            "This model needs each prompt whole, so chunked prefill and prefix caching are off."
         )
         self.enable_chunked_prefill = self.enable_prefix_caching = False
-        if self.max_num_batched_tokens is not None:
-            self.max_num_batched_tokens = max(
-                self.max_num_batched_tokens, model_config.max_model_len
-            )

@@ -11,6 +11,7 @@ from vllm_backend_models.patches import PatchSet
 
 VALIDATION_PATCHES = PatchSet("vLLM's hook for checking a request is not told the model.")
 _validate_inputs = InputProcessor._validate_model_inputs
+_validate_params = InputProcessor._validate_params
 
 
 def check_parameters(inputs: Any, params: Any) -> None:
@@ -27,6 +28,15 @@ def check_parameters(inputs: Any, params: Any) -> None:
     ):
         if len(values or ()) > most:
             raise VLLMValidationError(f"At most {most} tokens are supported.", parameter=name)
+    for name, fits in (
+        ("repetition_penalty", 1e-30 < params.repetition_penalty < 1e30),
+        ("temperature", params.temperature < 1e30),
+        ("seed", -(2**63) <= (params.seed or 0) < 2**63),
+    ):
+        if not fits:
+            raise VLLMValidationError(
+                "It is too large or too small to compute with.", parameter=name
+            )
     if params.prompt_logprobs is not None and _images(inputs.get("decoder_prompt")):
         raise VLLMValidationError(
             "Its image token has no probability. Leave out echo and prompt_logprobs.",
@@ -52,3 +62,18 @@ def _validate_for_the_model(self: Any, encoder_input: Any, decoder_input: Any) -
             family.check_prompt(config, tokens, _images(decoder_input))
     except ValueError as error:
         raise VLLMValidationError(str(error), parameter="prompt") from None
+
+
+@VALIDATION_PATCHES.replaces(
+    f"{InputProcessor.__module__}.InputProcessor._validate_params", ("self", "params")
+)
+def _validate_bad_words(self: Any, params: Any, *args: Any, **kwargs: Any) -> Any:
+    result = _validate_params(self, params, *args, **kwargs)
+    if isinstance(params, SamplingParams) and params.bad_words and self.tokenizer:
+        encoded = params.clone()
+        encoded.update_from_tokenizer(self.tokenizer)
+        if max(map(max, encoded.bad_words_token_ids)) >= self.model_config.get_vocab_size():
+            raise VLLMValidationError(
+                "The model cannot generate one of them.", parameter="bad_words"
+            )
+    return result

@@ -38,10 +38,10 @@ class PatchSet:
     reason: str
     patches: list[Patch] = field(default_factory=list)
 
-    def replaces(self, target: str) -> Callable[[F], F]:
+    def replaces(self, target: str, parameters: tuple[str, ...] | None = None) -> Callable[[F], F]:
         def declare(replacement: F) -> F:
             owner, _, attribute = target.rpartition(".")
-            self.patches.append(Patch(owner, attribute, replacement, self.reason))
+            self.patches.append(Patch(owner, attribute, replacement, self.reason, parameters))
             return replacement
 
         return declare

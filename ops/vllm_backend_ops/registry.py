@@ -117,14 +117,15 @@ def _load(entry: EntryPoint) -> Backend:
     try:
         manager.register(entry.load(), entry.name)
         manager.check_pending()
+        if not (reason := manager.hook.backend_unavailable_reason()):
+            device, kernels = manager.hook.backend_device(), manager.hook.backend_ops()
     except Exception as error:
         raise BackendError(
             f"Backend {entry.name!r} ({entry.value}) failed to load: {error}. Reinstall it, or set "
             f"{BACKEND_VARIABLE} to another backend."
         ) from error
-    if reason := manager.hook.backend_unavailable_reason():
+    if reason:
         raise _UnavailableError(f"Backend {entry.name!r} cannot run here: {reason}")
-    device, kernels = manager.hook.backend_device(), manager.hook.backend_ops()
     if device is None or kernels is None:
         raise BackendError(f"Backend {entry.name!r} must implement backend_device and backend_ops.")
     _check_kernels(entry.name, kernels)

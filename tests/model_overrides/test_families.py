@@ -61,15 +61,26 @@ def test_float32(family, backend, tmp_path):
 @pytest.mark.parametrize(
     "family", [pytest.param(each, marks=() if each == "Llama" else slow) for each in FAMILIES]
 )
-def test_bfloat16(family, backend, tmp_path):
-    tiny = FAMILIES[family]
-    oracle = tiny.save(tmp_path)
-    with engine(tmp_path, dtype="bfloat16") as llm:
-        kl = token_kl(run_scored(llm, random_prompts()), oracle)
-        counts = fused_ops(llm, backend, tiny.layers)
-    # The weights are exact, so only the cache rounds: by up to 2^-8 of each key and value. That
-    # may send a few tokens to another expert, and chance then decides the mean.
-    assert (kl.median() if counts["route"] else kl.mean()) < (4 * 2**-8) ** 2 / 2
+def test_bfloat16_rounds_only_the_cache(family, tmp_path):
+    """The weights are exact in it, and the activations stay in float32."""
+    FAMILIES[family].save(tmp_path)
+    wide = scores(tmp_path, dtype="float32", kv_cache_dtype="bfloat16")
+    assert_identical(scores(tmp_path, dtype="bfloat16"), wide)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("Llama", {}),
+        ("Mistral", {}),
+        ("Qwen2", {"num_hidden_layers": 3, "layer_types": None, "max_window_layers": 1}),
+        ("Qwen3", {}),
+    ],
+)
+def test_a_bfloat16_cache_stays_close(family, options, tmp_path):
+    oracle = FAMILIES[family].save(tmp_path, **options)
+    # It rounds by up to 2^-8 of each key and value.
+    assert token_kl(scores(tmp_path, dtype="bfloat16"), oracle).mean() < (4 * 2**-8) ** 2 / 2
 
 
 @shows("Int8")

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from vllm import SamplingParams
+from vllm.engine.arg_utils import EngineArgs
 
 from support.checkpoints import with_plain_int8
 from support.engines import as_tensor, counted_ops, engine, generate, one_step, quantize
@@ -127,7 +128,23 @@ def test_what_mllama_refuses(tmp_path):
             (one | {"prompt": "No mark"}, {}, r"0 <\|image\|> tokens for 1 images"),
             ({"prompt": "<|image|>"}, {}, r"1 <\|image\|> tokens for 0 images"),
             (one | {"prompt": "<|image|>"}, {"prompt_logprobs": 0}, "Leave out echo"),
+            ({"prompt": "Hi"}, {"bad_words": ["<|image|>"]}, "cannot generate one of them"),
         ]:
             with pytest.raises(Exception, match=message):
                 generate(llm, [prompt], **params)
-        assert generate(llm, [one | {"prompt": "<|image|>"}], max_tokens=1)[0].finished
+        params = [SamplingParams(max_tokens=1), SamplingParams(max_tokens=1, prompt_logprobs=0)]
+        beside = llm.generate([one | {"prompt": "Hi <|image|>"}, "Hi"], params, use_tqdm=False)
+        assert len(beside[1].prompt_logprobs) == 2
+
+
+def test_mllamas_image_is_apart_from_its_context(tmp_path):
+    """The published one has 6,404 tokens in an image, and 131,072 of context."""
+    save_mllama(tmp_path)
+    for length in (20, 256):
+        scheduler = (
+            EngineArgs(str(tmp_path), max_model_len=length, max_num_seqs=1)
+            .create_engine_config()
+            .scheduler_config
+        )
+        assert scheduler.max_num_encoder_input_tokens == 40
+        assert scheduler.max_num_batched_tokens == max(length, 40)

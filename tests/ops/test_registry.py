@@ -71,8 +71,17 @@ def test_an_unavailable_vendor_is_passed_over_unless_asked_for(install):
         (VENDOR.replace("backend_ops()", "backend_opps()"), "backend_opps"),
         (VENDOR.replace("@hookimpl", "", 1), "must implement backend_device"),
         (VENDOR.replace('"linear": linear', '"pack_int8_weight": lambda weight: 0'), "must offer"),
+        (VENDOR.replace('return {"linear": linear}', "import late"), "No module named 'late'"),
     ],
-    ids=["import", "signature", "op name", "hook name", "missing hook", "packing alone"],
+    ids=[
+        "import",
+        "signature",
+        "op name",
+        "hook name",
+        "missing hook",
+        "packing alone",
+        "in a hook",
+    ],
 )
 def test_a_broken_backend_is_named(install, source, message):
     install("chip", source)

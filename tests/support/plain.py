@@ -81,7 +81,6 @@ SPECIAL_TOKENS = {"bos_token_id": 0, "eos_token_id": 1, "torch_dtype": "bfloat16
 class MiniCpm(Plain):
     CONFIG = TINY | {
         "architectures": ["MiniCPMForCausalLM"],
-        "model_type": "minicpm",
         "auto_map": {"AutoConfig": "configuration_minicpm.MiniCPMConfig"},  # not to be needed
         "torch_dtype": "bfloat16",
         "rms_norm_eps": 1e-5,

@@ -89,12 +89,19 @@ def with_adapters(
 
 
 LINEARS = "q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"
-FIRST = {"Llama": LINEARS, "Qwen3": LINEARS, "Phi-3": ("qkv_proj", "gate_up_proj", "down_proj")}
+FIRST = {
+    "Llama": LINEARS,
+    "Qwen3": LINEARS,
+    "Gemma": LINEARS,
+    "GPT-NeoX": ("query_key_value", "dense", "dense_4h_to_h"),
+    "Phi-3": ("qkv_proj", "gate_up_proj", "down_proj"),
+}
 
 
 @pytest.mark.parametrize("family", FIRST)
 def test_float32(family, tmp_path, plugin_log):
-    oracles = with_adapters(family, tmp_path)
+    second = {"second": ("dense_h_to_4h",)} if family == "GPT-NeoX" else {}
+    oracles = with_adapters(family, tmp_path, **second)
     with engine(tmp_path, **FLOAT_LORA) as llm:
         for scored, oracle in zip(served_together(llm, tmp_path), oracles, strict=True):
             assert largest_error(scored, oracle) < 2e-3

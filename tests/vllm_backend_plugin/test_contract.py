@@ -122,5 +122,9 @@ def test_another_release_is_named(monkeypatch):
     monkeypatch.delenv("VBP_ANY_VLLM", raising=False)
     monkeypatch.setattr(entry_points, "version", lambda _: "0.36.1")
     assert entry_points.detect_platform() is None
+    monkeypatch.delenv("VBP_BACKEND", raising=False)
+    with pytest.warns(UserWarning, match="supports vLLM"):  # some platform is active
+        entry_points.register()
+    monkeypatch.setenv("VBP_BACKEND", "cpu")
     with pytest.raises(RuntimeError, match=r"supports vLLM 0\.35, and 0\.36\.1 is installed"):
         entry_points.register()

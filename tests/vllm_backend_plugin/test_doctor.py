@@ -1,9 +1,11 @@
 import json
+import shutil
 
 import pytest
 from transformers import AutoConfig
 
 from support.checkpoints import save_tiny
+from support.engines import scores
 from vllm_backend_ops import ops
 from vllm_backend_plugin import cgroups, cli
 
@@ -70,5 +72,19 @@ def test_models_that_cannot_be_served(doctor, llama, tmp_path):
     assert doctor(str(tmp_path))["errors"]
     assert "divisible" in doctor(llama[0], "--tensor-parallel-size", "3")["errors"][0]
     save_tiny(tmp_path, "llama")
+    (tmp_path / "quantize_config.json").write_text('{"quant_mode": "WeightOnly", "bits": 4}')
+    assert "bits 4" in doctor(str(tmp_path))["errors"][0]
+    for name in ("quantize_config.json", "model.safetensors"):
+        (tmp_path / name).unlink()
+    assert "holds no weights" in doctor(str(tmp_path))["errors"][0]
     AutoConfig.for_model("mamba2", architectures=["Mamba2ForCausalLM"]).save_pretrained(tmp_path)
     assert "Mamba" in doctor(str(tmp_path))["errors"][0]
+
+
+def test_two_workers_with_dockers_default_shared_memory(doctor, llama, monkeypatch):
+    real = shutil.disk_usage
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: real(path)._replace(free=64 << 20))
+    assert doctor()["ready"]
+    assert "--shm-size" in doctor("--pipeline-parallel-size", "2")["errors"][0]
+    with pytest.raises(RuntimeError, match="160 MiB required, 64 MiB free"):
+        scores(llama[0], pipeline_parallel_size=2)

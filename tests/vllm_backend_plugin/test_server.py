@@ -145,6 +145,7 @@ def test_vllms_own_benchmark(server):
         {"extra_body": {"stop_token_ids": list(range(5000)), "min_tokens": 1}},
         {"extra_body": {"bad_words": [f"w{i}" for i in range(3000)]}},
         {"extra_body": {"structured_outputs": {"regex": "(("}}},
+        {"extra_body": {"repetition_penalty": 1e39}},
         {"extra_body": {"prompt_embeds": "AAAA"}},
     ],
     ids=lambda fault: "+".join(fault.get("extra_body", fault)),

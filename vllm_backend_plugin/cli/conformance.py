@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--backend", metavar="NAME", help="by default, the one that would serve")
+    add("--backend", metavar="NAME", help="by default, the one that would serve on the CPU")
     add("--op", metavar="NAME", action="append", help="only this one; repeat it for more")
     add("--cases", metavar="N", type=positive, default=30, help="for each op (default: 30)")
     add("--time", action="store_true", help="also show times, and speed-ups over the reference")

@@ -29,8 +29,8 @@ def examine_machine(report: Report, workers: int) -> None:
         name: version(name) for name in packages
     }
     _examine_host(report, workers)
+    _examine_environment(report)  # first: it tells the registry what device vLLM is on
     _examine_backend(report)
-    _examine_environment(report)
     if not report.errors:
         _examine_patches(report)
 
@@ -92,7 +92,11 @@ def _examine_environment(report: Report) -> None:
         entry_points.register()
     except RuntimeError as error:
         report.errors.append(str(error))
-    if requested_backend() == "auto" and entry_points.detect_platform() is None:
+    if (
+        not report.errors
+        and requested_backend() == "auto"
+        and entry_points.detect_platform() is None
+    ):
         report.warnings.append(
             "vLLM has another device, and will use it. Set VBP_BACKEND=cpu to serve on the CPU."
         )

@@ -6,12 +6,16 @@ from typing import Any
 
 from vllm.config import ModelConfig
 from vllm.engine.arg_utils import EngineArgs
+from vllm.platforms import current_platform
 from vllm.transformers_utils.config import get_safetensors_params_metadata
 
 from vllm_backend_models.families import find_family
 from vllm_backend_models.family import NotExpressibleError
 from vllm_backend_plugin import host
 from vllm_backend_plugin.diagnosis.report import Report, in_gib
+from vllm_backend_plugin.platform import HostPlatform
+from vllm_backend_plugin.quantization.loader import LOAD_FORMAT
+from vllm_backend_plugin.quantization.start_up import adopt_side_file
 from vllm_backend_plugin.support import check_supported
 from vllm_backend_plugin.worker.kv_memory import DEFAULT_LIMIT, GIB
 
@@ -23,19 +27,27 @@ def examine_model(report: Report, options: dict[str, Any], workers: int) -> None
     """`options` are those of `EngineArgs`. Raises what `vllm serve` would raise of the config."""
     converts = options["quantization"] is not None
     # Without these two, nothing is converted or downloaded.
-    dry_run = {"quantization": None, "load_format": "smoothquant_cache"}
+    dry_run = {"quantization": None, "load_format": LOAD_FORMAT}
     config = EngineArgs(**options | dry_run).create_engine_config()
-    check_supported(config)
     model = config.model_config
+    if not model.quantization:
+        adopt_side_file(config)
+    converts &= not model.quantization
+    model.quantization = model.quantization or options["quantization"]
+    if isinstance(current_platform, HostPlatform):
+        check_supported(config)
     report.sections["model"] = facts = {
         "name": model.model,
         "architecture": model.hf_config.architectures[0],
         "forward": _forward(model),
         "dtype": str(model.dtype).removeprefix("torch."),
-        "int8": converts or model.quantization is not None,
+        "int8": model.quantization is not None,
     }
     if (sizes := _weight_bytes(model)) is None:
-        report.warnings.append("The weights' size is unknown. Save the model as safetensors.")
+        if Path(model.model).is_dir():
+            report.errors.append(f"{model.model} holds no weights. Copy or download it again.")
+        else:
+            report.warnings.append("The weights' size is unknown. Download the model to check it.")
         return
     loaded, in_int8 = sizes
     room = min(host.total_memory(), host.free_memory(1) + host.used_memory())
@@ -95,7 +107,5 @@ def _weight_bytes(model: ModelConfig) -> tuple[int, int] | None:
             loaded += count * size
             in_int8 += count * (size + tied if "embed" in name else 1)
     if not loaded and Path(model.model).is_dir():
-        loaded = in_int8 = sum(
-            file.stat().st_size for file in Path(model.model).glob("pytorch*.bin")
-        )
+        loaded = in_int8 = sum(file.stat().st_size for file in Path(model.model).glob("*.bin"))
     return (loaded, in_int8) if loaded else None

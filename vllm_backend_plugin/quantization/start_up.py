@@ -31,7 +31,7 @@ def prepare_int8(config: VllmConfig) -> None:
     model, load = config.model_config, config.load_config
     if load.load_format == LOAD_FORMAT:
         return
-    settings = model.model_arch_config.quantization_config or _adopt_side_file(config)
+    settings = model.model_arch_config.quantization_config or adopt_side_file(config)
     if config.quant_config is None:
         return
     loader = get_model_loader(load)
@@ -52,7 +52,7 @@ def prepare_int8(config: VllmConfig) -> None:
     _tell_accuracy(model, settings)
 
 
-def _adopt_side_file(config: VllmConfig) -> dict[str, Any] | None:
+def adopt_side_file(config: VllmConfig) -> dict[str, Any] | None:
     """vLLM looks for a checkpoint's settings only in config.json."""
     model = config.model_config
     if not file_or_path_exists(model.model, SIDE_FILE, model.revision):

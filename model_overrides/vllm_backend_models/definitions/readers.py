@@ -24,6 +24,10 @@ class _ChatGlm(ModelArchConfigConvertorBase):
             config.one_position = not config.position_encoding_2d
             config.rms_norm_eps = config.layernorm_epsilon
             config.tie_word_embeddings = False  # its checkpoints store the head
+        elif (ratio := getattr(config, "rope_ratio", 1)) != 1:
+            # ChatGLM2-32k divides the positions by it, where later models multiply the base.
+            second = ratio == 16 or "chatglm2" in config.name_or_path.lower()
+            config.chatglm2_rope_ratio = second
         return super().get_architectures()
 
 
@@ -38,4 +42,16 @@ class _Mllama(ModelArchConfigConvertorBase):
         return super().get_architectures()
 
 
-READERS = {"gpt_oss": _GptOss, "chatglm": _ChatGlm, "mllama": _Mllama}
+class _RecurrentGemma(ModelArchConfigConvertorBase):
+    def get_architectures(self) -> list[str]:
+        if not hasattr(self.hf_config, "max_position_embeddings"):  # vLLM would assume 2,048
+            self.hf_config.max_position_embeddings = 32_768
+        return super().get_architectures()
+
+
+READERS = {
+    "gpt_oss": _GptOss,
+    "chatglm": _ChatGlm,
+    "mllama": _Mllama,
+    "recurrent_gemma": _RecurrentGemma,
+}

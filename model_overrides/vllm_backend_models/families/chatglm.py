@@ -14,5 +14,5 @@ CHATGLM = Family(
     down="dense_4h_to_h",
     activation=lambda _: "silu",
     residual_after_norm=lambda config: config.apply_residual_connection_post_layernorm,
-    refused_options=("pre_seq_len", "quantization_bit"),
+    refused_options=("pre_seq_len", "quantization_bit", "chatglm2_rope_ratio"),
 )

@@ -18,6 +18,8 @@ def _addends(draw: Draw, tokens: int, outputs: int) -> dict[str, Any]:
 
 
 def _sizes(draw: Draw) -> tuple[int, int, int]:
+    if draw.seed == 8:  # more than a GPU's largest tiles
+        return 1100, 140, 270
     return draw.tokens(70), draw.size(300), draw.size(150)
 
 

@@ -24,6 +24,7 @@ from vllm_backend_plugin.scoring import prefill_each
 
 _SEARCHED_ALPHAS = [tenths / 10 for tenths in range(1, 10)]
 _LEAST_MIXING_ROTATION = 8
+_LEAST_ROWS_TO_SMOOTH = 16  # in fewer, as a rare expert gets, a channel may be quiet by chance
 
 
 def calibrate(
@@ -74,7 +75,7 @@ def _candidates(
             "if it is float16, try --dtype bfloat16."
         )
     rotation = math.gcd(recipe.largest_rotation, weight.shape[1] // shards)
-    if inputs is None or recipe.alpha == "off":
+    if inputs is None or inputs.rows < _LEAST_ROWS_TO_SMOOTH or recipe.alpha == "off":
         ones = torch.ones(weight.shape[1], dtype=torch.float32)
         return [InputTransform(ones, rotation, inputs.mean if inputs else None)]
     alphas = _SEARCHED_ALPHAS if recipe.alpha == "search" else [recipe.alpha]

@@ -18,6 +18,8 @@ class Source:
     tokenizer_revision: str | None = None
     trust_remote_code: bool = False
     dtype: str = "auto"
+    max_model_len: int | None = None
+    """Only where it changes the maths, as it does by choosing LongRoPE's factors."""
     model_impl: str = "auto"
     hf_config_path: str | None = None
     hf_overrides: dict[str, Any] = field(default_factory=dict)
@@ -30,6 +32,7 @@ class Source:
         model, load = config.model_config, config.load_config
         if callable(model.hf_overrides):
             raise ValueError("--quantization smoothquant needs hf_overrides as a dictionary.")
+        rope = getattr(model.hf_text_config, "rope_parameters", None) or {}
         return cls(
             model=model.model,
             revision=model.revision,
@@ -39,6 +42,7 @@ class Source:
             tokenizer_revision=model.tokenizer_revision,
             trust_remote_code=model.trust_remote_code,
             dtype=str(model.dtype).removeprefix("torch."),
+            max_model_len=model.max_model_len if rope.get("rope_type") == "longrope" else None,
             model_impl=model.model_impl,
             hf_config_path=model.hf_config_path,
             hf_overrides=model.hf_overrides or {},
