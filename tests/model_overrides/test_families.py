@@ -64,7 +64,17 @@ def test_float32(family, backend, tmp_path):
 def test_bfloat16_rounds_only_the_cache(family, tmp_path):
     """The weights are exact in it, and the activations stay in float32."""
     FAMILIES[family].save(tmp_path)
-    wide = scores(tmp_path, dtype="float32", kv_cache_dtype="bfloat16")
+
+    def round_the_cache(query, cache, block_table, query_starts, seq_lens, *_):
+        for blocks, length in zip(block_table, seq_lens.tolist(), strict=True):
+            used = blocks[: -(-length // cache.shape[2])]
+            cache[used] = cache[used].bfloat16().float()
+
+    with (
+        engine(tmp_path, dtype="float32", enforce_eager=True) as llm,
+        ops.paged_attention.observed(round_the_cache),
+    ):
+        wide = run_scored(llm, random_prompts())
     assert_identical(scores(tmp_path, dtype="bfloat16"), wide)
 
 

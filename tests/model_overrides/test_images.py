@@ -13,7 +13,7 @@ shows, slow = pytest.mark.shows, pytest.mark.slow
 SAVE = {"Qwen2-VL": save_qwen2_vl, "Mllama": save_mllama}
 MARK = {"Qwen2-VL": "<|vision_start|><|image_pad|><|vision_end|>", "Mllama": "<|image|>"}
 each_family = pytest.mark.parametrize("family", SAVE)
-NEW_TOKENS = 12
+NEW_TOKENS = 24
 
 
 def requests(family):
@@ -79,7 +79,7 @@ def test_float32(family, tmp_path, backend):
 @each_family
 def test_after_a_preemption(family, tmp_path):
     oracle = SAVE[family](tmp_path)
-    blocks = {"Qwen2-VL": 8, "Mllama": 13}[family]
+    blocks = {"Qwen2-VL": 8, "Mllama": 14}[family]
     memory = {"num_gpu_blocks_override": blocks, "block_size": 16, "max_model_len": 64}
     with engine(tmp_path, dtype="float32", disable_log_stats=False, **memory) as llm:
         assert largest_error(llm, family, oracle) < 2e-3
