@@ -38,7 +38,7 @@ void for_each_row(const Matrix& x, Task task, F f) {
 class Grid {
  public:
   Grid(const Matrix& out, int64_t row_bytes, int64_t tile_rows, int64_t tile_cols, int threads)
-      : out_(out), tile_rows_(tile_rows), tile_cols_(tile_cols) {
+      : rows_(out.rows), cols_(out.cols), tile_rows_(tile_rows), tile_cols_(tile_cols) {
     constexpr int64_t kBlockBytes = 192 << 10, kLeastTilesToSplit = 4, kMostRounds = 5;
     const int64_t row_tiles = std::max<int64_t>(1, ceil_div(out.rows, tile_rows));
     const int64_t col_tiles = std::max<int64_t>(1, ceil_div(out.cols, tile_cols));
@@ -54,13 +54,13 @@ class Grid {
                                 std::bit_width<uint64_t>(col_tiles / per_round_));
   }
 
-  int64_t count() const { return out_.rows && out_.cols ? row_parts_ * per_round_ * rounds_ : 0; }
+  int64_t count() const { return rows_ && cols_ ? row_parts_ * per_round_ * rounds_ : 0; }
   int64_t most_rows() const {
-    return ceil_div(ceil_div(out_.rows, tile_rows_), row_parts_) * tile_rows_;
+    return ceil_div(ceil_div(rows_, tile_rows_), row_parts_) * tile_rows_;
   }
   int64_t outputs(Task task) const { return rows(task).size() * cols(task).size(); }
   Range rows(Task task) const {
-    return piece(out_.rows, tile_rows_, row_parts_, task.index % row_parts_);
+    return piece(rows_, tile_rows_, row_parts_, task.index % row_parts_);
   }
   Range cols(Task task) const {
     return {first_col(task.index / row_parts_), first_col(task.index / row_parts_ + 1)};
@@ -70,14 +70,13 @@ class Grid {
   // In units of the smallest range. The last two rounds are of that size.
   int64_t first_col(int64_t range) const {
     const int64_t round = range / per_round_, units = per_round_ << (rounds_ - 1);
-    if (round == rounds_) return out_.cols;
+    if (round == rounds_) return cols_;
     const int64_t size = int64_t{1} << std::max<int64_t>(rounds_ - 2 - round, 0);
     const int64_t unit = units - (units >> round) + range % per_round_ * size;
-    return piece(out_.cols, tile_cols_, units, unit).begin;
+    return piece(cols_, tile_cols_, units, unit).begin;
   }
 
-  const Matrix& out_;
-  int64_t tile_rows_, tile_cols_, row_parts_, per_round_, rounds_;
+  int64_t rows_, cols_, tile_rows_, tile_cols_, row_parts_, per_round_, rounds_;
 };
 
 // The bytes that `take_floats` uses for `count` floats.
