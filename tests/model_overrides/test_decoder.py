@@ -62,6 +62,43 @@ def test_layer(from_norm, fuse_input, fuse_post, position_name, hunyuan):
     assert call() == ((expected, "new kv") if hunyuan else expected)
 
 
+def spelled_layer(**keywords):
+    return decoder_layer_forward_base(
+        "p",
+        "h",
+        lambda x: f"n1({x})",
+        lambda hidden_states, residual, **_: f"attn({hidden_states}, {residual})",
+        lambda x: f"n2({x})",
+        lambda x, residual: f"mlp({x}, {residual})",
+        **keywords,
+    )
+
+
+def join(branch, residual):
+    return f"[{branch} + {residual}]"
+
+
+@pytest.mark.parametrize(
+    ("keywords", "flow"),
+    [
+        ({"parallel_residual": True}, "mlp(n2(h), attn(n1(h), h))"),
+        ({"attn_join": join}, "mlp(n2([attn(n1(h), None) + h]), [attn(n1(h), None) + h])"),
+        ({"mlp_join": join}, "[mlp(n2(attn(n1(h), h)), None) + attn(n1(h), h)]"),
+        (
+            {"attn_join": join, "mlp_join": join, "parallel_residual": True},
+            "[mlp(n2(h), None) + [attn(n1(h), None) + h]]",
+        ),
+    ],
+)
+def test_other_ways_to_join_the_residual(keywords, flow):
+    assert spelled_layer(**keywords) == flow
+
+
+def test_a_parallel_residual_cannot_come_from_the_norms():
+    with pytest.raises(ValueError, match="one residual"):
+        spelled_layer(parallel_residual=True, apply_residual_connection_post_layernorm=True)
+
+
 def embed(ids):
     return ids[:, None] * torch.tensor([1.0, 2.0])
 

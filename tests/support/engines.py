@@ -74,6 +74,8 @@ def largest_error(scored, model):
 def token_kl(scored, model):
     expected = torch.cat([oracle_logprobs(model, tokens)[-len(own) :] for tokens, own in scored])
     actual = torch.cat([logprobs for _, logprobs in scored])
+    # Their float32 sums miss 1 by about 1e-7, which would pass for a divergence of either sign.
+    expected, actual = expected.double().log_softmax(-1), actual.double().log_softmax(-1)
     return (expected.exp() * (expected - actual)).sum(dim=-1)
 
 
@@ -117,9 +119,9 @@ def one_step(llm, backend, prompt=(5, 6)):
     return functions, counts
 
 
-def quantize(source, folder, **recipe):
+def quantize(source, folder, text=None, **recipe):
     """A SmoothQuant checkpoint, converted in this process and not measured, which is quicker."""
     folder.mkdir()
     with float_engine(Source(str(source))) as llm:
-        write_checkpoint(llm, folder, Recipe(**recipe))
+        write_checkpoint(llm, folder, Recipe(**recipe), text)
     return folder

@@ -40,6 +40,7 @@ from vllm_backend_plugin.quantization.conversion.transform import (
     smoothing,
 )
 from vllm_backend_plugin.quantization.formats.weight_only import WeightOnlyConfig
+from vllm_backend_plugin.texts import Text
 
 WEIGHTS = "model-00001.safetensors"
 
@@ -182,9 +183,8 @@ def test_each_format_version_still_opens(version, name):
 @pytest.mark.parametrize("activations", ["per_token", "per_tensor"])
 def test_experts_that_calibration_never_reaches(activations, tmp_path, backend):
     oracle = save_hunyuan(tmp_path, **EXPERTS | {"moe_topk": 2}, num_hidden_layers=2)
-    folder = quantize(
-        tmp_path, tmp_path / "one token", activations=activations, calibration_tokens=1
-    )
+    (same_token := tmp_path / "text").write_text("a" * 32)  # which always takes the same experts
+    folder = quantize(tmp_path, tmp_path / "int8", Text.read(same_token), activations=activations)
     factors = [
         t
         for n, t in load_file(folder / WEIGHTS).items()

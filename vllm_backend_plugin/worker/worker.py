@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+import vllm.v1.worker.cpu.shm  # noqa: F401  (it turns torch's CUDA streams into no-ops)
 from vllm.logger import init_logger
 from vllm.model_executor.layers.linear import QKVParallelLinear
 from vllm.utils.torch_utils import set_random_seed

@@ -26,7 +26,7 @@ class _ChatGlm(ModelArchConfigConvertorBase):
             config.tie_word_embeddings = False  # its checkpoints store the head
         elif (ratio := getattr(config, "rope_ratio", 1)) != 1:
             # ChatGLM2-32k divides the positions by it, where later models multiply the base.
-            second = ratio == 16 or "chatglm2" in config.name_or_path.lower()
+            second = ratio == 16 or "chatglm2-6b" in config.name_or_path.lower()
             config.chatglm2_rope_ratio = second
         return super().get_architectures()
 
