@@ -167,6 +167,12 @@ def test_the_next_start_skips_the_conversion(server, plugin_log, vllm_cache):
     assert "Quantizing" not in plugin_log.text
 
 
+def test_only_one_gloo_thread_polls_while_idle(server):
+    tasks = (Path(f"/proc/{process.pid}/task") for process in server.processes())
+    names = [name.read_text().strip() for task in tasks for name in task.glob("*/comm")]
+    assert names.count("gloo_tcp_loop") == 1
+
+
 def test_sigterm_leaves_nothing_behind(server):
     """The last test of this server."""
     assert server.leftovers_after_sigterm() == []

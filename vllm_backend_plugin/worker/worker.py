@@ -21,6 +21,7 @@ from vllm_backend_plugin import host
 from vllm_backend_plugin.layers import register_layers
 from vllm_backend_plugin.patch_sets import IN_WORKERS
 from vllm_backend_plugin.settings import Settings
+from vllm_backend_plugin.worker.gloo import share_event_loop
 from vllm_backend_plugin.worker.graphs import GraphedForward
 from vllm_backend_plugin.worker.heartbeat import Heartbeat
 from vllm_backend_plugin.worker.kv_memory import kv_cache_bytes
@@ -94,6 +95,7 @@ class HostWorker(Worker):
         for patch_set in IN_WORKERS:
             patch_set.apply()
 
+        share_event_loop()
         init_worker_distributed_environment(
             self.vllm_config,
             self.rank,
