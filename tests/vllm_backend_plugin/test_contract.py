@@ -89,7 +89,8 @@ def test_every_hook_is_still_one():
     moved = []
     for name, own in HOOKS.items():
         ours = pkgutil.resolve_name(f"vllm_backend_plugin.{name}")
-        for method in vars(ours).keys() - (own or set()):
+        # Python 3.14 keeps a class's annotations in a function.
+        for method in vars(ours).keys() - (own or set()) - {"__annotate_func__"}:
             if inspect.isroutine(function := getattr(ours, method)):
                 theirs = getattr(ours.__base__, method, None)
                 taken = inspect.signature(function).parameters
