@@ -38,7 +38,7 @@ OWN_METHODS = {
     "WindowExecutor": {"of"},
     "QuantizedMethod": {"pack", "use_packed", "loaded_weight"},
     "CheckpointLoader": {"weight_files"},
-    "Int8Config": {"scheme_of", "table_scheme", "translated", "parts_of", "layer_scheme"},
+    "QuantizedConfig": {"scheme_of", "table_scheme", "translated", "parts_of", "layer_scheme"},
     "SmoothQuantConfig": {"to_dict"},
 }
 # The families override these too.

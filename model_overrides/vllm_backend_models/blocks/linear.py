@@ -78,6 +78,16 @@ class InputShard(Weight):
         return self.shard.linear(x.chunk(self.ranks, dim=1)[self.rank], *rest)
 
 
+@dataclass(frozen=True)
+class InputsGathered(Weight):
+    """Gives every rank's inputs to a weight whose reordered columns are spread over them all."""
+
+    shard: Weight
+
+    def linear(self, x: Tensor, *rest: Any) -> Tensor:
+        return self.shard.linear(tensor_model_parallel_all_gather(x), *rest)
+
+
 def column_linear(module: nn.Module) -> Linear:
     """Binds a linear of which each tensor-parallel rank computes some outputs."""
     base = without_lora(module)

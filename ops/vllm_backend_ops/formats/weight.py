@@ -1,7 +1,7 @@
 """What every weight format provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -20,6 +20,8 @@ class Stored(NamedTuple):
     optional: bool = True
     block: tuple[int, int] = 1, 1
     """This many neighbouring inputs take this many elements. Without `dims`, there is one block."""
+    shard: Callable[[Tensor, range, int], Tensor] | None = None
+    """For rows that tell their own width, this checks them and keeps a rank's range of inputs."""
 
 
 class Int8Input(NamedTuple):
@@ -41,6 +43,13 @@ class Weight(ABC):
     def __init_subclass__(cls) -> None:
         if cls.format:
             FORMATS[cls.format] = cls
+
+    @classmethod
+    def sample(cls) -> Tensor:
+        """Returns a `qweight` whose packed bytes differ between any two ways of packing."""
+        stored = cls.stored["qweight"]
+        values = torch.arange(256 * 256 * stored.block[1], device="cpu") % 251
+        return values.to(stored.dtype).view(256, -1)
 
     @classmethod
     def pack(cls, qweight: Tensor) -> Tensor:

@@ -83,4 +83,4 @@ def prepare_weights(config: VllmConfig) -> None:
         load.load_format = FLOAT_LOAD_FORMAT
         load.model_loader_extra_config = load.model_loader_extra_config | options
     else:
-        start_up.prepare_int8(config, checkpoint, options)
+        start_up.prepare_quantized(config, checkpoint, options)

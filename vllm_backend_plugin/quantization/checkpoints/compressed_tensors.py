@@ -11,7 +11,7 @@ from torch import Tensor
 from vllm_backend_ops.formats.floats import WeightOnly
 from vllm_backend_ops.formats.int8 import AffineInt8Weight, Int8Weight
 from vllm_backend_plugin.quantization.checkpoints.config import (
-    Int8Config,
+    QuantizedConfig,
     UnsupportedSchemeError,
     require_zeros,
     with_vllm_names,
@@ -23,7 +23,7 @@ _EVERY_LINEAR = "Linear"
 _BYTES_A_WORD = 4
 
 
-class CompressedTensorsConfig(Int8Config):
+class CompressedTensorsConfig(QuantizedConfig):
     stored_names: ClassVar[Mapping[str, str]] = {
         "per_channel_scale": "weight_scale",
         "qweight": "weight_packed",

@@ -1,7 +1,8 @@
-"""What the `quantization_config` of every int8 format has in common."""
+"""What the `quantization_config` of every kind of checkpoint has in common."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import starmap
 from typing import Any, ClassVar
 
 import torch
@@ -13,6 +14,7 @@ from vllm.model_executor.layers.quantization.base_config import (
 )
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
+from vllm_backend_plugin.quantization.loading.checksums import is_int8_weight
 from vllm_backend_plugin.quantization.loading.method import QuantizedMethod
 from vllm_backend_plugin.quantization.loading.parameters import Scheme
 
@@ -28,7 +30,7 @@ class UnsupportedSchemeError(ValueError):
         )
 
 
-class Int8Config(QuantizationConfig):
+class QuantizedConfig(QuantizationConfig):
     weight_bits = 8
     stored_names: ClassVar[Mapping[str, str]] = {}
     """What the format calls each tensor of a weight format, where that differs."""
@@ -43,6 +45,14 @@ class Int8Config(QuantizationConfig):
     def table_scheme(self) -> Scheme | None:
         """Returns the embedding's scheme, if its table is quantized and serves as the head too."""
         return None
+
+    def is_packed(self, name: str, dtype: str) -> bool:
+        """Tells whether a stored tensor ends up in a `qweight` alone, which later starts map."""
+        return is_int8_weight(name, dtype)
+
+    def translate(self, stored: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        """Turns the checkpoint's tensors into the weight formats'. It may join several."""
+        return filter(None, starmap(self.translated, stored))
 
     def translated(self, name: str, tensor: Tensor) -> tuple[str, Tensor] | None:
         """Returns a stored tensor as its weight format wants it; or None, if it says nothing."""

@@ -7,7 +7,7 @@ from pydantic import ValidationError
 from vllm_backend_plugin.quantization.checkpoints.config import (
     METHOD,
     METHOD_4_BITS,
-    Int8Config,
+    QuantizedConfig,
     UnsupportedSchemeError,
 )
 from vllm_backend_plugin.quantization.checkpoints.mlu import WeightOnlyConfig, unknown_keys
@@ -17,7 +17,7 @@ from vllm_backend_plugin.system.errors import cause_of
 SIDE_FILE = "quantize_config.json"
 
 
-def read_settings(settings: dict[str, Any], file: str) -> Int8Config:
+def read_settings(settings: dict[str, Any], file: str) -> QuantizedConfig:
     try:
         return _format(settings).from_config(settings)
     except (KeyError, TypeError, AttributeError, ValidationError) as error:
@@ -28,7 +28,7 @@ def read_settings(settings: dict[str, Any], file: str) -> Int8Config:
     raise ValueError(f"{file}: {message}")
 
 
-def read_as_asked(settings: dict[str, Any], file: str, flag: str | None) -> Int8Config:
+def read_as_asked(settings: dict[str, Any], file: str, flag: str | None) -> QuantizedConfig:
     """Also refuses a checkpoint that is not what `--quantization` asks for."""
     if (config := read_settings(settings, file)).weight_bits != 4 and flag == METHOD_4_BITS:
         raise ValueError(
@@ -38,13 +38,17 @@ def read_as_asked(settings: dict[str, Any], file: str, flag: str | None) -> Int8
     return config
 
 
-def _format(settings: dict[str, Any]) -> type[Int8Config]:
+def _format(settings: dict[str, Any]) -> type[QuantizedConfig]:
     method = settings.get("quant_method")
     if method == "compressed-tensors":
         # Its library takes long to import, which other starts should not pay for.
         from vllm_backend_plugin.quantization.checkpoints import compressed_tensors
 
         return compressed_tensors.CompressedTensorsConfig
+    if method == "gguf":
+        from vllm_backend_plugin.quantization.checkpoints.gguf import GgufConfig
+
+        return GgufConfig
     if method == "weightonly" or settings.get("quant_mode") == "WeightOnly":
         return WeightOnlyConfig
     if method == METHOD or "quant_mode" in settings:

@@ -4,7 +4,10 @@ from collections.abc import Collection, Mapping
 from typing import Any, ClassVar, Self
 
 from vllm_backend_ops.formats.floats import WeightOnly
-from vllm_backend_plugin.quantization.checkpoints.config import Int8Config, UnsupportedSchemeError
+from vllm_backend_plugin.quantization.checkpoints.config import (
+    QuantizedConfig,
+    UnsupportedSchemeError,
+)
 from vllm_backend_plugin.quantization.loading.parameters import Scheme
 
 # The one value of each that we have kernels for. It is also what an absent key means.
@@ -60,7 +63,7 @@ _OF_INT8_INPUTS = (
 )
 
 
-class WeightOnlyConfig(Int8Config):
+class WeightOnlyConfig(QuantizedConfig):
     stored_names: ClassVar[Mapping[str, str]] = {"per_channel_scale": "scales"}
 
     @classmethod

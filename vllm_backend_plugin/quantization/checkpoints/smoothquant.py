@@ -10,7 +10,7 @@ from vllm_backend_ops.formats.int4 import GROUP, Int4Weight
 from vllm_backend_ops.formats.int8 import AffineInt8Weight, Int8Weight
 from vllm_backend_plugin.quantization.checkpoints.config import (
     METHOD,
-    Int8Config,
+    QuantizedConfig,
     UnsupportedSchemeError,
     with_vllm_names,
 )
@@ -33,7 +33,7 @@ _READ_KEYS = "input_quant_method", "format_version", "float_modules", "centred_h
 _OF_4_BITS = "weight_precision", "group_size", "int8_modules", "tied_table"
 
 
-class SmoothQuantConfig(Int8Config):
+class SmoothQuantConfig(QuantizedConfig):
     def __init__(
         self,
         float_modules: Sequence[str] = (),

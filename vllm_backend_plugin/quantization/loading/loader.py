@@ -13,7 +13,7 @@ from vllm.distributed import get_tp_group
 from vllm.logger import init_logger
 
 from vllm_backend_plugin.quantization.loading import cache, packed
-from vllm_backend_plugin.quantization.loading.checksums import CHECKSUMS, is_int8_weight
+from vllm_backend_plugin.quantization.loading.checksums import CHECKSUMS
 from vllm_backend_plugin.quantization.loading.files import find_checkpoint, open_shard
 from vllm_backend_plugin.quantization.loading.float_loader import CheckpointLoader
 from vllm_backend_plugin.quantization.loading.hub import short_name
@@ -21,6 +21,7 @@ from vllm_backend_plugin.quantization.loading.method import QuantizedMethod
 from vllm_backend_plugin.quantization.loading.on_disk import DiskMemory, move_to_disk
 from vllm_backend_plugin.quantization.loading.parameters import require_finite
 from vllm_backend_plugin.quantization.loading.tied_table import tie_quantized_table
+from vllm_backend_plugin.system.heap import release_free_memory
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -35,7 +36,7 @@ class UnloadableTensorError(ValueError):
         self.name = name
 
 
-class Int8Loader(CheckpointLoader):
+class QuantizedLoader(CheckpointLoader):
     """The loader of quantized checkpoints, with three more options.
 
     `entry` is a folder to read the weights from in place of the model's, and `share` turns on the
@@ -87,6 +88,9 @@ class Int8Loader(CheckpointLoader):
         if not loaded:
             self._needs_qweights = self.enable_weights_track = False  # checked when it was packed
             self._load(model, model_config)
+        for layer in layers.values():  # The copies go first, so that the weights are held once.
+            layer.quant_method.use_packed(layer, layer.qweight.new_empty(0))
+        release_free_memory()
         for name, weight in packed.map_packed(entry).items():
             layers[name].quant_method.use_packed(layers[name], weight)
         logger.info("The packed weights are mapped from %s.", entry)
@@ -94,14 +98,15 @@ class Int8Loader(CheckpointLoader):
     def get_all_weights(
         self, model_config: ModelConfig, model: nn.Module
     ) -> Iterator[tuple[str, Tensor]]:
-        config = get_current_vllm_config().quant_config
-        for place, name, tensor in self._stored_tensors(model_config, model):
-            self._loading = place, name
-            if name.endswith((".weight", ".bias")) and tensor.is_floating_point():
-                require_finite(tensor)
-            if translated := config.translated(name, tensor):
-                yield translated
-            self._loading = None
+        def checked() -> Iterator[tuple[str, Tensor]]:
+            for place, name, tensor in self._stored_tensors(model_config, model):
+                self._loading = place, name
+                if name.endswith((".weight", ".bias")) and tensor.is_floating_point():
+                    require_finite(tensor)
+                yield name, tensor
+                self._loading = None
+
+        return get_current_vllm_config().quant_config.translate(checked())
 
     def track_weights_loading(
         self, model: nn.Module, loaded_weights: set[str] | None, quantized: bool = False
@@ -151,11 +156,12 @@ class Int8Loader(CheckpointLoader):
             for name, tensor in super().get_all_weights(model_config, model):
                 yield files[0].parent, name, tensor
             return
+        config = get_current_vllm_config().quant_config
         for file in files:
             with open_shard(file) as shard:
                 for name in shard.keys():  # noqa: SIM118
                     dtype = shard.get_slice(name).get_dtype()
-                    if self._needs_qweights or not is_int8_weight(name, dtype):
+                    if self._needs_qweights or not config.is_packed(name, dtype):
                         yield file, name, shard.get_tensor(name)
 
     def _packed_name(self, layers: dict[str, Any], model_config: ModelConfig) -> str:

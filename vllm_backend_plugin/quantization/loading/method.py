@@ -1,15 +1,25 @@
 """A quantized linear inside vLLM. What it stores and computes is its weight format's business."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.linear import LinearMethodBase
 
-from vllm_backend_models.blocks.linear import Linear
+from vllm_backend_models.blocks.linear import InputsGathered, Linear
 from vllm_backend_ops.formats.weight import Weight
 from vllm_backend_plugin.quantization.loading.parameters import Scheme, add_parameters
 from vllm_backend_plugin.worker.layers import on_rows
+
+
+@contextmanager
+def _naming(layer: Any) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{layer.prefix}.{error}") from None
 
 
 class QuantizedMethod(LinearMethodBase):
@@ -32,6 +42,7 @@ class QuantizedMethod(LinearMethodBase):
         count = input_size_per_partition
         first = layer.tp_rank * count if count < input_size else 0
         self._inputs, load_shard = range(first, first + count), extra_weight_attrs["weight_loader"]
+        self._gathers = count < input_size and "input_order" in self.scheme.tensors
         outputs = sum(output_partition_sizes)
         add_parameters(layer, self.scheme, outputs, self._inputs, input_size, load_shard)
 
@@ -40,7 +51,8 @@ class QuantizedMethod(LinearMethodBase):
 
     def pack(self, layer: Any) -> Tensor:
         if not self._packed:
-            self.use_packed(layer, self.scheme.format.pack(layer.qweight.data))
+            with _naming(layer):
+                self.use_packed(layer, self.scheme.format.pack(layer.qweight.data))
         return layer.qweight.data
 
     def use_packed(self, layer: Any, packed: Tensor) -> None:
@@ -48,10 +60,9 @@ class QuantizedMethod(LinearMethodBase):
 
     def process_weights_after_loading(self, layer: Any) -> None:
         self.pack(layer)
-        try:
-            self._weight = self.scheme.format.load(dict(layer.named_parameters()), self._inputs)
-        except ValueError as error:
-            raise ValueError(f"{layer.prefix}.{error}") from None
+        with _naming(layer):
+            weight = self.scheme.format.load(dict(layer.named_parameters()), self._inputs)
+        self._weight = InputsGathered(weight) if self._gathers else weight
 
     def loaded_weight(self) -> Weight:
         return self._weight

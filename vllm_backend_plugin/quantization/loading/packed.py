@@ -19,9 +19,7 @@ _BUFFER_BYTES = 32 << 20  # Linux caches a file in huge pages only if it is writ
 
 def layout(kind: type[Weight]) -> str:
     """Differs whenever the backend, or its instruction set, packs in another way."""
-    stored = kind.stored["qweight"]
-    probe = torch.arange(256 * 256 * stored.block[1], device="cpu") % 251
-    packed = kind.pack(probe.to(stored.dtype).view(256, -1))
+    packed = kind.pack(kind.sample())
     return hashlib.sha256(str(packed.shape).encode() + _bytes(packed)).hexdigest()
 
 
@@ -50,5 +48,5 @@ def map_packed(folder: Path) -> dict[str, Tensor]:
     return weights
 
 
-def _bytes(tensor: Tensor) -> bytes:
-    return tensor.contiguous().view(torch.uint8).numpy().tobytes()
+def _bytes(tensor: Tensor) -> memoryview:
+    return tensor.contiguous().view(torch.uint8).flatten().numpy().data

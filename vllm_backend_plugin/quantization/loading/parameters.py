@@ -45,6 +45,20 @@ def add_parameters(
 
         return load
 
+    def by_rows(cut: Callable[[Tensor, range, int], Tensor]) -> Loader:
+        """The parameter grows to the widest rows, since fused projections' may differ."""
+
+        def load(parameter: Tensor, stored: Tensor, *shard: Any) -> None:
+            shape = _stored_outputs(layer, *shard), stored.shape[-1]
+            rows = cut(_checked(stored, parameter, shape), own, all_inputs)
+            width = max(rows.shape[1], parameter.shape[1])
+            parameter.data = _widened(parameter.data, width)
+            load_shard(parameter, _widened(rows, width), *shard)
+            if isinstance(layer, VocabParallelEmbedding):  # Its padding must be rows too.
+                parameter.data[layer.shard_indices.num_org_elements :] = rows[0]
+
+        return load
+
     def by_input(parameter: Tensor, stored: Tensor, *_: Any) -> None:
         load = load_shard if inputs < all_inputs else _load_copy
         load(parameter, _checked(stored, parameter, (all_inputs,)))
@@ -52,7 +66,9 @@ def add_parameters(
     def whole(parameter: Tensor, stored: Tensor, *_: Any) -> None:
         _load_copy(parameter, _checked(stored.flatten(), parameter, parameter.shape))
 
-    if (size := scheme.group_size) and inputs % size:
+    size = scheme.group_size
+    # Only a format that is told the groups' size can begin or end inside one.
+    if size and inputs % size and "group_size" not in scheme.tensors:
         raise ValueError(
             f"{layer.prefix} has {inputs} inputs on this rank, which its groups of {size} do not "
             "divide. Use a smaller --tensor-parallel-size."
@@ -60,6 +76,8 @@ def add_parameters(
 
     def layout(stored: Stored) -> tuple[tuple[int, ...], Loader, dict[str, int]]:
         """Returns this rank's shape, the loader, and the dimensions to shard."""
+        if stored.shard:
+            return (outputs, 0), by_rows(stored.shard), {"output_dim": 0}
         each, elements = (size, 1) if "groups" in stored.dims else stored.block
         if len(stored.dims) == 2 and each:
             # A block that straddles two ranks goes to both.
@@ -81,6 +99,8 @@ def add_parameters(
 
 
 def require_finite(stored: Tensor) -> None:
+    if stored.dtype == torch.float8_e4m3fn:  # It has no infinity, and torch cannot order it.
+        stored = (stored.view(torch.uint8) & 0x7F).amax().view(stored.dtype).float()
     if stored.numel() and not torch.stack(stored.aminmax()).isfinite().all():
         raise ValueError("It is not finite.")
 
@@ -113,6 +133,10 @@ def _checked(stored: Tensor, parameter: Tensor, shape: tuple[int, ...], padding:
     else:
         require_finite(stored)
     return stored[tuple(map(slice, shape))]
+
+
+def _widened(rows: Tensor, width: int) -> Tensor:
+    return rows if rows.shape[1] == width else nn.functional.pad(rows, (0, width - rows.shape[1]))
 
 
 def _load_copy(parameter: Tensor, stored: Tensor) -> None:

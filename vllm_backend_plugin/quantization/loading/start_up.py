@@ -24,7 +24,7 @@ from vllm_backend_plugin.quantization.conversion.source import Source
 from vllm_backend_plugin.quantization.loading import cache, float_loader
 from vllm_backend_plugin.quantization.loading.files import Checkpoint
 from vllm_backend_plugin.quantization.loading.hub import short_name
-from vllm_backend_plugin.quantization.loading.loader import LOAD_FORMAT, Int8Loader
+from vllm_backend_plugin.quantization.loading.loader import LOAD_FORMAT, QuantizedLoader
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -49,7 +49,7 @@ def is_converted(config: VllmConfig, checkpoint: Checkpoint) -> bool:
     return cache.exists(_entry_name(config, checkpoint))
 
 
-def prepare_int8(config: VllmConfig, checkpoint: Checkpoint, options: dict[str, Any]) -> None:
+def prepare_quantized(config: VllmConfig, checkpoint: Checkpoint, options: dict[str, Any]) -> None:
     """Points vLLM at the quantized weights. `options` are the loader's, to read `checkpoint`."""
     model, load = config.model_config, config.load_config
     if (settings := _stored_settings(model)) is None:
@@ -129,4 +129,4 @@ def register_formats() -> None:
     register_model_loader(float_loader.FLOAT_LOAD_FORMAT)(float_loader.CheckpointLoader)
     register_quantization_config(METHOD)(detection.AnyFormatConfig)
     register_quantization_config(METHOD_4_BITS)(detection.FourBitConfig)
-    register_model_loader(LOAD_FORMAT)(Int8Loader)
+    register_model_loader(LOAD_FORMAT)(QuantizedLoader)

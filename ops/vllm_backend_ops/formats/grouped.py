@@ -1,0 +1,168 @@
+"""The format for other tools' integer weights, whose scales change along a row.
+
+They are not rotated, so the inputs too get a scale for each 32. `grouped_rows` has the arithmetic.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from vllm_backend_ops.contracts.linear import linear
+from vllm_backend_ops.formats.grouped_rows import HEADER_BYTES, UNIT, Layout, decode, encode, shard
+from vllm_backend_ops.formats.weight import Stored, Weight
+from vllm_backend_ops.op import op
+
+_PANEL, _LINE = 16, 64
+
+
+def pack_rows(rows: Tensor) -> Tensor:
+    """Turns rows into the flat int8 bytes that every backend reads: a part for each layout.
+
+    A part is a line of 64 bytes with the header and the int64 count of its outputs, then panels of
+    16 outputs, then zeros to the end of a line. In a panel, each element of each field of each
+    block is followed by the same element of the other outputs.
+    """
+    changes = (rows[1:, :HEADER_BYTES] != rows[:-1, :HEADER_BYTES]).any(dim=1).nonzero() + 1
+    edges = pairwise([0, *changes.flatten().tolist(), len(rows)])
+    parts = [_pack_part(rows[begin:end]) for begin, end in edges]
+    return (torch.cat(parts) if parts[1:] else parts[0]).view(torch.int8)
+
+
+def _pack_part(rows: Tensor) -> Tensor:
+    if not (layout := Layout.of(rows[0])).bits:
+        raise ValueError("qweight lacks one of its projections. Copy the model again.")
+    part = rows.new_zeros(_part_bytes(layout, len(rows)))
+    part[:HEADER_BYTES] = layout.header()
+    part[HEADER_BYTES:_LINE].view(torch.int64)[0] = len(rows)
+    body = layout.body(functional.pad(rows, (0, 0, 0, -len(rows) % _PANEL)))
+    pieces = body.unflatten(0, (-1, _PANEL)).split(layout.field_bytes, dim=3)
+    for field, piece, place in zip(layout.fields(), pieces, _places(layout, part), strict=True):
+        # Whole elements are transposed far faster than their bytes.
+        elements = piece.flatten().clone().view(field.dtype).view(*piece.shape[:3], -1)
+        place.view(field.dtype).unflatten(2, (-1, _PANEL)).copy_(elements.permute(0, 2, 3, 1))
+    return part
+
+
+def _part_bytes(layout: Layout, outputs: int) -> int:
+    size = -(-outputs // _PANEL) * _PANEL * layout.blocks * layout.block_bytes
+    return _LINE + size + -size % _LINE
+
+
+def _outputs(part: Tensor) -> int:
+    return int(part[HEADER_BYTES:_LINE].clone().view(torch.int64)[0])
+
+
+def _places(layout: Layout, part: Tensor) -> tuple[Tensor, ...]:
+    """Returns each field's bytes in a part, as [panels, blocks, bytes]."""
+    shape = torch.Size([-(-_outputs(part) // _PANEL), layout.blocks, _PANEL * layout.block_bytes])
+    blocks = part[_LINE : _LINE + shape.numel()].view(shape)
+    return blocks.split([_PANEL * size for size in layout.field_bytes], dim=2)
+
+
+def _parts(packed: Tensor) -> Iterator[tuple[Layout, Tensor]]:
+    rest = packed.view(torch.uint8)
+    while len(rest):
+        layout = Layout.of(rest)
+        size = _part_bytes(layout, _outputs(rest))
+        yield layout, rest[:size]
+        rest = rest[size:]
+
+
+def _weights(layout: Layout, part: Tensor, ids: Tensor) -> Tensor:
+    panels, lanes = ids // _PANEL, ids % _PANEL
+    pieces = [
+        place.unflatten(2, (field.elements, _PANEL, -1))[panels, :, :, lanes].flatten(2)
+        for field, place in zip(layout.fields(), _places(layout, part), strict=True)
+    ]
+    weights = decode(layout, torch.cat(pieces, dim=2))
+    return weights[:, layout.first_input : layout.first_input + layout.inputs]
+
+
+def _rounded(x: Tensor, first_input: int) -> Tensor:
+    before = first_input % UNIT
+    units = functional.pad(x, (before, -(before + x.shape[1]) % UNIT)).unflatten(1, (-1, UNIT))
+    steps = (units.abs().amax(dim=2, keepdim=True) / 127).clamp(min=torch.finfo(x.dtype).tiny)
+    return ((units / steps).round() * steps).flatten(1)[:, before : before + x.shape[1]]
+
+
+def _product(x: Tensor, _: Tensor, outputs: int, *rest: Any) -> Tensor:
+    return x.new_empty(x.shape[0], outputs)
+
+
+@op(outputs=_product)
+def group_scaled_linear(
+    x: Tensor,
+    weight: Tensor,
+    outputs: int,
+    input_order: Tensor | None = None,
+    smooth: Tensor | None = None,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """`linear`, on a `weight` from `pack_rows` that has this many `outputs`.
+
+    The weight's inputs are the columns of `x` that the int32 `input_order` names, times the float32
+    `smooth`. Those that meet the same 32 of a block are rounded to int8, with one scale.
+    """
+    parts = list(_parts(weight))
+    inputs = (x if input_order is None else x.index_select(1, input_order)).float()
+    inputs = _rounded(inputs if smooth is None else inputs * smooth, parts[0][0].first_input)
+    ids = (torch.arange(_outputs(part), device=x.device) for _, part in parts)
+    weights = torch.cat([_weights(*part, own) for part, own in zip(parts, ids, strict=True)])
+    return linear.reference(inputs, weights, bias, residual).to(x.dtype)
+
+
+def _rows(token_ids: Tensor, _: Tensor, width: int, *rest: Any) -> Tensor:
+    return token_ids.new_empty(token_ids.shape[0], width, dtype=rest[0] if rest else torch.float32)
+
+
+@op(outputs=_rows)
+def group_scaled_embedding(
+    token_ids: Tensor, weight: Tensor, width: int, out_dtype: torch.dtype = torch.float32
+) -> Tensor:
+    """The rows that the int32 `token_ids` name. `weight` is from `pack_rows`, in one layout."""
+    [(layout, part)] = _parts(weight)
+    return _weights(layout, part, token_ids).to(out_dtype)
+
+
+@dataclass(frozen=True)
+class GroupedWeight(Weight):
+    format = "grouped"
+    stored: ClassVar = {
+        "qweight": Stored(torch.uint8, ("outputs", "inputs"), optional=False, shard=shard),
+        "input_order": Stored(torch.int32, ("inputs",)),
+        "smooth": Stored(torch.float32, ("inputs",)),
+    }
+
+    packed: Tensor
+    outputs: int
+    inputs: int
+    input_order: Tensor | None
+    smooth: Tensor | None
+
+    @classmethod
+    def sample(cls) -> Tensor:
+        numbers = torch.arange(32 * 64, device="cpu").view(32, 64)
+        return encode((numbers % 61).to(torch.uint8), range(-32, 32), 32, numbers[:, :2].half())
+
+    @classmethod
+    def pack(cls, qweight: Tensor) -> Tensor:
+        return pack_rows(qweight)
+
+    @classmethod
+    def load(cls, tensors: Mapping[str, Tensor], inputs: range) -> Weight:
+        outputs = sum(_outputs(part) for _, part in _parts(tensors["qweight"]))
+        optional = tensors.get("input_order"), tensors.get("smooth")
+        return cls(tensors["qweight"], outputs, len(inputs), *optional)
+
+    def linear(self, x: Tensor, x_scales: Tensor | None, *addends: Tensor | None) -> Tensor:
+        own = self.packed, self.outputs, self.input_order, self.smooth
+        return group_scaled_linear(x, *own, *addends)
+
+    def rows(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
+        return group_scaled_embedding(ids, self.packed, self.inputs, dtype)
