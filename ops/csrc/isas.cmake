@@ -95,7 +95,7 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_isa(avx_vnni ${avx2} -mavxvnni)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
   if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
-    list(APPEND avx512 -Wno-maybe-uninitialized)  # which GCC 12 finds in its own header
+    list(APPEND avx512 -Wno-maybe-uninitialized -Wno-uninitialized)  # in GCC 12's own header
   endif()
   add_isa(avx512_vnni ${avx512})
 endif()

@@ -48,6 +48,7 @@ ANY_WIDTH = {
     ("activation", "x"),
     ("embedding", "token_ids"),
     ("embedding", "weight"),
+    ("group_scaled_embedding", "token_ids"),
     ("int8_embedding", "token_ids"),
     ("paged_attention", "block_table"),
     ("token_logprobs", "token_ids"),

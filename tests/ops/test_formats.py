@@ -5,6 +5,9 @@ import torch
 
 from vllm_backend_ops import ops
 from vllm_backend_ops.formats.floats import FloatWeight, WeightOnly
+from vllm_backend_ops.formats.fp8 import Fp8Weight
+from vllm_backend_ops.formats.grouped import GroupedWeight
+from vllm_backend_ops.formats.grouped_rows import encode
 from vllm_backend_ops.formats.int4 import Int4Weight
 from vllm_backend_ops.formats.int8 import AffineInt8Weight, Int8Weight
 from vllm_backend_ops.formats.weight import FORMATS, can_stack, stack
@@ -17,6 +20,9 @@ SCHEMES = {
     "int8": (Int8Weight, "smooth", "rotation_block"),
     "int8 with zeros": (Int8Weight, "weight_zero_point"),
     "int4": (Int4Weight, "smooth", "rotation_block", "tables"),
+    "grouped": (GroupedWeight,),
+    "grouped and reordered": (GroupedWeight, "input_order", "smooth"),
+    "fp8": (Fp8Weight, "group_size"),
     "asymmetric": (AffineInt8Weight,),
     "static": (AffineInt8Weight, "input_scale"),
     "static with zeros": (AffineInt8Weight, "input_scale", "input_zero_point", "weight_zero_point"),
@@ -27,10 +33,18 @@ def random_weight(scheme, outputs, inputs, rotation=8):
     kind, *optional = SCHEMES[scheme]
     if kind is FloatWeight:
         return FloatWeight(torch.randn(outputs, inputs) / inputs**0.5)
-    by_output = (outputs, 2) if kind is WeightOnly else (outputs,)
+    by_output = (outputs, 2) if kind in (WeightOnly, Fp8Weight) else (outputs,)
     width = -(-inputs // 32) * 17 if kind is Int4Weight else inputs
+    values = torch.randint(-128, 128, (outputs, width), dtype=torch.int8)
+    if kind is GroupedWeight:
+        scales = torch.rand(outputs, 2) / (10 * inputs**0.5)
+        values = encode(values.view(torch.uint8) % 32, range(-16, 16), 32, scales)
+    if kind is Fp8Weight:
+        values = values.to(torch.float8_e4m3fn)
     tensors = {
-        "qweight": kind.pack(torch.randint(-128, 128, (outputs, width), dtype=torch.int8)),
+        "qweight": kind.pack(values),
+        "input_order": torch.randperm(inputs).int(),
+        "group_size": torch.tensor([32]),
         "tables": torch.randint(-64, 64, [4096], dtype=torch.int8),
         "per_channel_scale": (1 + torch.rand(by_output)) / (100 * inputs**0.5),
         "weight_zero_point": torch.randint(-20, 20, by_output, dtype=torch.int8),

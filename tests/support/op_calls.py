@@ -3,6 +3,8 @@
 import torch
 
 from vllm_backend_ops import ops
+from vllm_backend_ops.formats.grouped import pack_rows
+from vllm_backend_ops.formats.grouped_rows import encode
 
 
 def int32(values):
@@ -37,6 +39,8 @@ def valid_calls():
             f"{name}_smooth": torch.rand(4, inputs),
             f"{name}_rotation": 8,
         }
+    codes = torch.randint(16, (5, 16), dtype=torch.uint8)
+    grouped = {"weight": pack_rows(encode(codes, range(-8, 8), 32, torch.rand(5, 1)))}
     sequences = {
         "slots": int32([3, 1]),
         "query_starts": int32([0, 1, 3]),
@@ -112,6 +116,15 @@ def valid_calls():
             "weight_scales": torch.rand(5),
             "tables": torch.ones(4096, dtype=torch.int8),
         },
+        "group_scaled_linear": x
+        | grouped
+        | epilogue
+        | {"outputs": 5, "input_order": torch.randperm(16).int(), "smooth": torch.rand(16)},
+        "group_scaled_embedding": {"token_ids": int32([0, 4, 4]), "width": 16} | grouped,
+        "fp8_linear": x
+        | epilogue
+        | {"weight": torch.ones(1, 16, 64, dtype=torch.int8), "weight_scales": torch.rand(2, 5)}
+        | {"group_size": 8},
         "cache_write": write,
         "rotary_cache_write": write
         | query

@@ -18,6 +18,13 @@ inline Ints dot(Ints sums, __m256i inputs, __m256i weights) {
   return sums;
 }
 
+// With the levels' signs moved to the inputs, no pair of products saturates.
+constexpr int kLevelBias = 0;
+inline Ints dot_levels(Ints sums, Ints inputs, Ints levels) {
+  return dot(sums, _mm256_sign_epi8(__m256i(inputs), __m256i(levels)),
+             _mm256_abs_epi8(__m256i(levels)));
+}
+
 // vpmaddubsw sums two products in 16 bits, which hold 255 * 128 and little more. So it is exact
 // unless two neighbouring inputs add up to more than ±128, as about one pair in seventy does.
 inline unsigned inexact_steps(const DotInput* p) {

@@ -34,5 +34,9 @@ inline Floats widen(const Float16* p) { return _mm256_cvtph_ps(load_half(p)); }
 inline Floats widen(const BFloat16* p) {
   return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load_half(p)), 16));
 }
+inline Floats widen(const int8_t* p) {
+  return _mm256_cvtepi32_ps(
+      _mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(p))));
+}
 
 }  // namespace vbp::VBP_ISA

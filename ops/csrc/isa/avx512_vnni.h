@@ -14,11 +14,17 @@ using Ints = int32_t __attribute__((vector_size(64)));
 inline __m256i load_half(const void* p) {
   return _mm256_loadu_si256(static_cast<const __m256i*>(p));
 }
+inline __m128i load_quarter(const void* p) {
+  return _mm_loadu_si128(static_cast<const __m128i*>(p));
+}
 
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 inline Floats widen(const Float16* p) { return _mm512_cvtph_ps(load_half(p)); }
 inline Floats widen(const BFloat16* p) {
   return Floats(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load_half(p)), 16));
+}
+inline Floats widen(const int8_t* p) {
+  return __builtin_convertvector(Ints(_mm512_cvtepi8_epi32(load_quarter(p))), Floats);
 }
 
 constexpr int kInt8TileRows = 6, kInt8TilePanels = 4, kPanelVectors = 1, kDepthStep = 4;
@@ -32,9 +38,11 @@ inline Ints dot(Ints sums, __m512i inputs, __m512i weights) {
 }
 inline unsigned inexact_steps(const DotInput*) { return 0; }
 
-inline __m128i load_quarter(const void* p) {
-  return _mm_loadu_si128(static_cast<const __m128i*>(p));
+constexpr int kLevelBias = 128;
+inline Ints dot_levels(Ints sums, Ints inputs, Ints levels) {
+  return dot(sums, __m512i(inputs), __m512i(levels));
 }
+
 inline __m512i broadcast_16_inputs(const DotInput* p) {
   return _mm512_broadcast_i32x4(load_quarter(p));
 }

@@ -16,4 +16,9 @@ inline Ints dot(Ints sums, __m256i inputs, __m256i weights) {
 }
 inline unsigned inexact_steps(const DotInput*) { return 0; }
 
+constexpr int kLevelBias = 128;
+inline Ints dot_levels(Ints sums, Ints inputs, Ints levels) {
+  return dot(sums, __m256i(inputs), __m256i(levels));
+}
+
 }  // namespace vbp::VBP_ISA

@@ -27,6 +27,9 @@ inline Floats widen(const Float16* p) {
 inline Floats widen(const BFloat16* p) {
   return vreinterpretq_f32_u32(vshll_n_u16(vld1_u16(&p->bits), 16));
 }
+inline Floats widen(const int8_t* p) {
+  return __builtin_convertvector(Ints{p[0], p[1], p[2], p[3]}, Floats);
+}
 
 constexpr int kInt8TileRows = 6, kInt8TilePanels = 1, kPanelVectors = 4, kDepthStep = 4;
 constexpr bool kUnsignedWeights = false;
@@ -42,6 +45,11 @@ inline Ints dot(Ints sums, int8x16_t inputs, int8x16_t weights) {
   return Ints(vdotq_s32(int32x4_t(sums), inputs, weights));
 }
 inline unsigned inexact_steps(const DotInput*) { return 0; }
+
+constexpr int kLevelBias = 0;
+inline Ints dot_levels(Ints sums, Ints inputs, Ints levels) {
+  return dot(sums, int8x16_t(inputs), int8x16_t(levels));
+}
 
 inline int8x16_t broadcast_16_inputs(const DotInput* p) { return vld1q_s8(p); }
 inline int8x16_t load_tables(const int8_t* const* tables) { return vld1q_s8(tables[0]); }

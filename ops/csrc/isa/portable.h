@@ -1,6 +1,8 @@
 // The primitives that an instruction set supplies, here in the compiler's generic vectors.
 #pragma once
 
+#include <array>
+#include <bit>
 #include <cstdint>
 
 #include "isa/float16.h"
@@ -33,8 +35,27 @@ inline Ints dot(Ints sums, Ints inputs, Ints weights) { return sums + inputs * w
 // A bit for each of the next kLanes steps, set if `dot` is exact on it only with halved inputs.
 inline unsigned inexact_steps(const DotInput*) { return 0; }
 
-// Where kDepthStep is 4, the 4-bit linear needs three more. For each 16 bytes of a vector,
-// `load_tables` loads another table, `broadcast_16_inputs` loads the same inputs, and `look_up`
-// replaces each code by its table's level.
+// Each lane holds four bytes of inputs, from -127 to 127, and four levels with kLevelBias added.
+// Their products are added to it exactly.
+constexpr int kLevelBias = 0;
+inline Ints dot_levels(Ints sums, Ints inputs, Ints levels) {
+  for (int up = 0; up < 32; up += 8) sums += (inputs << up >> 24) * (levels << up >> 24);
+  return sums;
+}
+
+// For each 16 bytes of a vector, `load_tables` loads another table, and `look_up` replaces each
+// code by its table's level. Where kDepthStep is 4, the 4-bit linear also needs
+// `broadcast_16_inputs`, which loads the same inputs for each 16 bytes.
+using Table = std::array<int8_t, 16>;
+inline Table load_tables(const int8_t* const* tables) {
+  Table table;
+  __builtin_memcpy(&table, tables[0], sizeof table);
+  return table;
+}
+inline Ints look_up(const Table& table, Ints codes) {
+  auto bytes = std::bit_cast<Table>(codes);
+  for (int8_t& each : bytes) each = table[each];
+  return std::bit_cast<Ints>(bytes);
+}
 
 }  // namespace vbp::VBP_ISA

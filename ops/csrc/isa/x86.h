@@ -14,10 +14,14 @@
 #undef _mm256_dpbusd_avx_epi32
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtepu16_epi32
+#undef _mm512_cvtepi8_epi32
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
 #define _mm512_cvtph_ps(x) vbp::by_halves<__m512>(x, [](__m128i h) { return _mm256_cvtph_ps(h); })
 #define _mm512_cvtepu16_epi32(x) \
   vbp::by_halves<__m512i>(x, [](__m128i h) { return _mm256_cvtepu16_epi32(h); })
+#define _mm512_cvtepi8_epi32(x)                    \
+  vbp::by_halves<__m512i>(_mm256_cvtepi8_epi16(x), \
+                          [](__m128i h) { return _mm256_cvtepi16_epi32(h); })
 
 namespace vbp {
 template <class Wide, class F>

@@ -12,6 +12,7 @@ struct Strided {
   int64_t stride;
 
   T* operator[](int64_t row) const { return data + row * stride; }
+  operator Strided<const T>() const { return {data, stride}; }
   Strided from(int64_t row, int64_t col) const { return {(*this)[row] + col, stride}; }
 };
 
@@ -19,7 +20,7 @@ constexpr int kMultiplyTileRows = 6;
 
 // Reads `count` lanes of each vector of b, and asks for what lies `ahead` elements further on.
 template <int Rows, int Vectors, bool Accumulate, class T>
-VBP_INLINE void multiply_tile(Strided<float> a, Strided<T> b, Strided<float> c, int64_t depth,
+VBP_INLINE void multiply_tile(Strided<const float> a, Strided<T> b, Strided<float> c, int64_t depth,
                               int64_t ahead, int64_t count = kLanes) {
   Floats sums[Rows][Vectors];
   VBP_UNROLL for (int r = 0; r < Rows; ++r) {
@@ -44,7 +45,7 @@ VBP_INLINE void multiply_tile(Strided<float> a, Strided<T> b, Strided<float> c, 
 }
 
 template <int Rows, bool Accumulate, class T>
-[[gnu::noinline]] void multiply_rows(Strided<float> a, Strided<T> b, Strided<float> c,
+[[gnu::noinline]] void multiply_rows(Strided<const float> a, Strided<T> b, Strided<float> c,
                                      int64_t depth, int64_t cols, int64_t ahead) {
   int64_t col = 0;
   // Few rows need a wider tile to keep the multipliers busy.
@@ -63,7 +64,7 @@ template <int Rows, bool Accumulate, class T>
 
 // c[rows, cols] = (or +=) a[rows, depth] b[depth, cols]. The rows of c hold whole vectors.
 template <bool Accumulate, class T>
-void multiply(Strided<float> a, Strided<T> b, Strided<float> c, int64_t rows, int64_t depth,
+void multiply(Strided<const float> a, Strided<T> b, Strided<float> c, int64_t rows, int64_t depth,
               int64_t cols, int64_t ahead) {
   for (int64_t r = 0; r < rows; r += kMultiplyTileRows) {
     with_constant<kMultiplyTileRows>(rows - r, [&](auto tile_rows) {

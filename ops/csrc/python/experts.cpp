@@ -2,6 +2,7 @@
 
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <limits>
 #include <map>
 
@@ -87,6 +88,13 @@ const Kernel kKernels[] = {{"route", route},
                            {"int8_experts", int8_experts}};
 
 }  // namespace
+
+int64_t shared_setting(const char* name, Object field, int64_t experts) {
+  if (nb::isinstance<nb::int_>(field)) return nb::cast<int64_t>(field);
+  const auto all = vector<const int32_t>(name, field, experts);
+  require(std::ranges::count(all, all[0]) == experts, name, " must be the same for every expert");
+  return all[0];
+}
 
 Format::Format(std::string_view name, size_t fields, Bind bind) {
   formats()[name] = {fields, bind};

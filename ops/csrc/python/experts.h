@@ -46,6 +46,9 @@ struct StackedLinear {
   Matrix output;
 };
 
+// A setting that the experts share: an int, or a tensor with the same one for each.
+int64_t shared_setting(const char* name, Object field, int64_t experts);
+
 // Constructing one makes the format known to the experts op.
 struct Format {
   using Bind = StackedLinear (*)(ExpertRows&, const StackedWeight&);

@@ -1,5 +1,4 @@
 // Each weight format's linear: as an op, and stacked by expert.
-#include <algorithm>
 #include <cstring>
 #include <utility>
 
@@ -109,6 +108,28 @@ void weight_only_linear(Object out, Object input, Object weights, Object weight_
       linear_output(out, bias, residual, x.rows, weight.rows)});
 }
 
+// `panels` and `scales` may be those of several experts.
+Fp8LinearCall fp8_call(const Matrix& x, const Tensor& panels, const Matrix& scales,
+                       int64_t group_size, int64_t first_input, const LinearOutput& out) {
+  require(first_input >= 0 && first_input < group_size && group_size < 1 << 30,
+          "first_input must be from 0 to under group_size, and that under 2^30");
+  const int64_t groups = (first_input + x.cols + group_size - 1) / group_size;
+  require(scales.rows == groups, "weight_scales must have ", groups, " groups, to match x");
+  const int first = panels.dimensions - 3;
+  require(
+      panels.sizes[first] == (scales.cols + kFp8Panel - 1) / kFp8Panel && panels.dense_from(first),
+      "weight must be what pack_fp8 makes of ", scales.cols, " outputs, to match its scales");
+  return {x, reinterpret_cast<int8_t*>(panels.data), scales, group_size, first_input, out};
+}
+
+void fp8_linear(Object out, Object input, Object weight, Object weight_scales, int64_t group_size,
+                int64_t first_input, Object bias, Object residual) {
+  const Matrix x = matrix("x", input, kFloats, {kAny, kAny});
+  const Matrix scales = matrix("weight_scales", weight_scales, {DType::f32}, {kAny, kAny});
+  submit(fp8_call(x, {"weight", weight, {DType::i8}, {kAny, x.cols, kFp8Panel}}, scales, group_size,
+                  first_input, linear_output(out, bias, residual, x.rows, scales.cols)));
+}
+
 void zero_point_terms(Object out, Object input, Object x_scales, Object x_zeros,
                       Object weight_scales, Object weight_zeros, Object weight_sums,
                       Object residual) {
@@ -135,14 +156,6 @@ std::span<const float> by_output(const char* name, Object field, int64_t experts
   return {reinterpret_cast<float*>(all.data), size_t(experts * all.sizes[1])};
 }
 
-// A setting that the experts share: an int, or a tensor with the same one for each.
-int64_t shared_setting(const char* name, Object field, int64_t experts) {
-  if (nb::isinstance<nb::int_>(field)) return nb::cast<int64_t>(field);
-  const auto all = vector<const int32_t>(name, field, experts);
-  require(std::ranges::count(all, all[0]) == experts, name, " must be the same for every expert");
-  return all[0];
-}
-
 StackedLinear stacked_floats(ExpertRows& rows, const StackedWeight& weight) {
   const Tensor all(weight.name, weight.fields[0], kFloats, {rows.experts, kAny, weight.inputs});
   const RowOutput x = rows.float_rows(weight.inputs);
@@ -163,6 +176,20 @@ StackedLinear stacked_weight_only(ExpertRows& rows, const StackedWeight& weight)
       zeros.is_none() ? Matrix{} : first_of("zeros", Tensor("zeros", zeros, {DType::i8}, groups)),
       rows.output(all.sizes[1], weight.bias)};
   return {x, {rows.each(call, all.strides[0])}, call.out.values};
+}
+
+StackedLinear stacked_fp8(ExpertRows& rows, const StackedWeight& weight) {
+  const auto& fields = weight.fields;
+  const Tensor panels(weight.name, fields[0], {DType::i8},
+                      {rows.experts, kAny, weight.inputs, kFp8Panel});
+  const Matrix scales =
+      first_of("scales", {"scales", fields[1], {DType::f32}, {rows.experts, kAny, kAny}});
+  const RowOutput x = rows.float_rows(weight.inputs);
+  const Fp8LinearCall call =
+      fp8_call(x.values, panels, scales, shared_setting("group_size", fields[2], rows.experts),
+               shared_setting("first_input", fields[3], rows.experts),
+               rows.output(scales.cols, weight.bias));
+  return {x, {rows.each(call, panels.strides[0])}, call.out.values};
 }
 
 // The rows that the op smooths, rotates and quantizes, by a format's third and fourth fields.
@@ -217,16 +244,16 @@ StackedLinear stacked_int8(ExpertRows& rows, const StackedWeight& weight) {
   return linear;
 }
 
-const Format kFormats[] = {{"float", 1, stacked_floats},
-                           {"weight_only", 3, stacked_weight_only},
-                           {"int4", 6, stacked_int4},
-                           {"int8", 6, stacked_int8<false>},
-                           {"affine_int8", 7, stacked_int8<true>}};
+const Format kFormats[] = {
+    {"float", 1, stacked_floats},     {"weight_only", 3, stacked_weight_only},
+    {"fp8", 4, stacked_fp8},          {"int4", 6, stacked_int4},
+    {"int8", 6, stacked_int8<false>}, {"affine_int8", 7, stacked_int8<true>}};
 
 const Kernel kKernels[] = {{"linear", linear},
                            {"int8_linear", int8_linear},
                            {"int8_embedding", int8_embedding},
                            {"int4_linear", int4_linear},
+                           {"fp8_linear", fp8_linear},
                            {"weight_only_linear", weight_only_linear},
                            {"zero_point_terms", zero_point_terms}};
 

@@ -157,6 +157,74 @@ struct Int4LinearCall {
   int64_t first_input;
 };
 
+// A unit is the inputs that share an activation scale.
+constexpr int kUnit = 32, kGroupedPanel = 16;
+
+enum class Shift : int32_t { none, offsets, zeros };
+
+// The line that precedes a part's panels. formats/grouped_rows.py explains the fields.
+struct GroupedLayout {
+  int32_t bits, span, group;
+  DType scale_type;
+  Shift shift;
+  int32_t blocks, first_input, inputs;
+  int8_t levels[16];
+  int64_t outputs, unused;
+
+  int64_t shift_bytes() const {
+    return shift == Shift::offsets ? size_of(scale_type) : shift == Shift::zeros;
+  }
+  int64_t block_bytes() const {
+    const int64_t fine = group ? span / group * (1 + (shift == Shift::offsets)) : 0;
+    return kGroupedPanel * (size_of(scale_type) + shift_bytes() + fine + span / 8 * bits);
+  }
+};
+
+// It fills a cache line. The sums are those of all its values, and of each half.
+struct RoundedUnit {
+  int8_t values[kUnit];
+  int32_t first_sums[3];  // take back what biased levels add
+  float negated_sums[3], scale, unused;
+};
+
+// The tokens' first units lie side by side, then their second ones, and so on.
+struct RoundedRows {
+  RoundedUnit* first;
+  int64_t units, stride;
+
+  RoundedUnit* at(int64_t row, int64_t unit) const { return first + unit * stride + row; }
+};
+
+struct RoundInputsCall {
+  Matrix x, order, smooth;
+  int64_t first_input, inputs;
+  RoundedRows out;
+};
+
+struct GroupScaledCall {
+  RoundedRows x;
+  GroupedLayout layout;
+  const int8_t* panels;
+  LinearOutput out;
+};
+
+struct GroupScaledEmbeddingCall {
+  const int32_t* token_ids;
+  GroupedLayout layout;
+  const int8_t* panels;
+  RowOutput out;
+};
+
+constexpr int kFp8Panel = 64;
+
+struct Fp8LinearCall {
+  Matrix x;
+  const int8_t* panels;
+  Matrix scales;
+  int64_t group_size, first_input;
+  LinearOutput out;
+};
+
 struct WeightOnlyCall {
   Matrix x, weight, scales, zeros;
   LinearOutput out;
@@ -301,14 +369,14 @@ struct RanksCall {
   std::span<int64_t> out;
 };
 
-using Call =
-    std::variant<QuantizeCall, NormCall, ActivationCall, LinearCall, Int8LinearCall, Int4LinearCall,
-                 PerExpert<Int4LinearCall>, Int8EmbeddingCall, AffineQuantizeCall, WeightOnlyCall,
-                 ZeroPointCall, RouteCall, GroupCall, PerExpert<QuantizeCall>,
-                 PerExpert<ActivationCall>, PerExpert<LinearCall>, PerExpert<Int8LinearCall>,
-                 PerExpert<WeightOnlyCall>, PerExpert<AffineQuantizeCall>, PerExpert<ZeroPointCall>,
-                 CombineCall, RotaryCacheWriteCall, AttentionCall, ScaledAddCall, GroupedLinearCall,
-                 ConvCall, RgLruCall, TemperatureCall, FilterLogitsCall, SampleCall, LogprobsCall,
-                 RanksCall>;
+using Call = std::variant<
+    QuantizeCall, NormCall, ActivationCall, LinearCall, Int8LinearCall, Int4LinearCall,
+    PerExpert<Int4LinearCall>, Int8EmbeddingCall, AffineQuantizeCall, WeightOnlyCall, ZeroPointCall,
+    RouteCall, GroupCall, PerExpert<QuantizeCall>, PerExpert<ActivationCall>, PerExpert<LinearCall>,
+    PerExpert<Int8LinearCall>, PerExpert<WeightOnlyCall>, PerExpert<AffineQuantizeCall>,
+    PerExpert<ZeroPointCall>, CombineCall, RotaryCacheWriteCall, AttentionCall, ScaledAddCall,
+    GroupedLinearCall, ConvCall, RgLruCall, TemperatureCall, FilterLogitsCall, SampleCall,
+    LogprobsCall, RanksCall, RoundInputsCall, PerExpert<RoundInputsCall>, GroupScaledCall,
+    PerExpert<GroupScaledCall>, GroupScaledEmbeddingCall, Fp8LinearCall, PerExpert<Fp8LinearCall>>;
 
 }  // namespace vbp

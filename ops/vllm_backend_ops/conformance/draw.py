@@ -10,6 +10,8 @@ from torch import Tensor
 
 T = TypeVar("T")
 FLOATS = torch.float32, torch.bfloat16, torch.float16
+ADDENDS = 10
+"""No bias and residual, which are normal, come to more."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,10 @@ class Draw:
         """Returns the same values, often in rows that lie apart and start off alignment."""
         gap = self.choice([0, 3])
         return x.new_zeros(*x.shape[:-1], x.shape[-1] + gap)[..., gap:].copy_(x)
+
+    def addends(self, tokens: int, outputs: int) -> dict[str, Any]:
+        bias, residual = self.normal(outputs), self.rows(tokens, outputs)
+        return {"bias": self.maybe(bias), "residual": self.maybe(residual)}
 
     def hostile_rows(self, tokens: int, width: int) -> Tensor:
         """Draws rows of which some are huge, tiny or zero, and perhaps one is not finite."""

@@ -5,18 +5,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_backend_ops.conformance.draw import FLOATS, Case, Draw, Unpacked, cases_of, sum_roundings
+from vllm_backend_ops.conformance.draw import (
+    ADDENDS,
+    FLOATS,
+    Case,
+    Draw,
+    Unpacked,
+    cases_of,
+    sum_roundings,
+)
+from vllm_backend_ops.conformance.grouped_cases import fp8_fields, grouped_fields
 from vllm_backend_ops.formats.int4 import int4_linear, pack_panels
 from vllm_backend_ops.formats.weight import FORMATS
 
 _EPSILON = torch.finfo(torch.float32).eps
-_ADDENDS = 10
-"""No bias and residual, which are normal, come to more."""
-
-
-def _addends(draw: Draw, tokens: int, outputs: int) -> dict[str, Any]:
-    bias, residual = draw.normal(outputs), draw.rows(tokens, outputs)
-    return {"bias": draw.maybe(bias), "residual": draw.maybe(residual)}
 
 
 def _sizes(draw: Draw) -> tuple[int, int, int]:
@@ -26,7 +28,7 @@ def _sizes(draw: Draw) -> tuple[int, int, int]:
 
 
 def _terms(x: Tensor, weight: Tensor) -> Tensor:
-    return x.float().abs() @ weight.float().abs().T + _ADDENDS
+    return x.float().abs() @ weight.float().abs().T + ADDENDS
 
 
 @cases_of("linear")
@@ -34,7 +36,7 @@ def _linear(draw: Draw) -> Case:
     tokens, inputs, outputs = _sizes(draw)
     x = draw.hostile_rows(tokens, inputs)
     weight = draw.rows(outputs, inputs, scale=inputs**-0.5, dtype=draw.choice(FLOATS))
-    arguments = {"x": x, "weight": weight} | _addends(draw, tokens, outputs)
+    arguments = {"x": x, "weight": weight} | draw.addends(tokens, outputs)
     return Case(arguments, sum_roundings(inputs), _terms(x, weight))
 
 
@@ -49,7 +51,7 @@ def _weight_only_linear(draw: Draw) -> Case:
         "weight_zeros": draw.maybe(draw.int8(outputs, groups)),
     }
     magnitude = _terms(x, torch.ones(outputs, x.shape[1]))
-    return Case(arguments | _addends(draw, tokens, outputs), sum_roundings(x.shape[1]), magnitude)
+    return Case(arguments | draw.addends(tokens, outputs), sum_roundings(x.shape[1]), magnitude)
 
 
 @cases_of("int8_linear")
@@ -60,8 +62,8 @@ def _int8_linear(draw: Draw) -> Case:
     arguments = {"x": x, "x_scales": x_scales, "weight": Unpacked(weight)}
     arguments |= {"weight_scales": weight_scales, "out_dtype": draw.dtype}
     # The sums are exact, so only the epilogue rounds.
-    magnitude = (x.double() @ weight.double().T).abs() / 128**2 + _ADDENDS
-    return Case(arguments | _addends(draw, tokens, outputs), 8, magnitude)
+    magnitude = (x.double() @ weight.double().T).abs() / 128**2 + ADDENDS
+    return Case(arguments | draw.addends(tokens, outputs), 8, magnitude)
 
 
 @cases_of("int8_embedding")
@@ -92,8 +94,8 @@ def _int4_linear(draw: Draw) -> Case:
         "tables": draw.int8(256 * 16) >> 1,
         "first_input": first_input,
     }
-    magnitude = int4_linear.reference(**arguments).abs() + _ADDENDS  # type: ignore[arg-type]
-    arguments |= {"out_dtype": draw.dtype} | _addends(draw, tokens, outputs)
+    magnitude = int4_linear.reference(**arguments).abs() + ADDENDS  # type: ignore[arg-type]
+    arguments |= {"out_dtype": draw.dtype} | draw.addends(tokens, outputs)
     return Case(arguments, 8, magnitude)
 
 
@@ -109,7 +111,7 @@ def _zero_point_terms(draw: Draw) -> Case:
         "weight_sums": draw.int8(outputs, inputs).sum(dim=1).float(),
         "residual": draw.maybe(draw.rows(tokens, outputs)),
     }
-    return Case(arguments, 8, 3 * inputs + _ADDENDS)
+    return Case(arguments, 8, 3 * inputs + ADDENDS)
 
 
 @cases_of("grouped_linear")
@@ -154,7 +156,7 @@ def _experts(draw: Draw) -> Case:
     arguments, experts, width, inner = _mixture(draw)
     arguments["gate_up"] = draw.normal(experts, 2 * inner, width, scale=width**-0.5)
     arguments["down"] = draw.normal(experts, width, inner, scale=inner**-0.5)
-    return Case(arguments, sum_roundings(width) + sum_roundings(inner), inner**0.5 + _ADDENDS)
+    return Case(arguments, sum_roundings(width) + sum_roundings(inner), inner**0.5 + ADDENDS)
 
 
 @cases_of("int8_experts")
@@ -173,6 +175,8 @@ def _int8_experts(draw: Draw) -> Case:
 def _stacked_fields(draw: Draw, kind: str, experts: int, outputs: int, inputs: int) -> list[Any]:
     if kind == "float":
         return [draw.normal(experts, outputs, inputs, scale=inputs**-0.5)]
+    if kind in ("grouped", "fp8"):
+        return (grouped_fields if kind == "grouped" else fp8_fields)(draw, experts, outputs, inputs)
     values, step = draw.int8(experts, outputs, inputs), 1 / (128 * inputs**0.5)
     if kind == "weight_only":
         groups = experts, outputs, draw.choice([1, 4])

@@ -111,7 +111,8 @@ def encode(
     may be partly used. The fine factors are int8, with one for each 16 or 32 inputs.
     """
     (outputs, inputs), bits = codes.shape, (len(levels) - 1).bit_length()
-    if bits not in BITS or (bits > 4 and list(levels) != [*range(levels[0], levels[0] + 2**bits)]):
+    counting = [*range(levels[0], min(levels[0] + 2**bits, 128))]
+    if bits not in BITS or (bits > 4 and list(levels) != counting):
         raise ValueError(f"The format has no codes for the levels {levels}.")
     blocks = -(-inputs // span)
     group = 0 if fine_scales is None else blocks * span // fine_scales.shape[1]

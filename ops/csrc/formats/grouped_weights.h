@@ -1,0 +1,132 @@
+// Reads the panels of the grouped format, which formats/grouped.py describes, a unit at a time.
+#pragma once
+
+#include "kernels/tasks.h"
+
+namespace vbp::VBP_ISA {
+
+constexpr int kUnitSteps = kUnit / 4, kWordBytes = 4 * kGroupedPanel;
+
+template <class F>
+VBP_INLINE void with_bits(int bits, F f) {
+  if (bits == 8) return f(std::integral_constant<int, 8>{});
+  with_constant<5>(bits - 1, [&](auto fewer) { f(std::integral_constant<int, fewer + 1>{}); });
+}
+
+// What a task works out once from a weight's layout. The places are bytes into a panel's block.
+struct GroupedPanels {
+  GroupedPanels(const GroupedLayout& layout, const int8_t* panels)
+      : panels(panels),
+        last_panel((layout.outputs - 1) / kGroupedPanel),
+        block_bytes(layout.block_bytes()),
+        panel_bytes(layout.blocks * block_bytes),
+        scale_type(layout.scale_type),
+        shift(layout.shift),
+        fine(layout.group != 0),
+        groups(layout.group == kUnit / 2 ? 2 : 1),
+        block_units(layout.span / kUnit),
+        first_unit(layout.first_input / kUnit),
+        shifts(kGroupedPanel * size_of(scale_type)),
+        fine_scales(shifts + kGroupedPanel * layout.shift_bytes()),
+        fine_offsets(fine_scales + kGroupedPanel * block_units * groups),
+        words(block_bytes - block_units * layout.bits * kWordBytes),
+        lowest(0x01010101u * uint8_t(layout.levels[0] + 128)) {
+    int8_t biased[16];
+    std::ranges::transform(layout.levels, biased, [](int8_t level) { return level + kLevelBias; });
+    const int8_t* tables[] = {biased, biased, biased, biased};
+    table = load_tables(tables);
+  }
+
+  // The block that holds a unit of an output. Past the last panel, that one is read again.
+  const int8_t* block(int64_t col, int64_t unit) const {
+    return panels + std::min(col / kGroupedPanel, last_panel) * panel_bytes +
+           (first_unit + unit) / block_units * block_bytes;
+  }
+
+  const int8_t* panels;
+  int64_t last_panel, block_bytes, panel_bytes;
+  DType scale_type;
+  Shift shift;
+  bool fine;
+  int groups, block_units, first_unit;  // `groups` are those of a unit
+  int shifts, fine_scales, fine_offsets, words;
+  int32_t lowest;  // in each byte, the first level plus 128
+  decltype(load_tables(nullptr)) table;
+};
+
+// Walks along `Vectors` neighbouring vectors of one panel's outputs.
+template <int Bits, int Vectors>
+class PackedUnits {
+ public:
+  VBP_INLINE PackedUnits(const GroupedPanels& all, int64_t col, int64_t unit)
+      : all_(all),
+        block_(all.block(col, unit)),
+        lane_(Vectors * kLanes == kGroupedPanel ? 0 : col % kGroupedPanel),
+        unit_((all.first_unit + unit) % all.block_units) {}
+
+  VBP_INLINE bool shifted() const { return all_.shift != Shift::none; }
+  VBP_INLINE const int8_t* words() const {
+    return block_ + all_.words + unit_ * Bits * kWordBytes + 4 * lane_;
+  }
+
+  // Four inputs' levels for each output, as `dot_levels` takes them.
+  VBP_INLINE Ints levels(int v, int step) const {
+    Ints codes{};
+    VBP_UNROLL for (int width = 8; width > 0; width /= 2) {
+      if (!(Bits & width)) continue;
+      const int lowest = Bits & ~(2 * width - 1), steps = 8 / width;
+      Ints word;
+      std::memcpy(&word, words() + (lowest + step / steps) * kWordBytes + v * sizeof word,
+                  sizeof word);
+      const int down = step % steps * width - lowest;
+      const Words moved = down < 0 ? Words(word) << -down : Words(word) >> down;
+      codes |= Ints(moved & 0x01010101u * ((1u << width) - 1) << lowest);
+    }
+    if (Bits <= 4) return look_up(all_.table, codes);
+    if (Bits < 8) codes = Ints(Words(codes) + uint32_t(all_.lowest));
+    return kLevelBias ? codes : Ints(Words(codes) ^ 0x80808080u);
+  }
+
+  VBP_INLINE Floats scale(int v, int group) const {
+    return refined(coarse(v, 0), v, all_.fine_scales, group);
+  }
+
+  VBP_INLINE Floats zero(int v) const {
+    return all_.shift == Shift::zeros ? load(own(block_ + all_.shifts, v)) : Floats{};
+  }
+
+  VBP_INLINE Floats offset(int v, int group) const {
+    if (all_.shift == Shift::zeros) return scale(v, group) * zero(v);
+    return refined(coarse(v, all_.shifts), v, all_.fine_offsets, group);
+  }
+
+  VBP_INLINE void next() {
+    if (++unit_ == all_.block_units) unit_ = 0, block_ += all_.block_bytes;
+  }
+
+ private:
+  using Words = uint32_t __attribute__((vector_size(sizeof(Ints))));
+
+  template <class T>
+  VBP_INLINE const T* own(const T* panel, int v) const {
+    return panel + lane_ + v * kLanes;
+  }
+
+  VBP_INLINE Floats coarse(int v, int place) const {
+    const void* p = block_ + place;
+    if (all_.scale_type == DType::f16) return load(own(static_cast<const Float16*>(p), v));
+    if (all_.scale_type == DType::bf16) return load(own(static_cast<const BFloat16*>(p), v));
+    return load(own(static_cast<const float*>(p), v));
+  }
+
+  VBP_INLINE Floats refined(Floats coarse, int v, int place, int group) const {
+    if (!all_.fine) return coarse;
+    return coarse * load(own(block_ + place + (unit_ * all_.groups + group) * kGroupedPanel, v));
+  }
+
+  const GroupedPanels& all_;
+  const int8_t* block_;
+  int64_t lane_, unit_;
+};
+
+}  // namespace vbp::VBP_ISA

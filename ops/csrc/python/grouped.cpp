@@ -1,0 +1,139 @@
+// The grouped format's linear and embedding: as ops, and stacked by expert.
+#include <algorithm>
+#include <cstring>
+
+#include "python/experts.h"
+
+namespace vbp {
+namespace {
+
+struct Part {
+  GroupedLayout layout;
+  const int8_t* panels;
+};
+
+bool is_valid(const GroupedLayout& layout, int64_t bytes) {
+  const auto within = [](auto value, int64_t least, int64_t most) {
+    return int64_t(value) >= least && int64_t(value) <= most;
+  };
+  constexpr int64_t kMostSpan = 1 << 20;
+  const bool known = (within(layout.bits, 2, 6) || layout.bits == 8) &&
+                     within(layout.span, kUnit, kMostSpan) && layout.span % kUnit == 0 &&
+                     within(layout.group, 0, kUnit) && layout.group % (kUnit / 2) == 0 &&
+                     within(layout.scale_type, 0, 2) && within(layout.shift, 0, 2);
+  if (!known || !within(layout.first_input, 0, layout.span - 1) || layout.inputs < 1) return false;
+  const int64_t end = int64_t{layout.first_input} + layout.inputs;
+  return layout.blocks == (end + layout.span - 1) / layout.span &&
+         within(layout.outputs, 1, bytes / (layout.blocks * layout.block_bytes()) * kGroupedPanel);
+}
+
+// `packed` has a row for each expert, and they must agree in their headers.
+std::vector<Part> parts_of(const Matrix& packed, int64_t outputs = kAny) {
+  std::vector<Part> parts;
+  require(packed.cols % kScratchAlignment == 0, "weight must be what pack_rows makes");
+  require(reinterpret_cast<uintptr_t>(packed.data) % 4 == 0 && packed.stride % 4 == 0,
+          "weight must be aligned; call .clone()");
+  int64_t found = 0;
+  for (int64_t at = 0; at < packed.cols || parts.empty(); at += -at & (kScratchAlignment - 1)) {
+    const int8_t* header = packed.row<int8_t>(0) + at;
+    Part& part = parts.emplace_back(GroupedLayout{}, header + sizeof(GroupedLayout));
+    GroupedLayout& layout = part.layout;
+    at += sizeof layout;
+    if (at <= packed.cols) std::memcpy(&layout, header, sizeof layout);
+    require(is_valid(layout, packed.cols - at), "weight must be what pack_rows makes");
+    require(layout.inputs == parts[0].layout.inputs &&
+                layout.first_input % kUnit == parts[0].layout.first_input % kUnit,
+            "weight's parts must have the same inputs");
+    for (int64_t expert = 1; expert < packed.rows; ++expert) {
+      require(std::memcmp(header + expert * packed.stride, header, sizeof layout) == 0,
+              "weight must have the same layout for every expert");
+    }
+    const int64_t panels = (layout.outputs + kGroupedPanel - 1) / kGroupedPanel;
+    at += panels * layout.blocks * layout.block_bytes(), found += layout.outputs;
+  }
+  require(outputs == kAny || outputs == found, "outputs is ", outputs, ", but weight has ", found);
+  return parts;
+}
+
+// `allocate(bytes)` gives the working memory. `order` and `smooth` have a row for each expert.
+template <class Allocate>
+RoundInputsCall rounding(const Matrix& x, const GroupedLayout& layout, const Matrix& order,
+                         const Matrix& smooth, Allocate allocate) {
+  require(order || x.cols == layout.inputs, "x must be as wide as weight's ", layout.inputs,
+          " inputs, not ", x.cols);
+  for (int64_t row = 0; order && row < order.rows; ++row) {
+    const auto [least, most] = std::ranges::minmax(std::span(order.row<int32_t>(row), order.cols));
+    require(least >= 0 && most < x.cols, "input_order must name only x's ", x.cols, " columns");
+  }
+  // An odd stride spreads a token's units over the cache's sets.
+  const int64_t first = layout.first_input % kUnit, stride = x.rows | 1;
+  const int64_t units = (first + layout.inputs + kUnit - 1) / kUnit;
+  auto* memory = reinterpret_cast<RoundedUnit*>(allocate(units * stride * sizeof(RoundedUnit)));
+  return {x, order, smooth, first, layout.inputs, {memory, units, stride}};
+}
+
+template <class F>
+void for_each_product(std::span<const Part> parts, RoundedRows x, const LinearOutput& out, F f) {
+  for (int64_t col = 0; const Part& part : parts) {
+    f(GroupScaledCall{x, part.layout, part.panels, out.columns(col, part.layout.outputs)});
+    col += part.layout.outputs;
+  }
+}
+
+void group_scaled_linear(Object out, Object input, Object weight, int64_t outputs,
+                         Object input_order, Object smooth, Object bias, Object residual) {
+  const Matrix x = matrix("x", input, kFloats, {kAny, kAny});
+  const auto parts = parts_of(matrix("weight", weight, {DType::i8}, {kAny}), outputs);
+  const int64_t inputs = parts[0].layout.inputs;
+  nb::object memory;
+  const RoundInputsCall round = rounding(
+      x, parts[0].layout, optional_matrix("input_order", input_order, {DType::i32}, {inputs}),
+      optional_matrix("smooth", smooth, {DType::f32}, {inputs}), [&](int64_t bytes) {
+        memory = new_tensor(DType::i8, 1, bytes);
+        return matrix("the working memory", memory, {DType::i8}, {1, bytes}).data;
+      });
+  std::vector<Call> calls{round};
+  for_each_product(parts, round.out, linear_output(out, bias, residual, x.rows, outputs),
+                   [&](const GroupScaledCall& call) { calls.push_back(call); });
+  submit(calls);
+}
+
+void group_scaled_embedding(Object out, Object token_ids, Object weight, int64_t width,
+                            Object /* out_dtype */) {
+  const auto ids = vector<const int32_t>("token_ids", token_ids, kAny);
+  const auto parts = parts_of(matrix("weight", weight, {DType::i8}, {kAny}));
+  const GroupedLayout& layout = parts[0].layout;
+  require(parts.size() == 1 && layout.first_input == 0, "weight must be whole rows of one layout");
+  require(width == layout.inputs, "width is ", width, ", but weight has ", layout.inputs);
+  const RowOutput rows{matrix("out", out, kFloats, {std::ssize(ids), width}), {}, {}, 1};
+  submit(GroupScaledEmbeddingCall{ids.data(), layout, parts[0].panels, rows},
+         [ids, count = layout.outputs] { require_indices("token_ids", ids, 0, count); });
+}
+
+StackedLinear stacked_grouped(ExpertRows& rows, const StackedWeight& weight) {
+  const auto& fields = weight.fields;
+  const Matrix packed = matrix(weight.name, fields[0], {DType::i8}, {rows.experts, kAny});
+  const int64_t outputs = shared_setting("outputs", fields[1], rows.experts);
+  const auto parts = parts_of(packed, outputs);
+  const Shape by_input = {rows.experts, parts[0].layout.inputs};
+  const RowOutput x = rows.float_rows(weight.inputs);
+  const RoundInputsCall round = rounding(
+      x.values, parts[0].layout, optional_matrix("input_order", fields[3], {DType::i32}, by_input),
+      optional_matrix("smooth", fields[4], {DType::f32}, by_input),
+      [&](int64_t bytes) { return rows.allocate(DType::i8, 1, bytes).data; });
+  const LinearOutput out = rows.output(outputs, weight.bias);
+  StackedLinear linear{x, {rows.each(round)}, out.values};
+  for_each_product(parts, round.out, out, [&](const GroupScaledCall& call) {
+    linear.calls.push_back(rows.each(call, packed.stride));
+  });
+  return linear;
+}
+
+const Format kFormat{"grouped", 5, stacked_grouped};
+
+const Kernel kKernels[] = {{"group_scaled_linear", group_scaled_linear},
+                           {"group_scaled_embedding", group_scaled_embedding}};
+
+}  // namespace
+
+}  // namespace vbp

@@ -1,0 +1,100 @@
+"""The formats whose scales change along a row: grouped integers, and fp8."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vllm_backend_ops.conformance.draw import ADDENDS, FLOATS, Case, Draw, cases_of, sum_roundings
+from vllm_backend_ops.formats.fp8 import pack_fp8
+from vllm_backend_ops.formats.grouped import pack_rows
+from vllm_backend_ops.formats.grouped_rows import BITS, encode, shard
+
+_LARGEST = 1 / 8
+"""No weight is larger, nor is any term of one."""
+
+
+def _rows_maker(draw: Draw, inputs: int, first: int = 0) -> Callable[[int], Tensor]:
+    """Draws a layout, and returns what draws a number of rows in it."""
+    bits, span, dtype = draw.choice(BITS), draw.choice([32, 64, 256]), draw.choice(FLOATS)
+    group, shift = draw.choice([0, 16, 32]), draw.choice([None, "offsets", "zeros"])
+    lowest = -(2**bits) // 2 if bits == 8 else draw.choice([0, -(2**bits) // 2])
+    levels = draw.int8(2**bits).tolist() if bits <= 4 else range(lowest, lowest + 2**bits)
+    width, fine = first + inputs, 128 if group else 1
+    blocks = -(-width // span)
+
+    def make(outputs: int) -> Tensor:
+        def coarse(size: float) -> Tensor:
+            return ((draw.positive(outputs, blocks) - 0.6) * size * _LARGEST / fine).to(dtype)
+
+        options: dict[str, Any] = {}
+        if shift:
+            options[shift] = coarse(1) if shift == "offsets" else draw.int8(outputs, blocks)
+        for name in ("fine_scales", "fine_offsets")[: bool(group) * (1 + (shift == "offsets"))]:
+            options[name] = draw.int8(outputs, blocks * span // group)
+        codes = draw.int8(outputs, width).view(torch.uint8) + 128 >> 8 - bits
+        rows = encode(codes, levels, span, coarse(1 / 128), **options)
+        return shard(rows, range(first, width), width)
+
+    return make
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    width = max(each.shape[1] for each in parts)
+    return torch.cat([torch.nn.functional.pad(each, (0, width - each.shape[1])) for each in parts])
+
+
+def _magnitude(x: Tensor) -> Tensor:
+    return 2 * _LARGEST * x.float().abs().sum(dim=1, keepdim=True) + ADDENDS
+
+
+@cases_of("group_scaled_linear")
+def _group_scaled_linear(draw: Draw) -> Case:
+    tokens = draw.tokens(draw.choice([6, 70, 300]))
+    inputs, first = draw.size(1100), draw.choice([0, 0, 5, 48, 130])
+    sizes = [draw.size(100) for _ in range(3)]
+    weight = pack_rows(_joined([_rows_maker(draw, inputs, first)(each) for each in sizes]))
+    order = draw.maybe(draw.distinct(inputs + 7, inputs).int())
+    x = draw.hostile_rows(tokens, inputs + (0 if order is None else 7))
+    arguments = {"x": x, "weight": weight, "outputs": sum(sizes), "input_order": order}
+    arguments |= {"smooth": draw.maybe(draw.positive(inputs))} | draw.addends(tokens, sum(sizes))
+    return Case(arguments, sum_roundings(inputs), _magnitude(x))
+
+
+@cases_of("group_scaled_embedding")
+def _group_scaled_embedding(draw: Draw) -> Case:
+    rows, width = draw.size(100), draw.size(600)
+    token_ids = draw.integers(0, rows, draw.tokens()).int()
+    arguments = {"token_ids": token_ids, "weight": pack_rows(_rows_maker(draw, width)(rows))}
+    return Case(arguments | {"width": width, "out_dtype": draw.dtype})
+
+
+def _fp8(draw: Draw, outputs: int, inputs: int) -> Tensor:
+    values = draw.integers(0, 256, outputs, inputs, dtype=torch.uint8)
+    return pack_fp8(torch.where(values & 0x7F == 0x7F, 0, values))
+
+
+@cases_of("fp8_linear")
+def _fp8_linear(draw: Draw) -> Case:
+    tokens, inputs, outputs = draw.tokens(70), draw.size(400), draw.size(200)
+    size = draw.choice([inputs, 128, 20])
+    first, x = draw.choice([0, size // 2]), draw.hostile_rows(tokens, inputs)
+    scales = draw.positive(-(-(first + inputs) // size), outputs) * _LARGEST / 448
+    arguments = {"x": x, "weight": _fp8(draw, outputs, inputs), "weight_scales": scales}
+    arguments |= {"group_size": size, "first_input": first} | draw.addends(tokens, outputs)
+    return Case(arguments, sum_roundings(inputs), _magnitude(x))
+
+
+def grouped_fields(draw: Draw, experts: int, outputs: int, inputs: int) -> list[Any]:
+    halves = [_rows_maker(draw, inputs, 8) for _ in range(2)]
+    packed = [pack_rows(_joined([make(outputs // 2) for make in halves])) for _ in range(experts)]
+    sizes = (torch.full([experts], each, dtype=torch.int32) for each in (outputs, inputs))
+    order, smooth = draw.positive(experts, inputs).argsort().int(), draw.positive(experts, inputs)
+    return [torch.stack(packed), *sizes, draw.maybe(order), draw.maybe(smooth)]
+
+
+def fp8_fields(draw: Draw, experts: int, outputs: int, inputs: int) -> list[Any]:
+    panels = torch.stack([_fp8(draw, outputs, inputs) for _ in range(experts)])
+    scales = draw.positive(experts, -(-(3 + inputs) // 16), outputs) / (100 * inputs**0.5)
+    return [panels, scales, *(torch.full([experts], each, dtype=torch.int32) for each in (16, 3))]
