@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from vllm_backend_plugin.cli.diagnosis import Report
-from vllm_backend_plugin.cli.options import add_loading_arguments, positive
+from vllm_backend_plugin.cli.options import MODEL_HELP, add_loading_arguments, positive
 from vllm_backend_plugin.system.errors import EXPECTED_ERRORS, cause_of
 from vllm_backend_plugin.system.sizes import in_gib
 
@@ -16,13 +16,15 @@ _LONG_TABLES = "ops", "patches"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", nargs="?", help="a folder, or a name on the hub")
+    parser.add_argument("model", metavar="MODEL", nargs="?", help=MODEL_HELP)
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--verbose", action="store_true", help="also list the ops and the patches")
     parser.add_argument("--quantization", metavar="smoothquant")
     parser.add_argument("--language-model-only", action="store_true")
     parser.add_argument("--tensor-parallel-size", metavar="N", type=positive, default=1)
     parser.add_argument("--pipeline-parallel-size", metavar="N", type=positive, default=1)
+    parser.add_argument("--tokenizer")
+    parser.add_argument("--hf-config-path")
     add_loading_arguments(parser)
 
 

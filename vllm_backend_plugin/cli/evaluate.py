@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vllm_backend_plugin.cli.options import add_loading_arguments, positive
+from vllm_backend_plugin.cli.options import MODEL_HELP, add_loading_arguments, positive
 from vllm_backend_plugin.evaluation.texts import Text
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a folder, or a name on the hub")
+    add("model", metavar="MODEL", help=MODEL_HELP)
     add("--reference", metavar="FLOAT_MODEL", required=True)
     add("--text", metavar="FILE", type=Path, required=True, help="plain text or JSON records")
     add(

@@ -2,6 +2,8 @@
 
 import argparse
 
+MODEL_HELP = "a folder, a GGUF file, or a name on the hub"
+
 
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:

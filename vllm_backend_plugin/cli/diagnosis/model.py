@@ -10,16 +10,23 @@ from vllm_backend_models.families import find_family, why_unfused
 from vllm_backend_plugin.cli.diagnosis import Report
 from vllm_backend_plugin.platform.host import HostPlatform
 from vllm_backend_plugin.platform.launch.arguments import checked_config
+from vllm_backend_plugin.platform.launch.gguf import redirect_gguf
 from vllm_backend_plugin.platform.launch.verdict import Verdict
+from vllm_backend_plugin.quantization.gguf.locating import NotDownloadedError
 from vllm_backend_plugin.quantization.loading.start_up import weight_bits
 
 
 def examine_model(report: Report, options: dict[str, Any]) -> None:
     """`options` are those of `EngineArgs`. It raises what `vllm serve` would raise."""
-    config = checked_config(EngineArgs(**options))
+    try:
+        redirect_gguf(arguments := EngineArgs(**options), download=False)
+    except NotDownloadedError as error:
+        report.warnings.append(f"{error} Download it to check it.")
+        return
+    config = checked_config(arguments)
     model, verdict = config.model_config, Verdict(config)
     report.sections["model"] = facts = {
-        "name": model.model,
+        "name": model.served_model_name,
         "architecture": model.hf_config.architectures[0],
         "forward": _forward(model),
         "dtype": str(model.dtype).removeprefix("torch."),

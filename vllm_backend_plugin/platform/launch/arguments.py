@@ -8,6 +8,7 @@ from vllm.config import VllmConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
 
+from vllm_backend_plugin.platform.launch.gguf import redirect_gguf
 from vllm_backend_plugin.quantization.checkpoints.config import METHOD, METHOD_4_BITS
 
 # This is vLLM's own, since the patch of it imports this module first.
@@ -21,6 +22,7 @@ def checked_config(
     arguments: EngineArgs, usage_context: Any = None, headless: bool = False
 ) -> VllmConfig:
     """Refuses what the arguments and the model's config show to be unservable. It is quick."""
+    redirect_gguf(arguments)
     if arguments.quantization not in (None, *QUANTIZATION_METHODS):
         raise ValueError(
             f"No quantization is called {arguments.quantization}. For int8, use "

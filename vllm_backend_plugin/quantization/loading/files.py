@@ -15,6 +15,8 @@ from vllm.model_executor.model_loader.weight_utils import (
 )
 from vllm.transformers_utils.utils import parse_safetensors_file_metadata
 
+from vllm_backend_plugin.quantization.gguf.naming import PARTS_FILE, is_gguf
+
 Headers = dict[str, dict[str, Any]]
 """Each tensor's `shape` and `dtype`, by its name, as a safetensors header has them."""
 
@@ -57,7 +59,7 @@ class Checkpoint:
 def find_checkpoint(folder: Path, load_format: str, usual_names_only: bool = False) -> Checkpoint:
     """Reads only headers. It refuses a missing or damaged file, and a name that occurs twice."""
     namings = NAMINGS[load_format]
-    files = _named_files(folder, namings)
+    files = _gguf_parts(folder) or _named_files(folder, namings)
     if not files and not usual_names_only:
         files = _files_by_pattern(folder, namings)
     if not files:
@@ -78,7 +80,17 @@ def find_checkpoint(folder: Path, load_format: str, usual_names_only: bool = Fal
     return Checkpoint(folder, files, headers)
 
 
+def is_shard(file: Path) -> bool:
+    """Tells whether `open_shard` can read it a tensor at a time."""
+    return file.suffix == ".safetensors" or is_gguf(file)
+
+
 def open_shard(file: Path) -> Any:
+    if is_gguf(file):
+        # The gguf package takes a while to import, which other starts should not pay for.
+        from vllm_backend_plugin.quantization.gguf.tensors import GgufShard
+
+        return GgufShard(file)
     try:
         # Mapping it would hold all its pages in memory, beside the model's copy.
         return safe_open(file, framework="pt", backend="pread")
@@ -92,6 +104,8 @@ def read_headers(file: Path) -> Headers:
         headers = parse_safetensors_file_metadata(file)
         headers.pop("__metadata__", None)
         return headers
+    if is_gguf(file):
+        return open_shard(file).headers()
     try:
         tensors = torch.load(file, map_location="meta", weights_only=True)
     except (RuntimeError, OSError, EOFError, pickle.UnpicklingError) as error:
@@ -104,6 +118,11 @@ def read_headers(file: Path) -> Headers:
         for name, tensor in tensors.items()
         if isinstance(tensor, torch.Tensor)
     }
+
+
+def _gguf_parts(folder: Path) -> list[Path]:
+    listing = folder / PARTS_FILE
+    return list(map(Path, json.loads(listing.read_bytes()))) if listing.is_file() else []
 
 
 def _named_files(folder: Path, namings: Sequence[_Naming]) -> list[Path]:

@@ -1,13 +1,18 @@
 """Has vLLM read the files that our rule finds, and no others."""
 
+import time
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from torch import Tensor, nn
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
-from vllm.config import LoadConfig
+from vllm.config import LoadConfig, ModelConfig
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
+from vllm_backend_plugin.quantization.gguf.naming import is_gguf
 from vllm_backend_plugin.quantization.loading import hub
+from vllm_backend_plugin.quantization.loading.files import open_shard
 
 FLOAT_LOAD_FORMAT = "found_checkpoint"
 
@@ -36,6 +41,16 @@ class CheckpointLoader(DefaultModelLoader):
                 hub.checkpoint_on_disk(*place) or hub.download_checkpoint(*place)
             ).files
         return self._files[model]
+
+    def get_all_weights(
+        self, model_config: ModelConfig, model: nn.Module
+    ) -> Iterator[tuple[str, Tensor]]:
+        files = self.weight_files(model_config.model, model_config.revision)
+        if not is_gguf(files[0]):
+            return super().get_all_weights(model_config, model)
+        self.counter_before_loading_weights = time.perf_counter()
+        shards = map(open_shard, files)
+        return ((name, shard.get_tensor(name)) for shard in shards for name in shard.headers())
 
     def _prepare_weights(
         self,

@@ -14,13 +14,13 @@ from vllm.logger import init_logger
 
 from vllm_backend_plugin.quantization.loading import cache, packed
 from vllm_backend_plugin.quantization.loading.checksums import CHECKSUMS
-from vllm_backend_plugin.quantization.loading.files import find_checkpoint, open_shard
+from vllm_backend_plugin.quantization.loading.files import find_checkpoint, is_shard, open_shard
 from vllm_backend_plugin.quantization.loading.float_loader import CheckpointLoader
 from vllm_backend_plugin.quantization.loading.hub import short_name
 from vllm_backend_plugin.quantization.loading.method import QuantizedMethod
 from vllm_backend_plugin.quantization.loading.on_disk import DiskMemory, move_to_disk
 from vllm_backend_plugin.quantization.loading.parameters import require_finite
-from vllm_backend_plugin.quantization.loading.tied_table import tie_quantized_table
+from vllm_backend_plugin.quantization.loading.tied_table import quantize_embedding, tie_head
 from vllm_backend_plugin.system.heap import release_free_memory
 
 logger = init_logger(f"vllm.{__name__}")
@@ -58,7 +58,9 @@ class QuantizedLoader(CheckpointLoader):
 
     def load_weights(self, model: nn.Module, model_config: ModelConfig) -> None:
         if scheme := get_current_vllm_config().quant_config.table_scheme():
-            tie_quantized_table(model, scheme)
+            table = quantize_embedding(model, scheme)
+            if model_config.hf_text_config.tie_word_embeddings:
+                tie_head(model, table)
         layers = {
             name: layer
             for name, layer in model.named_modules()
@@ -152,7 +154,7 @@ class QuantizedLoader(CheckpointLoader):
         self, model_config: ModelConfig, model: nn.Module
     ) -> Iterator[tuple[Path, str, Tensor]]:
         files = self.weight_files(model_config.model, model_config.revision)
-        if files[0].suffix != ".safetensors":
+        if not is_shard(files[0]):
             for name, tensor in super().get_all_weights(model_config, model):
                 yield files[0].parent, name, tensor
             return

@@ -1,4 +1,4 @@
-"""One quantized table that serves as both the embedding and the head."""
+"""A quantized embedding, whose table may serve as the head too."""
 
 from typing import Any
 
@@ -34,7 +34,7 @@ def embeddings(model: nn.Module) -> dict[str, Any]:
     }
 
 
-def tie_quantized_table(model: nn.Module, scheme: Scheme) -> None:
+def quantize_embedding(model: nn.Module, scheme: Scheme) -> QuantizedMethod:
     """Prepares a model that is yet to be loaded. Many offer their embedding to no config."""
     method = QuantizedMethod(scheme)
     for table in embeddings(model).values():
@@ -44,8 +44,12 @@ def tie_quantized_table(model: nn.Module, scheme: Scheme) -> None:
         sizes = width, rows, width, table.output_size, table.params_dtype
         method.create_weights(table, *sizes, weight_loader=table.weight_loader)
         table.quant_method = method
+    return method
+
+
+def tie_head(model: nn.Module, table: QuantizedMethod) -> None:
     for head in model.modules():
         if isinstance(head, ParallelLMHead):
             for name in head._parameters.keys() - {"bias"}:
                 delattr(head, name)
-            head.quant_method = TiedHeadMethod(method)
+            head.quant_method = TiedHeadMethod(table)

@@ -1,0 +1,210 @@
+"""The tiny models that the files in fixtures/gguf were made from, and an oracle for any Llama's.
+
+Their weights lie on the grid of the type that stores them, so a file holds its original exactly.
+"""
+
+import copy
+import re
+import zlib
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import gguf
+import numpy as np
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from support.checkpoints import LLAMA3_ROTARY, YARN
+from vllm_backend_ops.formats.grouped_rows import Layout, decode
+from vllm_backend_plugin.quantization.gguf.model import open_model
+from vllm_backend_plugin.quantization.loading.files import open_shard
+
+FIXTURES = Path(__file__).parents[1] / "fixtures" / "gguf"
+TOKENS = 400
+TEXTS = [
+    "The quick brown fox doesn't jump; I'LL say it's 1234567 or 3.14, and so on.",
+    "def f(x):\n\tif x>=10:\r\n        return camelCase/HTTPServer  # ok\n\n\n   ",
+    " a leading space,   and a run of them",
+    "Привет, мир! 你好，世界。こんにちは 안녕 مرحبا नमस्ते cafe\u0301 🦙🚀",  # noqa: RUF001
+    "<|im_start|>user\nHi <think> there<|im_end|>\n <|im_start|> and<|end|>so",
+]
+CHAT = [{"role": "user", "content": "Hello there"}]
+
+_SIZES = {
+    "vocab_size": TOKENS + 3,  # The converter pads the vocabulary to this.
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": None,
+}
+_LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 10_000.0,
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5],
+    "long_factor": [1.0, 2.0, 3.0, 4.0, 5.0, 6.0],
+}
+_TIED, _NARROW = {"tie_word_embeddings": True}, {"hidden_size": 32, "head_dim": 16}
+_EXPERTS = {"num_experts_per_tok": 2, "intermediate_size": 64, **_NARROW}
+
+
+@dataclass(frozen=True)
+class Original:
+    model_type: str
+    tokenizer: str
+    """llama.cpp's name for its way of cutting words, or `sentencepiece`."""
+    options: dict = field(default_factory=dict)
+
+    def config(self):
+        return AutoConfig.for_model(self.model_type, **copy.deepcopy(_SIZES | self.options))
+
+    def model(self):
+        model = AutoModelForCausalLM.from_config(self.config(), attn_implementation="eager").eval()
+        for name, parameter in model.named_parameters():
+            if self.model_type == "gpt_oss" and name.endswith("_proj"):  # They have inputs first.
+                values = _values(name, parameter.mT.shape, [0, 1, 2, 3, 4], 6).mT.contiguous()
+            else:
+                values = _values(name, parameter.shape, [0, 1, 1, 2, 2, 3, 4, 5, 6, 7], 8)
+            parameter.data = values
+        return model
+
+
+ORIGINALS = {
+    "llama": Original(
+        "llama",
+        "llama-bpe",
+        {"rope_parameters": LLAMA3_ROTARY, "attention_bias": True, "mlp_bias": True}
+        | _NARROW
+        | _TIED,
+    ),
+    "mistral": Original(
+        "mistral",
+        "sentencepiece",
+        {"rope_parameters": {"rope_type": "linear", "rope_theta": 500.0, "factor": 2.0}}
+        | {"sliding_window": None, "num_hidden_layers": 1, **_NARROW},
+    ),
+    "qwen2": Original("qwen2", "qwen2"),
+    "qwen3": Original("qwen3", "tekken", {"rope_parameters": YARN} | _NARROW | _TIED),
+    "qwen3-moe": Original(
+        "qwen3_moe",
+        "smollm",
+        {"num_experts": 4, "moe_intermediate_size": 64, "norm_topk_prob": True}
+        | _EXPERTS
+        | {"intermediate_size": 96},
+    ),
+    "phi3": Original(
+        "phi3",
+        "sentencepiece",
+        {"rope_parameters": _LONGROPE, "original_max_position_embeddings": 32}
+        | {"sliding_window": 33, **_TIED},
+    ),
+    "gemma2": Original(
+        "gemma2",
+        "sentencepiece",
+        {"query_pre_attn_scalar": 16, "sliding_window": 20, **_NARROW}
+        | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 4.0},
+    ),
+    "gpt-oss": Original(
+        "gpt_oss",
+        "gpt-4o",
+        {"rope_parameters": YARN | {"truncate": False}, "sliding_window": 20}
+        | {"num_local_experts": 4, **_EXPERTS},
+    ),
+}
+# Its rows are as long as a k-quant's block, and each of its matrices gets another type.
+EVERY_TYPE = Original(
+    "llama",
+    "gpt-2",
+    {"hidden_size": 256, "head_dim": 16, "num_attention_heads": 2, "intermediate_size": 32} | _TIED,
+)
+
+
+def fixture(name):
+    return min(x for x in FIXTURES.glob("*.gguf") if re.match(f"{name}-(Q4_0|F16|mixed)", x.name))
+
+
+def _values(name, shape, levels, peak):
+    """Each 32 weights have one `peak`, which fixes the scale that a quantizer gives them."""
+    random = np.random.RandomState(zlib.crc32(name.encode()))  # Its stream never changes.
+    if len(shape) == 1 or name.endswith("bias"):
+        noise = random.randint(-32, 33, shape) / 64
+        return torch.tensor(noise + name.endswith("weight"), dtype=torch.float32)
+    blocks = random.choice(levels, (shape.numel() // 32, 32))
+    blocks[np.arange(len(blocks)), random.randint(32, size=len(blocks))] = peak
+    signed = blocks * random.choice([-1, 1], blocks.shape)
+    step = 2.0 ** round(np.log2(0.35 / shape[-1] ** 0.5))
+    return torch.tensor(signed * step, dtype=torch.float32).view(shape)
+
+
+def dequantized_llama(path, config):
+    """Returns the transformers model, in float32, with the weights that `gguf` dequantizes."""
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    stored = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    for name, parameter in model.named_parameters():
+        tensor = stored[names.get_name(name, try_suffixes=[".weight", ".bias"])]
+        values = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
+        if "q_proj" in name or "k_proj" in name:
+            heads = values.split(config.head_dim)
+            values = torch.cat([half for head in heads for half in (head[0::2], head[1::2])])
+        parameter.data = values
+    return model
+
+
+def with_rounded_inputs(model):
+    """Has each quantized linear round every 32 of its inputs to 255 levels, as the kernels do."""
+
+    def rounded(x):
+        groups = x.unflatten(-1, (-1, 32))
+        step = groups.abs().amax(dim=-1, keepdim=True) / 127
+        return ((groups / step).round() * step).flatten(-2)
+
+    for layer in model.modules():
+        has_experts = type(layer).__name__.endswith("Experts")
+        if has_experts or isinstance(layer, torch.nn.Linear):
+            layer.register_forward_pre_hook(lambda _, inputs: (rounded(inputs[0]), *inputs[1:]))
+        if has_experts:
+            layer._apply_gate = lambda x, exact=layer._apply_gate: rounded(exact(x))
+    return model
+
+
+def rewritten(source, out, settings=None, tensors=None):
+    """Copies a file with the `gguf` package, changing some entries. None removes one."""
+    reader, settings = gguf.GGUFReader(source), dict(settings or {})
+    name = settings.pop("general.architecture", reader.fields["general.architecture"].contents())
+    writer = gguf.GGUFWriter(out, name)
+    for key, stored in reader.fields.items():
+        if not key.startswith(("GGUF.", "general.architecture")) and key not in settings:
+            writer.add_key_value(key, stored.contents(), *stored.types)
+    for key, value in settings.items():
+        if value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    kept = {tensor.name: (tensor.data, tensor.tensor_type) for tensor in reader.tensors}
+    for key, tensor in (kept | (tensors or {})).items():
+        if tensor is not None:
+            writer.add_tensor(key, tensor[0], raw_dtype=tensor[1])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return out
+
+
+def stored_weights(path):
+    """Yields what the plugin reads from a model, with each quantized matrix decoded."""
+    for shard in map(open_shard, open_model(path).parts):
+        for name in shard.headers():
+            tensor = shard.get_tensor(name)
+            is_rows = tensor.dtype == torch.uint8
+            yield name.replace("qweight", "weight"), decoded(tensor) if is_rows else tensor
+
+
+def decoded(rows):
+    """Returns the float32 weights of the grouped format's rows."""
+    layout = Layout.of(rows[0])
+    return decode(layout, layout.body(rows))

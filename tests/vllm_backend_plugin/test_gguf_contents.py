@@ -1,0 +1,171 @@
+"""What is read from files that llama.cpp wrote is the model that they were made from."""
+
+import json
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from vllm.engine.arg_utils import EngineArgs
+from vllm.plugins import load_general_plugins
+from vllm.tokenizers import cached_tokenizer_from_config
+
+from support.checkpoints import SMOLLM, oracle_logprobs
+from support.engines import random_prompts
+from support.gguf_models import (
+    CHAT,
+    EVERY_TYPE,
+    FIXTURES,
+    ORIGINALS,
+    TEXTS,
+    decoded,
+    dequantized_llama,
+    fixture,
+    rewritten,
+    stored_weights,
+)
+from vllm_backend_plugin.quantization.gguf import tensors
+from vllm_backend_plugin.quantization.gguf.blocks import FLOAT_TYPES, QUANTIZED_TYPES, repack
+from vllm_backend_plugin.quantization.gguf.config import generation_config, own_config
+from vllm_backend_plugin.quantization.gguf.folders import tokenizer_folder
+from vllm_backend_plugin.quantization.gguf.model import open_model
+
+TOKEN_IDS = json.loads((FIXTURES / "token_ids.json").read_text())
+
+
+def weights_of(model):
+    """Takes the stacks of experts apart."""
+    weights = {}
+    for name, parameter in model.named_parameters():
+        experts, is_stack, own = name.partition(".experts.")
+        if not is_stack:
+            weights[name] = parameter.data
+            continue
+        is_gpt_oss, kind = (
+            model.config.model_type == "gpt_oss",
+            "bias" if "bias" in own else "weight",
+        )
+        for index, values in enumerate(parameter.data):
+            values = values.t() if is_gpt_oss else values
+            halves = (values[0::2], values[1::2]) if is_gpt_oss else values.chunk(2)
+            parts = {"down": values} if "down" in own else {"gate": halves[0], "up": halves[1]}
+            weights |= {f"{experts}.experts.{index}.{x}_proj.{kind}": parts[x] for x in parts}
+    return weights
+
+
+def assert_same(stored, expected):
+    actual = dict(stored)
+    assert actual.keys() == expected.keys()
+    assert [
+        name for name in expected if not torch.equal(actual[name].float(), expected[name])
+    ] == []
+
+
+@pytest.mark.parametrize("type_name", QUANTIZED_TYPES)
+def test_any_block_is_repacked_to_the_bits_that_gguf_dequantizes(type_name):
+    kind = gguf.GGMLQuantizationType[type_name]
+    block_bytes = gguf.GGML_QUANT_SIZES[kind][1]
+    blocks = np.random.default_rng(0).integers(0, 256, (6000, block_bytes), np.uint8)
+    with np.errstate(all="ignore"):
+        blocks = blocks[np.isfinite(gguf.dequantize(blocks, kind)).all(axis=1)]
+    stored = blocks[:4500].reshape(1500, 3 * block_bytes)
+    expected = torch.from_numpy(gguf.dequantize(stored, kind))
+    assert torch.equal(
+        decoded(repack(type_name, stored)).view(torch.int32), expected.view(torch.int32)
+    )
+
+
+def test_every_type_that_llama_cpp_wrote_is_read_exactly(monkeypatch):
+    monkeypatch.setattr(tensors, "_WEIGHTS_AT_A_TIME", 7 * 256)  # Each then takes several pieces.
+    path = fixture("every-type")
+    types = {tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
+    assert types == {*QUANTIZED_TYPES, *FLOAT_TYPES}
+    assert_same(stored_weights(path), weights_of(dequantized_llama(path, EVERY_TYPE.config())))
+
+
+@pytest.mark.parametrize("name", ORIGINALS)
+def test_the_converters_changes_to_the_weights_are_undone(name):
+    assert_same(stored_weights(fixture(name)), weights_of(ORIGINALS[name].model()))
+
+
+@pytest.mark.parametrize("name", ORIGINALS)
+def test_the_config_gives_the_originals_answers(name):
+    config, original = own_config(open_model(fixture(name))), ORIGINALS[name].model()
+    config.pop("quantization_config", None)
+    options = {"attn_implementation": "eager", "dtype": torch.float32}
+    rebuilt = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config), **options).eval()
+    rebuilt.load_state_dict(original.state_dict())
+    for tokens in random_prompts((20, 150)):  # LongRoPE has factors for each.
+        error = oracle_logprobs(rebuilt, tokens) - oracle_logprobs(original, tokens)
+        assert error.abs().max() < 1e-4
+
+
+def test_the_largest_gemma2_scales_its_queries_by_their_share_of_the_width(tmp_path):
+    layer = [each for each in gguf.GGUFReader(fixture("gemma2")).tensors if ".0." in each.name]
+    more = {
+        each.name.replace(".0.", f".{index}."): (each.data, each.tensor_type)
+        for index in range(2, 46)
+        for each in layer
+    }
+    path = rewritten(fixture("gemma2"), tmp_path / "27b.gguf", {"gemma2.block_count": 46}, more)
+    assert own_config(open_model(path))["query_pre_attn_scalar"] == 32 // 4
+
+
+def test_an_early_gpt_oss_file_still_has_its_yarn_untruncated(tmp_path):
+    key = "gpt-oss.rope.scaling.yarn_truncate"
+    path = rewritten(fixture("gpt-oss"), tmp_path / "early.gguf", {key: None})
+    assert own_config(open_model(path))["rope_parameters"]["truncate"] is False
+
+
+def served_tokenizer(path):
+    load_general_plugins()
+    return cached_tokenizer_from_config(EngineArgs(str(path)).create_model_config())
+
+
+@pytest.mark.parametrize("name", TOKEN_IDS)
+def test_token_ids_and_chats_are_the_originals(name):
+    tokenizer, expected = served_tokenizer(fixture(name)), TOKEN_IDS[name]
+    assert [tokenizer.encode(text) for text in TEXTS] == expected["texts"]
+    chat = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, tokenize=False)
+    assert chat == expected["chat"]
+    assert tokenizer.batch_decode(expected["texts"][:2], skip_special_tokens=True) == TEXTS[:2]
+    last = tokenizer.decode(expected["texts"][-1], skip_special_tokens=True)
+    assert ("<think>" in last, "<|im_start|>" in last) == (True, False)
+
+
+def test_a_real_vocabulary_gives_its_tokenizers_ids(tmp_path):
+    original = AutoTokenizer.from_pretrained(SMOLLM)
+    merges = json.loads(original.backend_tokenizer.to_str())["model"]["merges"]
+    tokens = original.convert_ids_to_tokens(range(len(original)))
+    settings = {
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.token_type": [
+            3 if index in original.added_tokens_decoder else 1 for index in range(len(tokens))
+        ],
+        "tokenizer.ggml.merges": list(map(" ".join, merges)),
+    }
+    path = rewritten(fixture("qwen3-moe"), tmp_path / "smollm.gguf", settings)
+    ours = AutoTokenizer.from_pretrained(tokenizer_folder(open_model(path)))
+    texts = [*TEXTS, (FIXTURES.parent / "write_gguf.py").read_text()]
+    assert ours(texts).input_ids == original(texts).input_ids
+
+
+def test_a_template_for_tools_is_kept_beside_the_usual_one(tmp_path):
+    settings = {"tokenizer.chat_template.tool_use": "{{ tools[0].name }}"}
+    tokenizer = served_tokenizer(rewritten(fixture("llama"), tmp_path / "tools.gguf", settings))
+    assert tokenizer.apply_chat_template(CHAT, tools=[{"name": "add"}], tokenize=False) == "add"
+    assert "Hello there" in tokenizer.apply_chat_template(CHAT, tokenize=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "ends"),
+    [
+        ("llama", ["</s>", "<|im_end|>", "<|end|>"]),
+        ("gpt-oss", ["</s>", "<|im_end|>", "<|return|>", "<|call|>"]),
+    ],
+)
+def test_the_ends_of_a_turn_and_the_sampling_defaults_are_kept(name, ends):
+    config = generation_config(open_model(fixture(name)))
+    assert served_tokenizer(fixture(name)).convert_ids_to_tokens(config["eos_token_id"]) == ends
+    assert (config["temperature"], config["top_k"]) == (0.6, 20)

@@ -1,0 +1,155 @@
+"""Each GGUF model that cannot be served is refused from its header, in one message."""
+
+import os
+import re
+import shutil
+import struct
+import tracemalloc
+
+import gguf
+import numpy as np
+import pytest
+from vllm.engine.arg_utils import EngineArgs
+
+from support.engines import engine
+from support.gguf_models import FIXTURES, ORIGINALS, fixture, rewritten
+from vllm_backend_plugin.platform.launch.arguments import checked_config
+from vllm_backend_plugin.system.errors import EXPECTED_ERRORS
+
+Type = gguf.GGMLQuantizationType
+LLAMA = fixture("llama")
+WHOLE = LLAMA.read_bytes()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def imported():
+    """Imports would otherwise count as a refusal's memory."""
+    checked_config(EngineArgs(str(LLAMA)))
+
+
+def assert_refused(path, pattern, **options):
+    arguments = EngineArgs(str(path), **options)
+    tracemalloc.start()
+    try:
+        with pytest.raises(EXPECTED_ERRORS, match=pattern) as refusal:
+            checked_config(arguments)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert "\n" not in str(refusal.value)
+    assert peak < 2 << 20
+
+
+def overwritten(folder, offset, layout, value):
+    contents = bytearray(WHOLE)
+    struct.pack_into(layout, contents, offset, value)
+    (folder / "model.gguf").write_bytes(contents)
+    return folder / "model.gguf"
+
+
+def after(text):
+    return WHOLE.index(text) + len(text)
+
+
+@pytest.mark.parametrize("length", [6, 30, 500, 5000, len(WHOLE) // 2, len(WHOLE) - 1])
+def test_a_truncated_file(tmp_path, length):
+    (path := tmp_path / "model.gguf").write_bytes(WHOLE[:length])
+    assert_refused(path, rf"model.gguf is cut short.* it has {length:,}\. Copy or download")
+
+
+@pytest.mark.parametrize(
+    "offset",
+    [
+        pytest.param(8, id="tensors"),
+        pytest.param(16, id="settings"),
+        pytest.param(24, id="a key's length"),
+        pytest.param(after(b"tokenizer.ggml.tokens") + 8, id="tokens"),
+        pytest.param(after(b"tokenizer.ggml.tokens") + 16, id="a token's length"),
+        pytest.param(after(b"tokenizer.ggml.token_type") + 8, id="numbers"),
+        pytest.param(after(b"token_embd.weight") + 12, id="rows"),
+        pytest.param(after(b"token_embd.weight") + 24, id="a tensor's place"),
+    ],
+)
+@pytest.mark.parametrize("claim", [1 << 30, 1 << 63])
+def test_a_header_that_claims_more_than_the_file_holds(tmp_path, offset, claim):
+    assert_refused(overwritten(tmp_path, offset, "<Q", claim), "damaged: its header.* claims")
+
+
+def test_a_wrong_count_in_a_large_file_is_not_read(tmp_path):
+    path = overwritten(tmp_path, 24, "<Q", 1 << 30)
+    os.truncate(path, 2 << 30)  # It is sparse.
+    assert_refused(path, "its header alone claims")
+
+
+def test_a_missing_or_misnamed_part(tmp_path):
+    first, second, third = (shutil.copy(x, tmp_path) for x in sorted(FIXTURES.glob("*-of-*")))
+    os.rename(second, tmp_path / "spare")  # noqa: PTH104
+    assert_refused(first, r"00002-of-00003.gguf is missing\. The model has 3 parts")
+    shutil.copy(third, second)
+    assert_refused(first, "00002-of-00003.gguf is part 3 of 3")
+    assert_refused(shutil.copy(first, tmp_path / "whole.gguf"), "whole.gguf is part 1 of 3")
+
+
+def test_what_is_no_gguf_file(tmp_path):
+    assert_refused(tmp_path / "absent.gguf", r"absent.gguf is missing\. Check the path")
+    (tmp_path / "pointer.gguf").write_text("version https://git-lfs.github.com/spec/v1\n")
+    assert_refused(tmp_path / "pointer.gguf", "no GGUF file.*Git LFS")
+    assert_refused(overwritten(tmp_path, 4, "<I", 1), "of GGUF version 1")
+    assert_refused(overwritten(tmp_path, 4, ">I", 3), "big-endian")
+
+
+@pytest.mark.parametrize(("number", "name"), [(Type.IQ2_XXS, "IQ2_XXS"), (222, "number 222")])
+def test_a_type_that_we_lack(tmp_path, number, name):
+    path = overwritten(tmp_path, after(b"token_embd.weight") + 20, "<I", number)
+    assert_refused(path, f"stores token_embd.weight in the type {name}, for which .* no kernels")
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"general.architecture": "mamba"}, "has the architecture mamba"),
+        ({"general.type": "adapter"}, "is no model: its type is adapter"),
+        ({"llama.block_count": 1 << 30}, "no tensor for model.layers.2"),
+        ({"llama.block_count": 1}, "no place for blk.1"),
+        ({"llama.embedding_length": 1 << 30}, "shape of token_embd.weight is"),
+        ({"llama.feed_forward_length": 1 << 30}, "shape of blk.0.ffn_gate.weight is"),
+        ({"llama.attention.head_count": 0}, "sets llama.attention.head_count to 0"),
+        ({"llama.attention.head_count_kv": [2, 1]}, "head_count_kv is no single int"),
+        ({"llama.context_length": None}, "llama.context_length is missing"),
+        ({"llama.attention.causal": False}, "sets llama.attention.causal to False"),
+        ({"llama.pooling_type": 3}, "sets llama.pooling_type to 3.*--hf-config-path"),
+        ({"llama.rope.scaling.factor": 2.0}, "sets llama.rope.scaling.factor"),
+        ({"tokenizer.ggml.model": "rwkv"}, "the tokenizer rwkv.*--tokenizer"),
+        ({"tokenizer.ggml.pre": "viking"}, "the pre-tokenizer viking.*--tokenizer"),
+        ({"tokenizer.ggml.merges": ["no such"]}, "its merge 'no such'"),
+    ],
+)
+def test_settings_that_we_lack_or_that_the_tensors_contradict(tmp_path, settings, message):
+    assert_refused(rewritten(LLAMA, tmp_path / "model.gguf", settings), message)
+
+
+def test_a_tensor_that_is_missing_or_unknown(tmp_path):
+    path = rewritten(LLAMA, tmp_path / "short.gguf", tensors={"blk.1.attn_v.weight": None})
+    assert_refused(path, "no tensor for model.layers.1.self_attn.v_proj")
+    router = {"blk.0.ffn_gate_inp.weight": (np.zeros((8, 32), np.float32), Type.F32)}
+    path = rewritten(LLAMA, tmp_path / "mixtral.gguf", tensors=router)
+    assert_refused(path, "holds blk.0.ffn_gate_inp.weight, which")
+
+
+def test_options_that_do_not_fit(tmp_path):
+    assert_refused(LLAMA, "Leave out --quantization", quantization="smoothquant")
+    ORIGINALS["qwen2"].config().save_pretrained(tmp_path)
+    assert_refused(LLAMA, "does not fit .* its model_type is qwen2", hf_config_path=str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("tensor", "message"),
+    [
+        ((np.zeros((32, 32), np.float32), Type.F32), "keeps only some of them in floats"),
+        ((np.full((32, 18), 0xFF, np.uint8), Type.Q4_0), "scales of blk.0.attn_v.weight are not"),
+    ],
+)
+def test_what_shows_only_as_the_model_is_built(tmp_path, tensor, message):
+    path = rewritten(LLAMA, tmp_path / "model.gguf", tensors={"blk.0.attn_v.weight": tensor})
+    with pytest.raises(ValueError, match=re.escape(message)), engine(path):
+        pass

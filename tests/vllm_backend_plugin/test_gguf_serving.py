@@ -1,0 +1,202 @@
+"""GGUF models in real engines, under each way of naming them."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import huggingface_hub
+import pytest
+import torch
+from vllm.engine.arg_utils import EngineArgs
+from vllm.transformers_utils.repo_utils import hf_api
+
+from support.checkpoints import save_tokenizer
+from support.engines import (
+    assert_identical,
+    engine,
+    largest_error,
+    one_step,
+    random_prompts,
+    run_scored,
+    scores,
+    token_kl,
+)
+from support.gguf_models import (
+    EVERY_TYPE,
+    FIXTURES,
+    ORIGINALS,
+    TEXTS,
+    dequantized_llama,
+    fixture,
+    rewritten,
+    with_rounded_inputs,
+)
+from support.hub import hub
+from vllm_backend_plugin import cli
+from vllm_backend_plugin.platform.launch.arguments import checked_config
+from vllm_backend_plugin.quantization.gguf import tensors
+
+PARTS = sorted(FIXTURES.glob("*-of-*"))
+QUANTIZED = [name for name in ORIGINALS if name != "mistral"]
+WORST_KL = 0.004
+# Transformers takes LongRoPE's long factors only for long prompts, and vLLM for all.
+PROMPTS = random_prompts((40, 70, 150))
+
+
+def options_and_oracle(name):
+    """Every expert is used, since a rounding could otherwise tip a token to another."""
+    original, options = ORIGINALS[name], {"dtype": "float32", "max_model_len": 256}
+    if "num_experts_per_tok" in original.options:
+        options["hf_overrides"] = {"num_experts_per_tok": 4}
+        original = replace(original, options=original.options | options["hf_overrides"])
+    return options, with_rounded_inputs(original.model())
+
+
+def config_of(model, **options):
+    return checked_config(EngineArgs(str(model), **options)).model_config
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*arguments):
+        status = cli.run([*map(str, arguments), "--json"])
+        printed = capsys.readouterr().out
+        return status, json.loads(printed[printed.rindex("\n{") if "\n{" in printed else 0 :])
+
+    return run
+
+
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_each_family_answers_as_its_original_on_the_fused_decoder(name, backend):
+    options, oracle = options_and_oracle(name)
+    with engine(fixture(name), **options) as llm:
+        scored = run_scored(llm, PROMPTS)
+        functions, counts = one_step(llm, backend)
+    assert token_kl(scored, oracle).max() < WORST_KL
+    assert functions.count("decoder_layer_forward_base") == 2
+    assert counts["group_scaled_embedding"] == 1
+
+
+def test_a_float_file_is_a_float_model():
+    config = config_of(fixture("mistral"))
+    assert (config.dtype, config.quantization) == (torch.float16, None)
+    scored = scores(fixture("mistral"), dtype="float32")
+    assert largest_error(scored, ORIGINALS["mistral"].model()) < 1e-4
+
+
+def test_every_type_is_served_and_a_later_start_repacks_nothing(monkeypatch):
+    path = fixture("every-type")
+    scored = scores(path, dtype="float32")
+    assert token_kl(scored, dequantized_llama(path, EVERY_TYPE.config())).max() < WORST_KL
+    monkeypatch.delattr(tensors, "repack")
+    assert_identical(scores(path, dtype="float32", max_num_seqs=1), scored)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("split", ["tensor_parallel_size", "pipeline_parallel_size"])
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_two_workers(name, split):
+    options, oracle = options_and_oracle(name)
+    scored = scores(fixture(name), PROMPTS, **options, **{split: 2})
+    assert token_kl(scored, oracle).max() < WORST_KL
+
+
+def test_a_folder_a_tag_any_part_and_a_blob_all_name_the_model(tmp_path):
+    for part in PARTS:
+        shutil.copy(part, tmp_path)
+    (tmp_path / "mmproj-F16.gguf").write_bytes(b"")
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')  # Many repositories have one.
+    before = sorted(tmp_path.iterdir())
+    for spelling in (tmp_path, f"{tmp_path}:q4_0", tmp_path / PARTS[1].name):
+        config = config_of(spelling)
+        assert (config.hf_config.model_type, config.served_model_name) == ("qwen3", str(spelling))
+    assert sorted(tmp_path.iterdir()) == before
+
+    shutil.copy(fixture("mistral"), tmp_path)
+    with pytest.raises(ValueError, match=r"has 2 GGUF models\..* mistral-F16, qwen3-Q4_0\.$"):
+        config_of(tmp_path)
+    assert config_of(f"{tmp_path}:F16").hf_config.model_type == "llama"
+    assert config_of(shutil.copy(fixture("phi3"), tmp_path / "sha256-0")).architecture.startswith(
+        "Phi3"
+    )
+
+
+def test_a_gguf_beside_a_checkpoint_is_passed_over(tmp_path):
+    ORIGINALS["qwen2"].model().save_pretrained(tmp_path)
+    shutil.copy(fixture("llama"), tmp_path)
+    assert config_of(tmp_path).model == str(tmp_path)
+
+
+def test_a_file_that_is_replaced_is_read_anew(tmp_path):
+    path = tmp_path / "model.gguf"
+    first, second = (config_of(shutil.copy(fixture(name), path)) for name in ("llama", "qwen2"))
+    assert (first.hf_config.model_type, second.hf_config.model_type) == ("llama", "qwen2")
+    assert first.tokenizer != second.tokenizer
+
+
+def test_the_flags_of_vllms_own_loader_and_overrides_are_taken():
+    flags = dict.fromkeys(["quantization", "load_format", "config_format"], "gguf")
+    overrides = {"hf_overrides": {"rope_theta": 123.0}, "served_model_name": "mine"}
+    config = config_of(fixture("qwen2"), tokenizer=str(fixture("llama")), **flags, **overrides)
+    assert (config.hf_config.rope_parameters["rope_theta"], config.served_model_name) == (
+        123,
+        "mine",
+    )
+    assert config.tokenizer == config_of(fixture("llama")).tokenizer
+
+
+def test_the_originals_config_and_tokenizer_supply_what_a_file_lacks(tmp_path):
+    """Mistral's window is one thing that the converter drops."""
+    unknown = {"llama.novelty": 1, "tokenizer.ggml.model": "rwkv"}
+    path = rewritten(fixture("mistral"), tmp_path / "model.gguf", unknown)
+    original = ORIGINALS["mistral"].model()
+    original.config.update({"sliding_window": 20, "architectures": ["MistralForCausalLM"]})
+    original.config.save_pretrained(folder := tmp_path / "original")
+    save_tokenizer(folder)
+    scored = scores(path, hf_config_path=str(folder), tokenizer=str(folder), dtype="float32")
+    assert largest_error(scored, original) < 1e-4
+
+
+def test_a_tag_downloads_its_parts_alone_and_then_works_offline(tmp_path, monkeypatch, run):
+    wanted = [f"Q4_0/{part.name}" for part in PARTS]
+    files = {name: part.read_bytes() for name, part in zip(wanted, PARTS, strict=True)}
+    files |= dict.fromkeys(["qwen3-IQ4_0.gguf", "qwen3-Q4_0_4_4.gguf", "mmproj-Q4_0.gguf"], b"?")
+    files["qwen3-Q8_0-00001-of-00002.gguf"] = b"?"
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    with hub(files) as (url, sent):
+        monkeypatch.setattr(hf_api(), "endpoint", url)
+        with pytest.raises(
+            ValueError, match=r"owner/repo has no GGUF models for Q6_K.* qwen3-Q4_0"
+        ):
+            config_of("owner/repo:Q6_K")
+        with pytest.raises(FileNotFoundError, match=r"lacks qwen3-Q8_0-00002-of-00002\.gguf"):
+            config_of("owner/repo:Q8_0")
+        assert "Download it to check it" in run("doctor", "owner/repo:Q4_0")[1]["warnings"][-1]
+        assert sent == []
+        online = config_of("owner/repo:Q4_0")
+        assert sent == wanted
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+        assert config_of("owner/repo:Q4_0").model == online.model
+        with pytest.raises(FileNotFoundError, match="has not been downloaded"):
+            config_of("owner/other:Q4_0")
+    assert (online.served_model_name, online.hf_config.model_type) == ("owner/repo:Q4_0", "qwen3")
+
+
+def test_doctor_reports_a_file_and_what_is_wrong_with_one(run, tmp_path):
+    status, report = run("doctor", path := fixture("gpt-oss"))
+    facts = report["model"]
+    assert (status, facts["name"], facts["weight_bits"]) == (0, str(path), 4)
+    assert facts["forward"] == "the fused decoder, as GPT-OSS"
+    assert 0.7 < facts["weight_bytes"] / path.stat().st_size < 1  # The rest is its header.
+    (tmp_path / "short.gguf").write_bytes(path.read_bytes()[:-100])
+    status, report = run("doctor", tmp_path / "short.gguf")
+    assert (status, "short.gguf is cut short" in report["errors"][0]) == (1, True)
+
+
+def test_eval_compares_a_file_with_its_original(run, tmp_path):
+    shutil.copytree(config_of(fixture("qwen2")).tokenizer, folder := tmp_path / "original")
+    ORIGINALS["qwen2"].model().save_pretrained(folder)
+    (text := tmp_path / "text.txt").write_text("\n".join(TEXTS))
+    status, result = run("eval", fixture("qwen2"), "--reference", folder, "--text", text)
+    assert (status, result["tokens"] > 100) == (0, True)
+    assert 0 < result["mean_kl"] < WORST_KL

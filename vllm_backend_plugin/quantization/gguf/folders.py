@@ -1,0 +1,35 @@
+"""Writes the small folders that stand in for a GGUF model, so that vLLM reads it as any other."""
+
+import json
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from vllm_backend_plugin.quantization.gguf import tokenizer
+from vllm_backend_plugin.quantization.gguf.config import generation_config
+from vllm_backend_plugin.quantization.gguf.model import GgufModel
+from vllm_backend_plugin.quantization.gguf.naming import PARTS_FILE, model_name
+from vllm_backend_plugin.quantization.loading import cache
+
+
+def model_folder(model: GgufModel, config: dict[str, Any]) -> Path:
+    """It has the model's own name, after which the entries of its weights are named."""
+    name = model_name(model.path) or "model"
+    files = {
+        "config.json": config,
+        "generation_config.json": generation_config(model),
+        PARTS_FILE: list(map(str, model.parts)),
+    }
+
+    def fill(entry: Path) -> None:
+        (entry / name).mkdir()
+        for file, contents in files.items():
+            (entry / name / file).write_text(json.dumps(contents, indent=2))
+
+    return cache.provide(cache.entry_name(f"{name}-config", [], files), fill) / name
+
+
+def tokenizer_folder(model: GgufModel) -> Path:
+    """It is apart from the config, since transformers would choose another class by that."""
+    name = cache.entry_name(f"{model_name(model.path)}-tokenizer", [model.path], tokenizer.VERSION)
+    return cache.provide(name, partial(tokenizer.write_tokenizer, model))

@@ -1,0 +1,98 @@
+"""Finds the GGUF file that a user means by a path, a folder or `owner/repo:Q4_K_M`."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path, PurePath
+from typing import Any
+
+from httpx2 import TransportError
+from huggingface_hub.errors import LocalEntryNotFoundError, OfflineModeIsEnabled
+from vllm.transformers_utils.repo_utils import hf_api
+
+from vllm_backend_plugin.quantization.gguf.naming import (
+    has_gguf_suffix,
+    is_gguf,
+    model_name,
+    parts_of,
+    split_tag,
+)
+
+_OTHER_WEIGHTS = "*.safetensors", "*.bin", "*.pt"
+
+
+class NotDownloadedError(ValueError):
+    pass
+
+
+def names_gguf(model: str) -> bool:
+    path = Path(model)
+    if not path.is_dir():
+        return bool(split_tag(model)) or is_gguf(path)
+    has_others = any(any(path.glob(pattern)) for pattern in _OTHER_WEIGHTS)
+    return not has_others and any(map(has_gguf_suffix, path.glob("*")))
+
+
+def find_gguf(model: str, download: bool = True, **hub_options: Any) -> Path | None:
+    """Returns None for any other kind of model. `hub_options` are those of `hf_hub_download`."""
+    if not names_gguf(model):
+        return None
+    if tagged := split_tag(model):
+        place, tag = tagged
+        if not Path(place).is_dir():
+            return _from_hub(place, tag, download, hub_options)
+        return place / Path(_choose(place, _files_under(Path(place)), tag))
+    if (path := Path(model)).is_dir():
+        return path / _choose(model, (PurePath(file.name) for file in path.iterdir()))
+    return path
+
+
+def _from_hub(repo: str, tag: str, download: bool, options: dict[str, Any]) -> Path:
+    api = hf_api()
+    try:
+        names = api.list_repo_files(repo, revision=options["revision"], token=options["token"])
+    except (OfflineModeIsEnabled, TransportError):
+        return _from_hub_cache(repo, tag, options)
+    parts = parts_of(_choose(repo, map(PurePath, names), tag))
+    for part in parts:
+        if str(part) not in names:
+            raise FileNotFoundError(f"{repo} lacks {part}. Serve another quantization.")
+    try:
+        options = options | {"local_files_only": not download}
+        first, *_ = [api.hf_hub_download(repo, str(part), **options) for part in parts]
+    except LocalEntryNotFoundError as error:
+        raise (error if download else NotDownloadedError(f"{repo} has {parts[0]}.")) from None
+    return Path(first)
+
+
+def _from_hub_cache(repo: str, tag: str, options: dict[str, Any]) -> Path:
+    try:
+        snapshot = Path(
+            hf_api().snapshot_download(repo, local_files_only=True, ignore_patterns="*", **options)
+        )
+    except LocalEntryNotFoundError:
+        raise FileNotFoundError(
+            f"{repo} has not been downloaded, and the hub is out of reach. Start once online."
+        ) from None
+    return snapshot / _choose(f"The downloaded part of {repo}", _files_under(snapshot), tag)
+
+
+def _files_under(folder: Path) -> list[PurePath]:
+    return [file.relative_to(folder) for file in folder.rglob("*")]
+
+
+def _choose(place: str, files: Iterable[PurePath], tag: str | None = None) -> PurePath:
+    """A `tag` is how the name of one model ends. An image projector beside it is no model."""
+    models = {
+        parts_of(file)[0]: file
+        for file in sorted(files, reverse=True)
+        if has_gguf_suffix(file) and "mmproj" not in file.name.lower() and file.name[0] != "."
+    }
+    ending = re.compile(rf"(^|[-._]){re.escape(tag or '')}(\.gguf)?$", re.IGNORECASE)
+    named = [x for x in models.values() if not tag or ending.search(f"{model_name(x)}.gguf")]
+    if len(named) == 1:
+        return named[0]
+    listed = ", ".join(sorted(map(model_name, named or models))) or "none"
+    raise ValueError(
+        f"{place} has {len(named) or 'no'} GGUF models{f' for {tag}' if tag else ''}. Put the end "
+        f"of one's name after a colon, as in :Q4_K_M. It has {listed}."
+    )

@@ -1,0 +1,154 @@
+"""Writes a GGUF model's tokenizer and chat templates as the files that transformers reads.
+
+Its own conversion takes an unknown way of cutting words for GPT-2's, and so splits SmolLM's digits
+wrongly. It also ignores whole words, and a file's choice of a leading space.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gguf import TokenType
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
+from tokenizers.models import BPE
+from tokenizers.processors import TemplateProcessing
+from transformers.tokenization_utils_base import generate_merges
+
+from vllm_backend_plugin.quantization.gguf.header import DamagedFileError, Strings
+from vllm_backend_plugin.quantization.gguf.model import GgufModel
+from vllm_backend_plugin.quantization.gguf.splitting import SPLITTINGS
+from vllm_backend_plugin.quantization.gguf.vocabulary import PREFIX, special_ids, tokens_and_types
+
+VERSION = 1
+"""Cached tokenizers are written again when this changes."""
+
+_SPACE = "\u2581"
+_TEMPLATE = "tokenizer.chat_template"
+_SPECIAL = TokenType.CONTROL, TokenType.UNKNOWN
+_KEEP_SPACE_IN_PHI3 = "<unk>", "<s>", "<|endoftext|>"
+
+Entries = list[tuple[str, int]]
+
+
+def write_tokenizer(model: GgufModel, folder: Path) -> None:
+    kind = model.setting(f"{PREFIX}model", str, "none")
+    if kind not in ("gpt2", "llama"):
+        raise _refusal(model, f"the tokenizer {kind}")
+    entries = tokens_and_types(model)
+    named = {role: (entries[index][0], index) for role, index in special_ids(model).items()}
+    while entries and entries[-1][1] == TokenType.UNUSED:  # The converter pads the vocabulary.
+        entries.pop()
+    tokenizer, adds_bos = (_byte_level if kind == "gpt2" else _sentencepiece)(model, entries)
+    tokenizer.add_tokens(_whole_tokens(entries, kind == "llama" and _is_phi3(model)))
+
+    def added(role: str, by_default: bool) -> list[str]:
+        wanted = model.setting(f"{PREFIX}add_{role}_token", bool, by_default)
+        return [role] if wanted and role in named else []
+
+    before, after = added("bos", adds_bos), added("eos", False)
+    tokenizer.post_processor = TemplateProcessing(
+        single=[*before, "$A", *after],
+        pair=[*before, "$A", *after, *before, "$B:1", *after],
+        special_tokens=[
+            {"id": role, "tokens": [named[role][0]], "ids": [named[role][1]]}
+            for role in before + after
+        ],
+    )
+    config: dict[str, Any] = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "clean_up_tokenization_spaces": False,
+        "chat_template": _chat_templates(model),
+        **{f"{x}_token": named[x][0] for x in ("bos", "eos", "unk", "pad") if x in named},
+    }
+    (folder / "tokenizer.json").write_text(tokenizer.to_str(), encoding="utf-8")
+    (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2))
+    # vLLM wants a config here. With some model types, transformers would swap the tokenizer.
+    (folder / "config.json").write_text(json.dumps({"model_type": "llama"}))
+
+
+def _byte_level(model: GgufModel, entries: Entries) -> tuple[Tokenizer, bool]:
+    """Also tells whether such a tokenizer begins with BOS, where the file does not say."""
+    name = model.setting(f"{PREFIX}pre", str, "default")
+    if not (splitting := SPLITTINGS.get(name)):
+        raise _refusal(model, f"the pre-tokenizer {name}")
+    vocabulary, merges = _ids(entries), []
+    for merge in model.setting(f"{PREFIX}merges", Strings).read():
+        left, _, right = merge.partition(" ")
+        if not (left in vocabulary and right in vocabulary and left + right in vocabulary):
+            raise DamagedFileError(model.path, f"its merge {merge!r} is not of its tokens")
+        merges.append((left, right))
+    tokenizer = Tokenizer(BPE(vocabulary, merges, ignore_merges=splitting.prefers_whole_words))
+    if model.setting(f"{PREFIX}normalizer.nfc", bool, splitting.composes_unicode):
+        tokenizer.normalizer = normalizers.NFC()
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer, splitting.adds_bos
+
+
+def _sentencepiece(model: GgufModel, entries: Entries) -> tuple[Tokenizer, bool]:
+    scores = model.setting(f"{PREFIX}scores", np.ndarray).tolist()
+    pieces = {
+        token: score
+        for (token, kind), score in zip(entries, scores, strict=False)
+        if kind == TokenType.NORMAL
+    }
+    vocabulary = _ids(entries)
+    if len(set(pieces.values())) == 1:  # It was made from a tokenizer.json, which has no scores.
+        pieces = {token: -vocabulary[token] for token in pieces}
+    merges = generate_merges({token: vocabulary[token] for token in pieces}, pieces)
+    unknown = next((token for token, kind in entries if kind == TokenType.UNKNOWN), None)
+    tokenizer = Tokenizer(
+        BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+    )
+    has_prefix = model.setting(f"{PREFIX}add_space_prefix", bool, True)
+    if has_prefix and _is_phi3(model):  # Each stretch of its text gets one, even before a space.
+        steps = [normalizers.Prepend(_SPACE), normalizers.Replace(" ", _SPACE)]
+        tokenizer.normalizer = normalizers.Sequence(steps)
+    else:
+        usual = "first" if has_prefix else "never"
+        scheme = model.setting(f"{PREFIX}metaspace.prepend_scheme", str, usual)
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, scheme, split=False)
+    restoring = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence([*restoring, *[decoders.Strip(" ", 1)] * has_prefix])
+    return tokenizer, True
+
+
+def _ids(entries: Entries) -> dict[str, int]:
+    return {token: index for index, (token, _) in enumerate(entries)}
+
+
+def _whole_tokens(entries: Entries, take_following_space: bool) -> list[AddedToken]:
+    """Lists those that are found in the text before it is cut into words."""
+    return [
+        AddedToken(
+            token,
+            special=kind in _SPECIAL,
+            normalized=False,
+            rstrip=take_following_space and token not in _KEEP_SPACE_IN_PHI3,
+        )
+        for token, kind in entries
+        if kind in (*_SPECIAL, TokenType.USER_DEFINED)
+    ]
+
+
+def _is_phi3(model: GgufModel) -> bool:
+    return model.setting("general.architecture", str) == "phi3"
+
+
+def _chat_templates(model: GgufModel) -> str | list[dict[str, str]] | None:
+    templates = [
+        {"name": key.removeprefix(_TEMPLATE)[1:] or "default", "template": model.setting(key, str)}
+        for key in model.metadata
+        if f"{key}.".startswith(f"{_TEMPLATE}.")
+    ]
+    return templates[0]["template"] if len(templates) == 1 else templates or None
+
+
+def _refusal(model: GgufModel, what: str) -> ValueError:
+    return ValueError(
+        f"{model.path} needs {what}, which vllm-backend-plugin cannot build. Name the original "
+        "model in --tokenizer."
+    )
