@@ -12,7 +12,8 @@ namespace vbp::VBP_ISA {
 constexpr int kPanelSlices = kGroupedPanel / kLanes;
 // Up to this many tokens take their levels straight from the panels.
 constexpr int kGroupedDirectRows = 4;
-constexpr int kGroupedVectors = kInt8TilePanels * kPanelVectors;
+// A tile this narrow has the registers for its float totals too.
+constexpr int kGroupedVectors = 2;
 constexpr int kGroupedTileCols = kGroupedVectors * kLanes;
 constexpr int kGroupedTilePanels = ceil_div(kGroupedTileCols, kGroupedPanel);
 

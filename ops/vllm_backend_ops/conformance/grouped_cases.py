@@ -81,7 +81,11 @@ def _fp8_linear(draw: Draw) -> Case:
     size = draw.choice([inputs, 128, 20])
     first, x = draw.choice([0, size // 2]), draw.hostile_rows(tokens, inputs)
     scales = draw.positive(-(-(first + inputs) // size), outputs) * _LARGEST / 448
-    arguments = {"x": x, "weight": _fp8(draw, outputs, inputs), "weight_scales": scales}
+    arguments: dict[str, Any] = {
+        "x": x,
+        "weight": _fp8(draw, outputs, inputs),
+        "weight_scales": scales,
+    }
     arguments |= {"group_size": size, "first_input": first} | draw.addends(tokens, outputs)
     return Case(arguments, sum_roundings(inputs), _magnitude(x))
 
