@@ -21,7 +21,12 @@ from support.engines import (
 )
 from support.families import FAMILIES
 from support.plain import ChatGlm, OpenElm
-from support.rounding import assert_worst_routed_token_near_plain_int8
+from support.repacked import rounded
+from support.rounding import assert_rounds_as, assert_worst_routed_token_near_plain_int8
+from vllm_backend_ops.formats.grouped_rows import Layout, decode
+from vllm_backend_plugin.platform.launch.arguments import checked_config
+from vllm_backend_plugin.quantization.checkpoints.mxfp4 import Mxfp4Config
+from vllm_backend_plugin.quantization.loading.start_up import is_to_be_converted, weight_bits
 
 LONG_ROPE = {
     "rope_type": "longrope",
@@ -140,8 +145,40 @@ def mxfp4(tmp_path):
     return oracle
 
 
-def test_mxfp4_experts_in_float_and_in_int8(mxfp4, tmp_path, plugin_log):
-    assert fused_error(tmp_path, mxfp4, plugin_log) < 2e-3
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_mxfp4_experts_stay_in_4_bits(mxfp4, ranks, tmp_path):
+    oracle, prompts = mxfp4.double(), random_prompts(range(1, 9))
+    oracle.set_experts_implementation("eager")
+    for experts in (layer.mlp.experts for layer in oracle.model.layers):
+        experts.register_forward_pre_hook(lambda _, given: (rounded(given[0]), *given[1:]))
+        experts._apply_gate = lambda x, exact=experts._apply_gate: rounded(exact(x))
+    options = {"dtype": "float32", "tensor_parallel_size": ranks}
+    assert_rounds_as(first := scores(tmp_path, prompts, **options), oracle)
+    assert_identical(scores(tmp_path, prompts, quantization="mxfp4", **options), first)
+
+
+def test_mxfp4_experts_are_repacked_exactly(mxfp4, tmp_path):
+    tensors = dict(Mxfp4Config().translate(load_file(tmp_path / "model.safetensors").items()))
+    stacks = mxfp4.model.layers[1].mlp.experts
+    gate_up, down = stacks.gate_up_proj[3].T, stacks.down_proj[3].T
+    for part, expected in {"gate": gate_up[::2], "up": gate_up[1::2], "down": down}.items():
+        rows = tensors[f"model.layers.1.mlp.experts.3.{part}_proj.qweight"]
+        layout = Layout.of(rows[0])
+        assert layout.block_bytes == 18
+        assert torch.equal(decode(layout, layout.body(rows)), expected)
+
+
+@pytest.mark.parametrize(
+    ("flag", "converts"), [(None, False), ("smoothquant", True), ("smoothquant_w4a8", True)]
+)
+@pytest.mark.usefixtures("mxfp4")
+def test_mxfp4_is_converted_only_on_request(flag, converts, tmp_path):
+    config = checked_config(EngineArgs(str(tmp_path), quantization=flag))
+    assert is_to_be_converted(config) == converts
+    assert weight_bits(config) == (8 if flag == "smoothquant" else 4)
+
+
+def test_mxfp4_experts_in_int8(mxfp4, tmp_path):
     with engine(quantize(tmp_path, tmp_path / "int8", calibration_tokens=2048)) as llm:
         assert_no_worse_than_plain_int8(run_scored(llm, random_prompts()), mxfp4, torch.median)
         assert_worst_routed_token_near_plain_int8(llm, mxfp4, random_prompts([16] * 3))

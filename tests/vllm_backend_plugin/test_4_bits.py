@@ -152,7 +152,7 @@ def test_the_flag_converts_a_float_model(llama, backend):
 
 def test_the_flag_is_refused_for_an_int8_checkpoint_and_not_for_its_own(llama, tmp_path):
     int8 = quantize(llama[0], tmp_path / "int8", calibration_tokens=64)
-    with pytest.raises(ValueError, match="in int8 already"):
+    with pytest.raises(ValueError, match="in 8 bits already"):
         EngineArgs(str(int8), quantization="smoothquant_w4a8").create_engine_config()
     config = EngineArgs(str(llama[1]), quantization="smoothquant_w4a8").create_engine_config()
     assert config.quant_config.weight_bits == 4

@@ -125,6 +125,9 @@ def test_compressed_tensors_on_two_ranks(name):
 SMOOTHQUANT = {"quant_mode": "SmoothQuant", "input_quant_method": "per_token"}
 STATIC = SMOOTHQUANT | {"quant_method": "smoothquant", "input_quant_method": "per_tensor"}
 WEIGHT_ONLY = {"quant_mode": "WeightOnly", "bits": 8}
+FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
+AWQ = GPTQ | {"quant_method": "awq"}
 
 
 @pytest.mark.parametrize(
@@ -225,27 +228,40 @@ def changed_w8a8(**changes):
     ("settings", "message"),
     [
         (
-            changed_w8a8(weights={"num_bits": 4}),
-            "no kernels for 4-bit int weights. Serve the float",
+            changed_w8a8(weights={"num_bits": 3}),
+            "no kernels for 3-bit int weights. Serve the float",
         ),
-        (changed_w8a8(weights={"type": "float"}), "no kernels for 8-bit float weights"),
+        (changed_w8a8(weights={"type": "float", "num_bits": 4}), "4-bit float weights"),
         (changed_w8a8(weights={"strategy": "block"}), "weights with the strategy 'block'"),
-        (changed_w8a8(weights={"actorder": "group"}), "groups are reordered"),
+        (changed_w8a8(weights={"strategy": "group", "group_size": 16}), "groups of 16 weights"),
         (changed_w8a8(weights={"twist": 3}), "twist: Extra inputs"),
-        (changed_w8a8(kv_cache_scheme={"num_bits": 8}), "with a kv_cache_scheme"),
+        (changed_w8a8(transform_config={"config_groups": {}}), "with a transform_config"),
+        (changed_w8a8(format="marlin-24"), "in the format 'marlin-24'"),
         (changed_w8a8(config_groups=None), "settings are incomplete"),
-        (WEIGHT_ONLY | {"bits": 4}, "no kernels for WeightOnly with bits 4"),
+        (WEIGHT_ONLY | {"weight_precision": "int4"}, "8-bit WeightOnly with weight_precision"),
+        (SMOOTHQUANT | {"weight_precision": "int4", "group_size": 128}, "precision 'int4'"),
         (SMOOTHQUANT | {"weight_precision": "fp8_e4m3"}, "weight_precision 'fp8_e4m3'"),
-        ({"bits": 4}, "no kernels for WeightOnly with bits 4"),
+        ({"bits": 2}, "no kernels for 2-bit int weights"),
         ({"bits": 8, "damp_percent": 0.01}, "no kernels for its quantization"),
         (WEIGHT_ONLY | {"zero_point": True}, "WeightOnly has no setting zero_point"),
         (SMOOTHQUANT | {"expert_weight_precision": "int4"}, "expert_weight_precision 'int4'"),
         (SMOOTHQUANT | {"expert_activation_precision": "fp8"}, "expert_activation_precision 'fp8'"),
         (SMOOTHQUANT | {"hadamard_size": 32}, "SmoothQuant has no setting hadamard_size"),
-        (SMOOTHQUANT | {"group_size": 128}, "SmoothQuant with group_size 128"),
+        (SMOOTHQUANT | {"group_size": 48}, "groups of 48 weights"),
         (SMOOTHQUANT | {"quant_mode": "RotatedSmoothQuant", "format_version": 4}, "is 4.*Upgrade"),
-        ({"quant_method": "fp8", "activation_scheme": "dynamic"}, "no kernels for fp8"),
-        ({"quant_method": "gptq", "bits": 4}, "no kernels for gptq"),
+        ({"quant_method": "bitsandbytes"}, "no kernels for bitsandbytes"),
+        (FP8 | {"fmt": "e5m2"}, "fp8 with fmt 'e5m2'"),
+        (FP8 | {"weight_block_size": [128]}, r"fp8 in blocks of \[128\]"),
+        (FP8 | {"weight_scale_semantics": "inverse"}, "scales divide the weights"),
+        ({"quant_method": "gptq", "bits": 4}, "settings are incomplete.*group_size"),
+        (GPTQ | {"bits": 3}, "no kernels for 3-bit int weights"),
+        (GPTQ | {"dynamic": {"+:.*": {"group_size": 16}}}, "groups of 16 weights"),
+        (GPTQ | {"dynamic": {"-:(": {}}}, "is no regular expression"),
+        (GPTQ | {"checkpoint_format": "marlin"}, "GPTQ in the format 'marlin'"),
+        (GPTQ | {"pack_dtype": "int16"}, "GPTQ with pack_dtype 'int16'"),
+        (GPTQ | {"rotation": "hadamard"}, "GPTQ with rotation 'hadamard'"),
+        (AWQ | {"version": "gemv"}, "AWQ with version 'gemv'"),
+        (AWQ | {"bits": 8}, "AWQ with bits 8"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

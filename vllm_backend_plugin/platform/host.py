@@ -38,7 +38,7 @@ class HostPlatform(Platform):
         from vllm_backend_ops.registry import load_backend
         from vllm_backend_plugin.platform.invariance import require_invariance
         from vllm_backend_plugin.platform.support import check_supported
-        from vllm_backend_plugin.quantization.loading.start_up import adopt_side_file
+        from vllm_backend_plugin.quantization.loading.start_up import adopt_unseen_settings
         from vllm_backend_plugin.settings import Settings
         from vllm_backend_plugin.system import host
 
@@ -51,7 +51,7 @@ class HostPlatform(Platform):
                 )
             host.thread_count()
             Settings.parse(vllm_config.additional_config)
-            adopt_side_file(vllm_config)
+            adopt_unseen_settings(vllm_config)
             check_supported(vllm_config)
             require_invariance(vllm_config.model_config)
         vllm_config.compilation_config.mode = CompilationMode.NONE
@@ -78,9 +78,9 @@ class HostPlatform(Platform):
 
     @classmethod
     def verify_quantization(cls, quant: str) -> None:
-        from vllm_backend_plugin.quantization.checkpoints import config
+        from vllm_backend_plugin.quantization.checkpoints import config, detection
 
-        if quant not in config.METHODS:
+        if quant not in (*config.METHODS, *detection.FLAGS_FOR_STORED):
             raise config.UnsupportedSchemeError(f"{quant} quantization")
 
     @classmethod

@@ -1,11 +1,11 @@
-"""Takes apart a linear that a checkpoint stores packed with others, in float or in int8."""
+"""Takes apart a linear that a checkpoint stores packed with others, in float or quantized."""
 
 from collections.abc import Callable, Iterator, Sequence
 
 from torch import Tensor
 
 # These prepare the input, so each part gets a copy. So it does of any single number.
-_OF_THE_INPUT = ".smooth", ".scale_to_int"
+_OF_THE_INPUT = ".smooth", ".scale_to_int", ".input_order"
 
 
 def unpacked(

@@ -111,10 +111,14 @@ def _weight_bytes(model: ModelConfig, headers: Headers, bits: int) -> tuple[int,
         if "rotary_emb." in name or (tied and name.endswith("lm_head.weight")):
             continue
         count = math.prod(tensor["shape"])
-        if name.endswith("_blocks"):  # MXFP4, which is widened
-            loaded, in_int8 = loaded + 2 * count * size, in_int8 + int(2 * count * linear_size)
+        if name.endswith("_blocks"):  # MXFP4, whose scales each get a second byte
+            loaded, in_int8 = loaded + count * 17 // 16, in_int8 + int(2 * count * linear_size)
+        elif tensor["dtype"].startswith("F8"):
+            loaded += count
         elif "F" not in tensor["dtype"]:
             stored = count * max(1, int("0" + tensor["dtype"].lstrip("IUBOL")) // 8)
+            if name.endswith(".weight") and tensor["dtype"] == "I8":  # W4A8 stores a byte for each.
+                stored = stored * bits // 8
             loaded, in_int8 = loaded + stored, in_int8 + stored
         else:
             loaded += count * size

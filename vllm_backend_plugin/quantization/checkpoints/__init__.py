@@ -1,1 +1,1 @@
-"""The int8 formats that we read, one file each. docs/int8-formats.md describes them."""
+"""The kinds of quantized checkpoint that we read. docs/checkpoints.md describes them."""

@@ -1,6 +1,7 @@
 """What the `quantization_config` of every kind of checkpoint has in common."""
 
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import starmap
 from typing import Any, ClassVar
@@ -14,7 +15,9 @@ from vllm.model_executor.layers.quantization.base_config import (
 )
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
+from vllm_backend_plugin.quantization.checkpoints.storage import Storage, repacked
 from vllm_backend_plugin.quantization.loading.checksums import is_int8_weight
+from vllm_backend_plugin.quantization.loading.files import Headers
 from vllm_backend_plugin.quantization.loading.method import QuantizedMethod
 from vllm_backend_plugin.quantization.loading.parameters import Scheme
 
@@ -32,8 +35,12 @@ class UnsupportedSchemeError(ValueError):
 
 class QuantizedConfig(QuantizationConfig):
     weight_bits = 8
+    flags: ClassVar[tuple[str, ...]] = ()
+    """The values of `--quantization` by which vLLM's users know this format."""
     stored_names: ClassVar[Mapping[str, str]] = {}
     """What the format calls each tensor of a weight format, where that differs."""
+    _float_experts: frozenset[str] = frozenset()
+    """The blocks whose experts are stacked in float, as tools leave what is no linear to them."""
 
     @abstractmethod
     def scheme_of(self, name: str, is_head: bool, fused_name: str | None = None) -> Scheme | None:
@@ -46,13 +53,44 @@ class QuantizedConfig(QuantizationConfig):
         """Returns the embedding's scheme, if its table is quantized and serves as the head too."""
         return None
 
+    def storage_of(self, module: str) -> Storage | None:
+        """Says how a quantized linear of this name is stored, if it must be repacked."""
+        return None
+
+    def stored_linears(self, headers: Headers) -> dict[str, Storage]:
+        """Finds the linears that are to be repacked."""
+        packed = (name for name, header in headers.items() if self.is_packed(name, header["dtype"]))
+        modules = dict.fromkeys(name.rpartition(".")[0] for name in packed)
+        return {module: storage for module in modules if (storage := self.storage_of(module))}
+
+    def examine(self, headers: Headers) -> None:
+        """Learns what the checkpoint holds, before any worker starts. It refuses half a linear."""
+        self._float_experts = frozenset(
+            name.removesuffix(".experts.down_proj")
+            for name, header in headers.items()
+            if name.endswith(".experts.down_proj") and header["dtype"] in ("F32", "F16", "BF16")
+        )
+        parts = defaultdict(set)
+        for module, _, part in (name.rpartition(".") for name in headers):
+            parts[module].add(part)
+        for module, storage in self.stored_linears(headers).items():
+            if missing := storage.missing(parts[module]):
+                raise ValueError(
+                    f"{module} has no tensor for {' or '.join(missing)}. Copy or quantize the "
+                    "model again."
+                )
+
     def is_packed(self, name: str, dtype: str) -> bool:
         """Tells whether a stored tensor ends up in a `qweight` alone, which later starts map."""
-        return is_int8_weight(name, dtype)
+        module, _, part = name.rpartition(".")
+        if part == "weight":
+            return dtype.startswith(("I", "U", "F8"))
+        storage = self.storage_of(module)
+        return part in storage.packed_parts if storage else is_int8_weight(name, dtype)
 
     def translate(self, stored: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         """Turns the checkpoint's tensors into the weight formats'. It may join several."""
-        return filter(None, starmap(self.translated, stored))
+        return filter(None, starmap(self.translated, repacked(stored, self.storage_of)))
 
     def translated(self, name: str, tensor: Tensor) -> tuple[str, Tensor] | None:
         """Returns a stored tensor as its weight format wants it; or None, if it says nothing."""
@@ -70,6 +108,8 @@ class QuantizedConfig(QuantizationConfig):
         return [prefix.removesuffix(name) + part for part in parts]
 
     def layer_scheme(self, layer: nn.Module, prefix: str) -> Scheme | None:
+        if prefix.partition(".experts.")[0] in self._float_experts:
+            return None
         is_head, parts = isinstance(layer, ParallelLMHead), self.parts_of(prefix)
         first, *others = (self.scheme_of(part, is_head, prefix) for part in parts)
         if any(scheme != first for scheme in others):

@@ -1,20 +1,38 @@
 """Tells which format a checkpoint's settings describe."""
 
-from typing import Any
+from typing import Any, Self
 
 from pydantic import ValidationError
 
+from vllm_backend_plugin.quantization.checkpoints.awq import AwqConfig
 from vllm_backend_plugin.quantization.checkpoints.config import (
     METHOD,
     METHOD_4_BITS,
+    METHODS,
     QuantizedConfig,
     UnsupportedSchemeError,
 )
+from vllm_backend_plugin.quantization.checkpoints.fp8 import Fp8Config
+from vllm_backend_plugin.quantization.checkpoints.gptq import GptqConfig
 from vllm_backend_plugin.quantization.checkpoints.mlu import WeightOnlyConfig, unknown_keys
-from vllm_backend_plugin.quantization.checkpoints.smoothquant import SmoothQuantConfig
+from vllm_backend_plugin.quantization.checkpoints.mxfp4 import Mxfp4Config
+from vllm_backend_plugin.quantization.checkpoints.smoothquant import (
+    PLAIN,
+    GroupedSmoothQuantConfig,
+    SmoothQuantConfig,
+)
 from vllm_backend_plugin.system.errors import cause_of
 
 SIDE_FILE = "quantize_config.json"
+_BY_METHOD: dict[str, type[QuantizedConfig]] = {
+    "gptq": GptqConfig,
+    "awq": AwqConfig,
+    "fp8": Fp8Config,
+}
+FLAGS_FOR_STORED = frozenset(
+    ["compressed-tensors", *Mxfp4Config.flags, *(f for c in _BY_METHOD.values() for f in c.flags)]
+)
+"""The values of `--quantization` that only say what a checkpoint is."""
 
 
 def read_settings(settings: dict[str, Any], file: str) -> QuantizedConfig:
@@ -30,12 +48,20 @@ def read_settings(settings: dict[str, Any], file: str) -> QuantizedConfig:
 
 def read_as_asked(settings: dict[str, Any], file: str, flag: str | None) -> QuantizedConfig:
     """Also refuses a checkpoint that is not what `--quantization` asks for."""
-    if (config := read_settings(settings, file)).weight_bits != 4 and flag == METHOD_4_BITS:
-        raise ValueError(
-            f"{file}: the checkpoint is in int8 already. Leave out --quantization, or give "
-            f"{METHOD_4_BITS} the float checkpoint."
-        )
+    require_as_asked(config := read_settings(settings, file), file, flag)
     return config
+
+
+def require_as_asked(config: QuantizedConfig, file: str, flag: str | None) -> None:
+    if flag == METHOD_4_BITS and config.weight_bits != 4:
+        raise ValueError(
+            f"{file}: the checkpoint is in {config.weight_bits} bits already. Leave out "
+            f"--quantization, or give {METHOD_4_BITS} the float checkpoint."
+        )
+    if flag not in (None, *METHODS, *config.flags):
+        raise ValueError(
+            f"{file}: the checkpoint is quantized, but not by {flag}. Leave out --quantization."
+        )
 
 
 def _format(settings: dict[str, Any]) -> type[QuantizedConfig]:
@@ -49,10 +75,16 @@ def _format(settings: dict[str, Any]) -> type[QuantizedConfig]:
         from vllm_backend_plugin.quantization.checkpoints.gguf import GgufConfig
 
         return GgufConfig
+    if method in _BY_METHOD:
+        return _BY_METHOD[method]
+    if not method and "desc_act" in settings:  # AutoGPTQ's side files name no method.
+        return GptqConfig
     if method == "weightonly" or settings.get("quant_mode") == "WeightOnly":
         return WeightOnlyConfig
     if method == METHOD or "quant_mode" in settings:
-        return SmoothQuantConfig
+        is_plain = settings.get("quant_mode", PLAIN) == PLAIN
+        in_groups = is_plain and settings.get("group_size") not in (None, 1)
+        return GroupedSmoothQuantConfig if in_groups else SmoothQuantConfig
     # vllm-mlu needs no other key for WeightOnly. GPTQ's and AWQ's settings have many more.
     if not method and "bits" in settings and not unknown_keys(settings):
         return WeightOnlyConfig
@@ -74,6 +106,18 @@ class AnyFormatConfig(SmoothQuantConfig):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
         return read_settings(config, "config.json")
+
+
+class PendingConfig(SmoothQuantConfig):
+    """Stands in for vLLM's own reader of a side file, until the platform has read that."""
+
+    @staticmethod
+    def get_config_filenames() -> list[str]:
+        return ["/config.json"]  # With none, vLLM would take fp8 or mxfp4 as an order to quantize.
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return cls()
 
 
 class FourBitConfig(AnyFormatConfig):

@@ -8,9 +8,11 @@ from vllm_backend_plugin.quantization.checkpoints.config import (
     QuantizedConfig,
     UnsupportedSchemeError,
 )
+from vllm_backend_plugin.quantization.checkpoints.mlu_groups import MluStorage
+from vllm_backend_plugin.quantization.checkpoints.storage import Storage
 from vllm_backend_plugin.quantization.loading.parameters import Scheme
 
-# The one value of each that we have kernels for. It is also what an absent key means.
+# The one value of each that we take, unless a format reads the key. An absent key means this too.
 _SUPPORTED = {
     "bits": 8,
     "weight_precision": "int8",
@@ -61,15 +63,33 @@ _OF_INT8_INPUTS = (
     "expert_activation_precision",
     "force_use_weightonly_except_expert",
 )
+_OF_WEIGHTS = "bits", "weight_precision", "group_size"
 
 
 class WeightOnlyConfig(QuantizedConfig):
     stored_names: ClassVar[Mapping[str, str]] = {"per_channel_scale": "scales"}
 
+    def __init__(self, bits: int = 8, group_size: int = 1) -> None:
+        super().__init__()
+        size = None if group_size == 1 else group_size
+        self.weight_bits = bits
+        self._storage = MluStorage(bits, size) if bits != 8 or size else None
+
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        check_keys(config, "WeightOnly", _OF_INT8_INPUTS)
-        return cls()
+        bits = config.get("bits") or 8
+        if config.get("weight_precision") not in (None, f"int{bits}"):
+            precision = config["weight_precision"]
+            raise UnsupportedSchemeError(
+                f"{bits}-bit WeightOnly with weight_precision {precision!r}"
+            )
+        check_keys(config, "WeightOnly", (*_OF_INT8_INPUTS, *_OF_WEIGHTS))
+        return cls(bits, config.get("group_size") or 1)
+
+    def storage_of(self, module: str) -> Storage | None:
+        return self._storage
 
     def scheme_of(self, name: str, is_head: bool, fused_name: str | None = None) -> Scheme | None:
-        return None if is_head else Scheme(WeightOnly)
+        if is_head:
+            return None
+        return self._storage.scheme if self._storage else Scheme(WeightOnly)

@@ -1,6 +1,7 @@
 """Our own rotated SmoothQuant, and vllm-mlu's plain one."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any, Literal, Self, get_args
 
@@ -15,6 +16,8 @@ from vllm_backend_plugin.quantization.checkpoints.config import (
     with_vllm_names,
 )
 from vllm_backend_plugin.quantization.checkpoints.mlu import check_keys
+from vllm_backend_plugin.quantization.checkpoints.mlu_groups import MluStorage
+from vllm_backend_plugin.quantization.checkpoints.storage import Storage
 from vllm_backend_plugin.quantization.loading.parameters import Scheme
 
 Inputs = Literal["per_token", "per_tensor"]
@@ -120,6 +123,35 @@ class SmoothQuantConfig(QuantizedConfig):
 
     def table_scheme(self) -> Scheme | None:
         return self.scheme_of("lm_head", is_head=True) if self.tied_table else None
+
+
+class GroupedSmoothQuantConfig(SmoothQuantConfig):
+    """vllm-mlu's, with a scale for each group of inputs: in every linear, or in the experts."""
+
+    _storage: MluStorage
+    _groups_only_experts: bool
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        read = super().from_config(config | {"group_size": 1})
+        factor = INPUT_FACTORS[read.input_quant_method]
+        read._storage = MluStorage(
+            8, config["group_size"], scales="per_channel_scale", factor=factor
+        )
+        read._groups_only_experts = bool(config.get("only_expert_per_group"))
+        return read
+
+    def storage_of(self, module: str) -> Storage | None:
+        if ".experts." in module:
+            return self._storage
+        if self._groups_only_experts:
+            return None
+        unsmoothed = self._smooths_only_experts and self.input_quant_method == "per_token"
+        return replace(self._storage, factor=None) if unsmoothed else self._storage
+
+    def scheme_of(self, name: str, is_head: bool, fused_name: str | None = None) -> Scheme | None:
+        scheme, storage = super().scheme_of(name, is_head), self.storage_of(name)
+        return storage.scheme if scheme and storage else scheme
 
 
 def is_smoothquant(quant_config: QuantizationConfig | None) -> bool:

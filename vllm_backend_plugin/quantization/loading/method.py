@@ -52,6 +52,8 @@ class QuantizedMethod(LinearMethodBase):
     def pack(self, layer: Any) -> Tensor:
         if not self._packed:
             with _naming(layer):
+                if not layer.qweight.numel():  # vLLM does not miss a parameter that starts empty.
+                    raise ValueError("qweight is missing. Copy or quantize the model again.")
                 self.use_packed(layer, self.scheme.format.pack(layer.qweight.data))
         return layer.qweight.data
 

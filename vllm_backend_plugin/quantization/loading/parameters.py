@@ -98,11 +98,13 @@ def add_parameters(
             layer.register_parameter(name, parameter)
 
 
-def require_finite(stored: Tensor) -> None:
+def require_finite(stored: Tensor, what: str = "It") -> None:
     if stored.dtype == torch.float8_e4m3fn:  # It has no infinity, and torch cannot order it.
         stored = (stored.view(torch.uint8) & 0x7F).amax().view(stored.dtype).float()
+    elif stored.is_floating_point() and stored.itemsize == 1:
+        raise ValueError(f"{what} is {stored.dtype}, and the only fp8 that we read is e4m3fn.")
     if stored.numel() and not torch.stack(stored.aminmax()).isfinite().all():
-        raise ValueError("It is not finite.")
+        raise ValueError(f"{what} is not finite.")
 
 
 def _stored_outputs(layer: Any, shard: Any = None) -> int:

@@ -14,8 +14,16 @@ from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.transformers_utils.repo_utils import file_or_path_exists, get_hf_file_to_dict
 
+from vllm_backend_models.families.gpt_oss.mxfp4 import has_mxfp4_experts
 from vllm_backend_plugin.quantization.checkpoints import detection
-from vllm_backend_plugin.quantization.checkpoints.config import METHOD, METHOD_4_BITS
+from vllm_backend_plugin.quantization.checkpoints.config import (
+    METHOD,
+    METHOD_4_BITS,
+    METHODS,
+    UnsupportedSchemeError,
+)
+from vllm_backend_plugin.quantization.checkpoints.mxfp4 import Mxfp4Config
+from vllm_backend_plugin.quantization.checkpoints.routers import require_float_routers
 from vllm_backend_plugin.quantization.checkpoints.smoothquant import FORMAT_VERSION
 from vllm_backend_plugin.quantization.conversion.child import convert_in_child
 from vllm_backend_plugin.quantization.conversion.recipe import Recipe
@@ -29,8 +37,8 @@ from vllm_backend_plugin.quantization.loading.loader import LOAD_FORMAT, Quantiz
 logger = init_logger(f"vllm.{__name__}")
 
 
-def adopt_side_file(config: VllmConfig) -> None:
-    """Reads the settings of a side file, since vLLM looks for them only in config.json."""
+def adopt_unseen_settings(config: VllmConfig) -> None:
+    """Reads the settings that vLLM has not found in the config: a side file's, or GPT-OSS's."""
     model = config.model_config
     if config.load_config.load_format == LOAD_FORMAT or model.model_arch_config.quantization_config:
         return
@@ -38,6 +46,22 @@ def adopt_side_file(config: VllmConfig) -> None:
         file = f"{model.model}/{detection.SIDE_FILE}"
         config.quant_config = detection.read_as_asked(settings, file, model.quantization)
         model.quantization = METHOD
+    elif _keeps_mxfp4(model):
+        config.quant_config = Mxfp4Config()
+        file = f"{model.model}/config.json"
+        detection.require_as_asked(config.quant_config, file, model.quantization)
+        model.quantization = Mxfp4Config.flags[0]
+    elif model.quantization not in (None, *METHODS):
+        raise UnsupportedSchemeError(f"{model.quantization} quantization of a float checkpoint")
+
+
+def examine_checkpoint(config: VllmConfig, checkpoint: Checkpoint) -> None:
+    """Shows a quantized checkpoint's headers to its config, and refuses what they give away."""
+    try:
+        require_float_routers(config.model_config, checkpoint.headers)
+        config.quant_config.examine(checkpoint.headers)
+    except ValueError as error:
+        raise ValueError(f"{checkpoint.folder}: {error}") from None
 
 
 def is_to_be_converted(config: VllmConfig) -> bool:
@@ -62,6 +86,8 @@ def prepare_quantized(config: VllmConfig, checkpoint: Checkpoint, options: dict[
         if config.quant_config.table_scheme():  # vLLM unties a source that stores its table twice.
             model.hf_config.tie_word_embeddings = model.hf_text_config.tie_word_embeddings = True
         options = {"entry": str(entry)}
+    else:
+        examine_checkpoint(config, checkpoint)
     load.load_format, load.model_loader_extra_config = LOAD_FORMAT, options | {"share": True}
     _tell_accuracy(model, settings, weight_bits(config))
 
@@ -75,7 +101,13 @@ def _recipe(config: VllmConfig) -> Recipe:
 
 
 def _stored_settings(model: ModelConfig) -> dict[str, Any] | None:
-    return model.model_arch_config.quantization_config or _side_file(model)
+    settings = model.model_arch_config.quantization_config or _side_file(model)
+    return {"quant_method": "mxfp4"} if settings is None and _keeps_mxfp4(model) else settings
+
+
+def _keeps_mxfp4(model: ModelConfig) -> bool:
+    """Asked for one of our own formats, it is widened and converted like a float model."""
+    return has_mxfp4_experts(model.hf_config) and model.quantization not in METHODS
 
 
 def _side_file(model: ModelConfig) -> dict[str, Any] | None:
@@ -129,4 +161,6 @@ def register_formats() -> None:
     register_model_loader(float_loader.FLOAT_LOAD_FORMAT)(float_loader.CheckpointLoader)
     register_quantization_config(METHOD)(detection.AnyFormatConfig)
     register_quantization_config(METHOD_4_BITS)(detection.FourBitConfig)
+    for flag in detection.FLAGS_FOR_STORED:
+        register_quantization_config(flag)(detection.PendingConfig)
     register_model_loader(LOAD_FORMAT)(QuantizedLoader)
