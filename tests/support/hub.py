@@ -12,8 +12,7 @@ COMMIT = "1" * 40
 
 @contextmanager
 def hub(files):
-    """Serves `files`, each name's bytes, as any repository. Yields its URL and what it sent."""
-    sent = []
+    """Serves `files`, each name's bytes, as any repository. Yields its URL."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
@@ -30,7 +29,6 @@ def hub(files):
             self.send_header("ETag", f'"{hashlib.sha256(body).hexdigest()}"')
             self.end_headers()
             if self.command == "GET":
-                sent.extend([name] if name else [])
                 self.wfile.write(body)
 
         do_GET = do_HEAD
@@ -42,7 +40,7 @@ def hub(files):
         thread = threading.Thread(target=server.serve_forever, args=(0.05,))
         thread.start()
         try:
-            yield f"http://127.0.0.1:{server.server_port}", sent
+            yield f"http://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
             thread.join()

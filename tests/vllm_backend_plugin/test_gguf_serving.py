@@ -10,6 +10,7 @@ import torch
 from vllm.engine.arg_utils import EngineArgs
 from vllm.transformers_utils.repo_utils import hf_api
 
+from server import serve
 from support.checkpoints import save_tokenizer
 from support.engines import (
     assert_identical,
@@ -162,8 +163,14 @@ def test_a_tag_downloads_its_parts_alone_and_then_works_offline(tmp_path, monkey
     files = {name: part.read_bytes() for name, part in zip(wanted, PARTS, strict=True)}
     files |= dict.fromkeys(["qwen3-IQ4_0.gguf", "qwen3-Q4_0_4_4.gguf", "mmproj-Q4_0.gguf"], b"?")
     files["qwen3-Q8_0-00001-of-00002.gguf"] = b"?"
+    mamba = rewritten(fixture("llama"), tmp_path / "mamba", {"general.architecture": "mamba"})
+    files["mamba-Q5_0.gguf"] = mamba.read_bytes()
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    with hub(files) as (url, sent):
+
+    def downloaded():
+        return sorted(file.name for file in tmp_path.rglob("*.gguf"))
+
+    with hub(files) as url:
         monkeypatch.setattr(hf_api(), "endpoint", url)
         with pytest.raises(
             ValueError, match=r"owner/repo has no GGUF models for Q6_K.* qwen3-Q4_0"
@@ -171,10 +178,12 @@ def test_a_tag_downloads_its_parts_alone_and_then_works_offline(tmp_path, monkey
             config_of("owner/repo:Q6_K")
         with pytest.raises(FileNotFoundError, match=r"lacks qwen3-Q8_0-00002-of-00002\.gguf"):
             config_of("owner/repo:Q8_0")
-        assert "Download it to check it" in run("doctor", "owner/repo:Q4_0")[1]["warnings"][-1]
-        assert sent == []
+        with pytest.raises(ValueError, match=r"repo/mamba-Q5_0\.gguf has the architecture mamba"):
+            config_of("owner/repo:Q5_0")
+        assert "Only the header" in run("doctor", "owner/repo:Q4_0")[1]["warnings"][-1]
+        assert downloaded() == []
         online = config_of("owner/repo:Q4_0")
-        assert sent == wanted
+        assert downloaded() == [part.name for part in PARTS]
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
         assert config_of("owner/repo:Q4_0").model == online.model
         with pytest.raises(FileNotFoundError, match="has not been downloaded"):
@@ -186,6 +195,7 @@ def test_doctor_reports_a_file_and_what_is_wrong_with_one(run, tmp_path):
     status, report = run("doctor", path := fixture("gpt-oss"))
     facts = report["model"]
     assert (status, facts["name"], facts["weight_bits"]) == (0, str(path), 4)
+    assert sorted(facts["gguf_types"].split(", ")) == ["MXFP4", "Q4_0"]
     assert facts["forward"] == "the fused decoder, as GPT-OSS"
     assert 0.7 < facts["weight_bytes"] / path.stat().st_size < 1  # The rest is its header.
     (tmp_path / "short.gguf").write_bytes(path.read_bytes()[:-100])
@@ -200,3 +210,13 @@ def test_eval_compares_a_file_with_its_original(run, tmp_path):
     status, result = run("eval", fixture("qwen2"), "--reference", folder, "--text", text)
     assert (status, result["tokens"] > 100) == (0, True)
     assert 0 < result["mean_kl"] < WORST_KL
+
+
+@pytest.mark.slow
+def test_a_server_answers_under_the_files_name(tmp_path):
+    path = str(fixture("llama"))
+    with serve([path, "--kv-cache-memory-bytes", "16M"], tmp_path / "log") as server:
+        assert json.loads(server.get("/v1/models"))["data"][0]["id"] == path
+        grammar = {"structured_outputs": {"choice": ["red fox", "blue"]}}
+        (choice,) = server.complete(model=path, prompt="A", max_tokens=20, **grammar)["choices"]
+    assert choice["text"] in ("red fox", "blue")

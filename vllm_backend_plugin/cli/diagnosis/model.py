@@ -21,7 +21,7 @@ def examine_model(report: Report, options: dict[str, Any]) -> None:
     try:
         redirect_gguf(arguments := EngineArgs(**options), download=False)
     except NotDownloadedError as error:
-        report.warnings.append(f"{error} Download it to check it.")
+        report.warnings.append(f"{error} Download it to check the rest.")
         return
     config = checked_config(arguments)
     model, verdict = config.model_config, Verdict(config)
@@ -34,6 +34,8 @@ def examine_model(report: Report, options: dict[str, Any]) -> None:
     }
     if model.quantization:
         facts["weight_bits"] = weight_bits(config)
+    if types := (model.model_arch_config.quantization_config or {}).get("gguf_types"):
+        facts["gguf_types"] = ", ".join(types)
     if memory := verdict.memory:
         facts["weight_bytes"], facts["cache_tokens"] = memory.weight_bytes, memory.cache_tokens
         facts["max_model_len"] = model.max_model_len

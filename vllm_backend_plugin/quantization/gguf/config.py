@@ -104,7 +104,7 @@ def _storage_config(model: GgufModel) -> Config:
     if types := [name for name, _ in weights.most_common() if name not in FLOAT_TYPES]:
         config["quantization_config"] = {
             "quant_method": "gguf",
-            "types": types,
+            "gguf_types": types,
             "bits": QUANTIZED_TYPES[types[0]].bits,
             "quantized_modules": quantized,
         }

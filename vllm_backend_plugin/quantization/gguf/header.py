@@ -60,7 +60,7 @@ class Strings:
     def read(self) -> list[str]:
         with self.path.open("rb") as file:
             file.seek(self.offset)
-            reader = _Reader(file, self.path)
+            reader = _Reader(file, self.path, self.path.stat().st_size, self.offset)
             return [reader.string() for _ in range(self.count)]
 
 
@@ -72,18 +72,22 @@ class Header:
 
 def read_header(path: Path) -> Header:
     with path.open("rb") as file:
-        if file.read(len(MAGIC)) != MAGIC:
-            raise ValueError(
-                f"{path} is no GGUF file, since it does not begin with {MAGIC.decode()}. Download "
-                "it again: a clone without Git LFS holds only a pointer to it."
-            )
-        return _Reader(file, path).header()
+        return parse_header(file, path, path.stat().st_size)
+
+
+def parse_header(file: BinaryIO, path: Path, size: int) -> Header:
+    """Only reads on from the file's start, so it may be a download."""
+    if file.read(len(MAGIC)) != MAGIC:
+        raise ValueError(
+            f"{path} is no GGUF file, since it does not begin with {MAGIC.decode()}. Download it "
+            "again: a clone without Git LFS holds only a pointer to it."
+        )
+    return _Reader(file, path, size, len(MAGIC)).header()
 
 
 class _Reader:
-    def __init__(self, file: BinaryIO, path: Path) -> None:
-        self._file, self._path, self._size = file, path, path.stat().st_size
-        self._offset = file.tell()
+    def __init__(self, file: BinaryIO, path: Path, size: int, offset: int) -> None:
+        self._file, self._path, self._size, self._offset = file, path, size, offset
 
     def header(self) -> Header:
         version, tensor_count, key_count = self._unpack("<IQQ")

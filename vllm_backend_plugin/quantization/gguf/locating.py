@@ -6,6 +6,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from httpx2 import TransportError
+from huggingface_hub import RepoFile
 from huggingface_hub.errors import LocalEntryNotFoundError, OfflineModeIsEnabled
 from vllm.transformers_utils.repo_utils import hf_api
 
@@ -47,21 +48,30 @@ def find_gguf(model: str, download: bool = True, **hub_options: Any) -> Path | N
 
 
 def _from_hub(repo: str, tag: str, download: bool, options: dict[str, Any]) -> Path:
-    api = hf_api()
+    # The gguf package takes a while to import, which other starts should not pay for.
+    from vllm_backend_plugin.quantization.gguf.download import (
+        check_headers,
+        download_parts,
+        is_downloaded,
+    )
+
     try:
-        names = api.list_repo_files(repo, revision=options["revision"], token=options["token"])
+        tree = hf_api().list_repo_tree(
+            repo, recursive=True, revision=options["revision"], token=options["token"]
+        )
+        sizes = {PurePath(each.path): each.size for each in tree if isinstance(each, RepoFile)}
     except (OfflineModeIsEnabled, TransportError):
         return _from_hub_cache(repo, tag, options)
-    parts = parts_of(_choose(repo, map(PurePath, names), tag))
-    for part in parts:
-        if str(part) not in names:
-            raise FileNotFoundError(f"{repo} lacks {part}. Serve another quantization.")
-    try:
-        options = options | {"local_files_only": not download}
-        first, *_ = [api.hf_hub_download(repo, str(part), **options) for part in parts]
-    except LocalEntryNotFoundError as error:
-        raise (error if download else NotDownloadedError(f"{repo} has {parts[0]}.")) from None
-    return Path(first)
+    parts = parts_of(_choose(repo, sizes, tag))
+    if missing := [part for part in parts if part not in sizes]:
+        raise FileNotFoundError(f"{repo} lacks {missing[0]}. Serve another of its models.")
+    if not is_downloaded(repo, parts, options):
+        check_headers(repo, {part: sizes[part] for part in parts}, options)
+        if not download:
+            raise NotDownloadedError(f"Only the header of {repo}/{parts[0]} has been checked.")
+    return download_parts(
+        repo, parts, options if download else options | {"local_files_only": True}
+    )[0]
 
 
 def _from_hub_cache(repo: str, tag: str, options: dict[str, Any]) -> Path:

@@ -42,5 +42,5 @@ def parts_of(path: P) -> list[P]:
 
 def split_tag(model: str) -> tuple[str, str] | None:
     """Splits `owner/repo:Q4_K_M`, or a folder with such a tag, at the colon."""
-    tagged = _TAGGED.fullmatch(model)
+    tagged = _TAGGED.fullmatch(str(model))
     return (tagged["place"], tagged["tag"]) if tagged and not Path(model).exists() else None

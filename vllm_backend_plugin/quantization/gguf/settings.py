@@ -30,7 +30,10 @@ class ModelSettings:
     def require_all_taken(self) -> None:
         """A zero turns a feature off, so it needs no reader."""
         for name, value in self.model.metadata.items():
-            key, is_zero = name.removeprefix(self._prefix), isinstance(value, int) and not value
+            key, is_zero = (
+                name.removeprefix(self._prefix),
+                isinstance(value, int | float) and not value,
+            )
             if name.startswith(self._prefix) and key not in self._taken and not is_zero:
                 raise self.refusal(key)
 
