@@ -12,7 +12,7 @@ from transformers import AutoConfig
 import chart
 import peers
 from limits import Limits, best_rate
-from server import serve
+from server import Server, serve
 from timing import speed_up
 from vllm_backend_plugin.system.host import thread_count
 from work import WORK, Work, time_server
@@ -29,7 +29,8 @@ def parse() -> tuple[argparse.Namespace, dict[str, peers.Peer]]:
     peers.add_arguments(parser)
     add = parser.add_argument
     add("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    add("--formats", nargs="+", choices=FORMATS, default=["int8"], help="ratios are the first's")
+    add("--checkpoints", type=Path, nargs="+", default=[], help="of it, to serve as they are")
+    add("--formats", nargs="*", choices=FORMATS, default=["int8"], help="ratios are the first's")
     add("--work", nargs="+", choices=WORK, default=["decode", "prefill", "batch"])
     add("--rounds", type=int, default=5)
     add("--texts", type=Path, nargs="+", default=[], help="on which to measure the KL too")
@@ -37,8 +38,8 @@ def parse() -> tuple[argparse.Namespace, dict[str, peers.Peer]]:
     args = parser.parse_args()
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
-    if args.chart and not args.texts:
-        parser.error("--chart needs --texts")
+    if args.chart and (args.checkpoints or not args.texts):
+        parser.error("--chart needs --texts, and takes no --checkpoints")
     if missing := [text for text in args.texts if not text.is_file()]:
         parser.error(f"{missing[0]} does not exist")
     return args, peers.chosen(parser, args)
@@ -66,12 +67,15 @@ def time_all(args: argparse.Namespace, others: dict[str, peers.Peer]) -> Rates:
     shares: Rates = {work: {} for work in rates}
     measured, memory = [], {}
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
-        servers = {}
+        servers: dict[str, tuple[Server, float | None]] = {}
+        for index, path in enumerate(args.checkpoints):
+            server = stack.enter_context(serve([str(path)], Path(scratch, str(index))))
+            servers[f"Plugin {path.name.removesuffix('.gguf')}"] = server, None
         for own in args.formats:
-            method, bits = FORMATS[own]
+            method, own_bits = FORMATS[own]
             flags = ["--quantization", method] if method else []
             server = stack.enter_context(serve([args.model, *flags], Path(scratch, own)))
-            servers[f"Plugin {own}"] = server, bits
+            servers[f"Plugin {own}"] = server, own_bits
         limits = Limits(Path(scratch), threads)
         for turn in range(1, args.rounds + 1):
             for work, engines in rates.items():
@@ -79,8 +83,9 @@ def time_all(args: argparse.Namespace, others: dict[str, peers.Peer]) -> Rates:
                 for name, (server, bits) in servers.items():
                     time_server(server, WARM_UP)  # The peers' programs warm up each time too.
                     engines[name].append(rate := time_server(server, work))
-                    best = best_rate(work, config, bits, measured[-1])
-                    shares[work].setdefault(name, []).append(rate / best)
+                    if bits:
+                        best = best_rate(work, config, bits, measured[-1])
+                        shares[work].setdefault(name, []).append(rate / best)
                 for name, peer in others.items():
                     engines[name].append(peer.time(work, threads))
                 latest = ", ".join(f"{name} {each[-1]:.1f}" for name, each in engines.items())
