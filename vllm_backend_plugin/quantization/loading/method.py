@@ -11,6 +11,7 @@ from vllm.model_executor.layers.linear import LinearMethodBase
 from vllm_backend_models.blocks.linear import InputsGathered, Linear
 from vllm_backend_ops.formats.weight import Weight
 from vllm_backend_plugin.quantization.loading.parameters import Scheme, add_parameters
+from vllm_backend_plugin.system.heap import note_freed
 from vllm_backend_plugin.worker.layers import on_rows
 
 
@@ -55,6 +56,7 @@ class QuantizedMethod(LinearMethodBase):
                 if not layer.qweight.numel():  # vLLM does not miss a parameter that starts empty.
                     raise ValueError("qweight is missing. Copy or quantize the model again.")
                 self.use_packed(layer, self.scheme.format.pack(layer.qweight.data))
+            note_freed(layer.qweight.nbytes)
         return layer.qweight.data
 
     def use_packed(self, layer: Any, packed: Tensor) -> None:

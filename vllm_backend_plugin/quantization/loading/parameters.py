@@ -11,6 +11,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from vllm.model_executor.utils import set_weight_attrs
 
 from vllm_backend_ops.formats.weight import Stored, Weight
+from vllm_backend_plugin.system.heap import note_freed
 
 Loader = Callable[..., None]
 
@@ -56,6 +57,7 @@ def add_parameters(
             load_shard(parameter, _widened(rows, width), *shard)
             if isinstance(layer, VocabParallelEmbedding):  # Its padding must be rows too.
                 parameter.data[layer.shard_indices.num_org_elements :] = rows[0]
+            note_freed(stored.nbytes)  # Repacking has made and dropped about as much.
 
         return load
 
