@@ -38,7 +38,10 @@ OWN_METHODS = {
     "WindowExecutor": {"of"},
     "QuantizedMethod": {"pack", "use_packed", "loaded_weight"},
     "CheckpointLoader": {"weight_files"},
-    "QuantizedConfig": {"scheme_of", "table_scheme", "translated", "parts_of", "layer_scheme"},
+    "QuantizedConfig": {
+        *("scheme_of", "table_scheme", "layer_scheme", "parts_of", "storage_of", "stored_linears"),
+        *("examine", "is_packed", "translate", "translated"),
+    },
     "SmoothQuantConfig": {"to_dict"},
 }
 # The families override these too.
