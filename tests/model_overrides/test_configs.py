@@ -208,3 +208,9 @@ def test_what_no_forward_would_get_right_is_refused(family, options, message, tm
     FAMILIES[family].save(tmp_path, **options)
     with pytest.raises(ValueError, match=message):
         EngineArgs(str(tmp_path)).create_engine_config()
+
+
+@pytest.mark.slow
+def test_mxfp4_is_converted_as_a_server_starts(mxfp4, tmp_path):
+    scored = scores(tmp_path, quantization="smoothquant")
+    assert_no_worse_than_plain_int8(scored, mxfp4, torch.median)

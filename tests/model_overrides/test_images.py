@@ -2,10 +2,11 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from vllm import SamplingParams
 from vllm.engine.arg_utils import EngineArgs
 
-from support.checkpoints import with_plain_int8
+from support.checkpoints import update_config, with_plain_int8
 from support.engines import as_tensor, counted_ops, engine, generate, one_step, quantize
 from support.images import picture, save_mllama, save_qwen2_vl
 
@@ -147,3 +148,20 @@ def test_mllamas_image_is_apart_from_its_context(tmp_path):
         )
         assert scheduler.max_num_encoder_input_tokens == 40
         assert scheduler.max_num_batched_tokens == max(length, 40)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", SAVE)
+def test_a_quantized_decoder_beside_an_encoder_that_no_setting_names(family, tmp_path):
+    model, processor = SAVE[family](tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    for name in [n for n in tensors if n.endswith("_proj.weight") and "vis" not in n]:
+        tensors[name] = (tensors[name] * 64).to(torch.float8_e4m3fn)
+        tensors[f"{name}_scale"] = torch.tensor(1 / 64)
+    save_file(tensors, tmp_path / "model.safetensors")
+    update_config(tmp_path, quantization_config={"quant_method": "fp8"})
+    for name, weight in model.named_parameters():
+        if name.endswith("_proj.weight") and "vis" not in name:
+            weight.data = (weight.data * 64).to(torch.float8_e4m3fn).float() / 64
+    with engine(tmp_path, dtype="float32") as llm:
+        assert largest_error(llm, family, (model, processor)) < 2e-3
