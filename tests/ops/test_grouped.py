@@ -78,6 +78,11 @@ def test_a_rank_takes_its_inputs_of_projections_with_different_layouts(own):
     torch.testing.assert_close(multiplied(loaded(rows, own), torch.eye(len(own))).T, expected)
 
 
+def test_a_table_of_many_rows_is_packed_whole():
+    rows, weights = rows_and_weights(5, outputs=1100)
+    assert torch.equal(loaded(rows).rows(torch.arange(1100).int(), torch.float32), weights)
+
+
 def test_what_does_not_fit_is_refused():
     codes, scales = torch.zeros(2, 64, dtype=torch.uint8), torch.ones(2, 2)
     with pytest.raises(ValueError, match="do not fit 2 rows of 1 blocks"):

@@ -18,6 +18,7 @@ from vllm_backend_ops.formats.weight import Stored, Weight
 from vllm_backend_ops.op import op
 
 _PANEL, _LINE = 16, 64
+_PANELS_AT_ONCE = 32  # Its working copies then stay in the processor's cache.
 
 
 def pack_rows(rows: Tensor) -> Tensor:
@@ -39,12 +40,14 @@ def _pack_part(rows: Tensor) -> Tensor:
     part = rows.new_zeros(_part_bytes(layout, len(rows)))
     part[:HEADER_BYTES] = layout.header()
     part[HEADER_BYTES:_LINE].view(torch.int64)[0] = len(rows)
-    body = layout.body(functional.pad(rows, (0, 0, 0, -len(rows) % _PANEL)))
-    pieces = body.unflatten(0, (-1, _PANEL)).split(layout.field_bytes, dim=3)
-    for field, piece, place in zip(layout.fields(), pieces, _places(layout, part), strict=True):
-        # Whole elements are transposed far faster than their bytes.
-        elements = piece.flatten().clone().view(field.dtype).view(*piece.shape[:3], -1)
-        place.view(field.dtype).unflatten(2, (-1, _PANEL)).copy_(elements.permute(0, 2, 3, 1))
+    places = (each.split(_PANELS_AT_ONCE) for each in _places(layout, part))
+    for some, *own in zip(rows.split(_PANELS_AT_ONCE * _PANEL), *places, strict=True):
+        body = layout.body(functional.pad(some, (0, 0, 0, -len(some) % _PANEL)))
+        pieces = body.unflatten(0, (-1, _PANEL)).split(layout.field_bytes, dim=3)
+        for field, piece, place in zip(layout.fields(), pieces, own, strict=True):
+            # Whole elements are transposed far faster than their bytes.
+            elements = piece.flatten().clone().view(field.dtype).view(*piece.shape[:3], -1)
+            place.view(field.dtype).unflatten(2, (-1, _PANEL)).copy_(elements.permute(0, 2, 3, 1))
     return part
 
 
