@@ -7,6 +7,7 @@ import random
 import sys
 import time
 from collections import Counter
+from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -104,17 +105,27 @@ def main() -> int:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--clients", type=int, default=256)
     parser.add_argument("--seconds", type=int, default=600)
+    parser.add_argument("--quantization", default="smoothquant")
+    parser.add_argument("--kv-cache-dtype", default="auto")
+    parser.add_argument("--speculative-config", help="the answers must be those without it")
     args = parser.parse_args()
     small = ["--max-model-len", str(CONTEXT), "--num-gpu-blocks-override", "96"]
-    with (
-        TemporaryDirectory() as folder,
-        serve([args.model, "--quantization", "smoothquant", *small], Path(folder, "log")) as server,
-    ):
+    flags = [args.model, "--quantization", args.quantization, *small]
+    flags += ["--kv-cache-dtype", args.kv_cache_dtype]
+    with TemporaryDirectory() as folder, ExitStack() as stack:
+        server = stack.enter_context(serve(flags, Path(folder, "log")))
         pool = [(each, logprobs_of(server.complete(**each))) for each in varied_requests(96)]
+        if args.speculative_config:
+            stack.close()
+            flags += ["--speculative-config", args.speculative_config]
+            server = stack.enter_context(serve(flags, Path(folder, "log")))
         outcomes = asyncio.run(load(server, pool, args.clients, args.seconds))
         for name, count in outcomes.most_common():
             print(f"{count:>7}  {name}")
         print(f"{server.metric('vllm:num_preemptions_total'):>7.0f}  preemptions")
+        if args.speculative_config:
+            accepted = server.metric("vllm:spec_decode_num_accepted_tokens_total")
+            print(f"{accepted:>7.0f}  drafts accepted")
         idle, stuck = idle_share(server), server.metric("vllm:num_requests_running")
         print(f"Idle, it uses {idle:.1%} of a core, and has {stuck:.0f} requests running.")
         leftovers = server.leftovers_after_sigterm()

@@ -1,17 +1,13 @@
 """LoRA, against transformers with each adapter merged into the weights."""
 
-import copy
 import itertools
-import json
 import shutil
 
 import pytest
-import torch
-from safetensors.torch import save_file
-from torch import nn
 from vllm import SamplingParams
 from vllm.lora.request import LoRARequest
 
+from support.adapters import save_adapter
 from support.engines import (
     as_tensor,
     assert_no_worse_than_plain_int8,
@@ -24,9 +20,8 @@ from support.engines import (
 from support.families import FAMILIES
 from support.images import save_mllama
 from support.int8_formats import dequantized
-from support.plain import FirstChatGlm, Plain
+from support.plain import FirstChatGlm
 
-RANK, ALPHA = 4, 8
 ADAPTER_IDS = itertools.count(1)
 LORA = {
     "enable_lora": True,
@@ -34,32 +29,6 @@ LORA = {
     "additional_config": {"mlp_chunk_tokens": 7},
 }
 FLOAT_LORA = LORA | {"dtype": "float32", "enable_lora_embedding_modules": True}
-
-
-def save_adapter(folder, base, targets):
-    """Returns the merged model."""
-    merged, tensors = copy.deepcopy(base), {}
-    plain = isinstance(merged, Plain)
-    for name, module in (
-        zip(merged.names, merged.parts, strict=True) if plain else merged.named_modules()
-    ):
-        if name.endswith(targets):
-            a, b = (0.07 * torch.randn(each).bfloat16().float() for each in _shapes(module))
-            update = b @ a * ALPHA / RANK
-            embeds = isinstance(module, nn.Embedding)
-            module.weight = nn.Parameter(module.weight + (update.T if embeds else update))
-            key = f"base_model.model.{name}.lora_" + ("embedding_{}" if embeds else "{}.weight")
-            tensors |= {key.format("A"): a, key.format("B"): b}
-    folder.mkdir(exist_ok=True)
-    save_file(tensors, folder / "adapter_model.safetensors")
-    config = {"peft_type": "LORA", "r": RANK, "lora_alpha": ALPHA, "target_modules": targets}
-    (folder / "adapter_config.json").write_text(json.dumps(config))
-    return merged
-
-
-def _shapes(module):
-    outputs, inputs = module.weight.shape[:: -1 if isinstance(module, nn.Embedding) else 1]
-    return (RANK, inputs), (outputs, RANK)
 
 
 def served_together(llm, folder, ending=()):

@@ -27,7 +27,7 @@ def llama(tmp_path_factory):
         ({"attention_backend": "FLASH_ATTN"}, "--attention-backend"),
         ({"cpu_offload_gb": 1}, "--cpu-offload-gb"),
         ({"compilation_config": {"mode": 3}}, "--compilation-config"),
-        ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "speculative"),
+        ({"speculative_config": {"method": "eagle", "num_speculative_tokens": 2}}, "method eagle"),
         ({"quantization": "awq"}, "no kernels for awq.*--quantization smoothquant"),
         ({"quantization": "smoothquant", "load_format": "dummy"}, "--load-format dummy"),
         ({"runner": "pooling", "quantization": "smoothquant"}, "int8 for embedding"),

@@ -1,7 +1,7 @@
 """The small steps with which vLLM's CPU runner lays out a batch and records its results.
 
-`idx_mapping` gives each request of the batch its row in the runner's tables. Requests sample one
-token a step, since that runner has no speculative decoding.
+`idx_mapping` gives each request of the batch its row in the runner's tables. Drafts are laid out
+afterwards, by worker/speculation.
 """
 
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ def _requests(idx_mapping: Tensor, query_start_loc: Tensor) -> Iterator[tuple[in
 @_supplies("vllm._cpu_ops.prepare_prefill_inputs_cpu")
 def _copy_prompt_tokens(
     input_ids: Tensor,
-    next_prefill_tokens: Tensor,  # read only by speculative decoding
+    next_prefill_tokens: Tensor,  # read only by vLLM's own drafters
     idx_mapping: Tensor,
     query_start_loc: Tensor,
     all_token_ids: Tensor,
@@ -159,11 +159,13 @@ def _record_step(
     rows, lengths, history = idx_mapping.numpy(), total_len.numpy(), all_token_ids.numpy()
     live = rows >= 0
     if query_start_loc is not None:
-        num_computed_tokens.numpy()[rows[live]] += np.diff(query_start_loc.numpy())[live]
+        computed = np.diff(query_start_loc.numpy()) - num_rejected.numpy()
+        num_computed_tokens.numpy()[rows[live]] += computed[live]
 
-    sampled = live & (num_sampled.numpy() > 0)
-    rows, tokens = rows[sampled], sampled_tokens.numpy()[sampled, 0]
-    last_sampled_tokens.numpy()[rows, 0] = tokens
-    fits = lengths[rows] < history.shape[1]
-    history[rows[fits], lengths[rows[fits]]] = tokens[fits]
-    lengths[rows] += 1
+    for index, column in enumerate(sampled_tokens.numpy().T):
+        sampled = live & (num_sampled.numpy() > index)
+        own, tokens = rows[sampled], column[sampled]
+        last_sampled_tokens.numpy()[own, 0] = tokens
+        fits = lengths[own] < history.shape[1]
+        history[own[fits], lengths[own[fits]]] = tokens[fits]
+        lengths[own] += 1

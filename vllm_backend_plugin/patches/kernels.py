@@ -1,6 +1,5 @@
 """Keeps a worker on our kernels and our memory, where vLLM has no hook for that."""
 
-import mmap
 from typing import Any
 
 import torch
@@ -8,6 +7,7 @@ from torch import Tensor, nn
 
 from vllm_backend_ops import ops
 from vllm_backend_plugin.patches.registry import PatchSet
+from vllm_backend_plugin.worker.kv_memory import untouched_memory
 from vllm_backend_plugin.worker.layers import on_rows
 
 LINEAR_PATCHES = PatchSet("vLLM has no hook for the kernel of unquantized linears.", "worker")
@@ -36,5 +36,4 @@ def _keep_our_kernels() -> None:
 
 @KV_MEMORY_PATCHES.replaces("vllm.v1.worker.utils._allocate_kv_cache_buffer")
 def _allocate_untouched(raw_size: int, device: torch.device) -> Tensor:
-    pages = mmap.mmap(-1, raw_size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    return torch.frombuffer(pages, dtype=torch.int8)
+    return untouched_memory(raw_size)

@@ -35,7 +35,7 @@ def patch_model(
     name, text_config = model_config.hf_config.architectures[0], model_config.hf_text_config
     limits = model_config.max_model_len, config.scheduler_config.max_num_batched_tokens
     try:
-        family, decoder = _find_decoder(model, model_config)
+        family, decoder = find_decoder(model, model_config)
         fused = with_lora = bind(Binder(decoder, *limits, mlp_chunk_tokens), family, text_config)
         if config.lora_config:  # It knows tokens by their places in the step, so takes no chunks.
             with_lora = bind(Binder(decoder, *limits, limits[1], True), family, text_config)
@@ -80,7 +80,7 @@ def patch_model(
     return tuple(applied)
 
 
-def _find_decoder(model: nn.Module, model_config: ModelConfig) -> tuple[Family, nn.Module]:
+def find_decoder(model: nn.Module, model_config: ModelConfig) -> tuple[Family, nn.Module]:
     family = find_family(model_config.hf_config)
     if family is None:
         raise NotExpressibleError("no family describes it")

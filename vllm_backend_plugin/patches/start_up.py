@@ -12,6 +12,7 @@ from vllm_backend_plugin.patches.registry import Method, PatchSet
 from vllm_backend_plugin.platform.launch.arguments import checked_config
 from vllm_backend_plugin.platform.launch.defaults import resume_collecting_garbage
 from vllm_backend_plugin.platform.launch.verdict import prepare_weights
+from vllm_backend_plugin.platform.speculation import draft_config, has_draft_model
 from vllm_backend_plugin.quantization.loading import files
 
 ARGUMENT_PATCHES = PatchSet(
@@ -31,7 +32,9 @@ def _create_config_to_serve(
     only_an_api_server = parallel._api_process_count > 1 and parallel._api_process_rank >= 0
     # Every launcher names its context. A conversion must not wait for the workers' timeouts.
     if (usage_context is not None or config.quant_config) and not only_an_api_server:
-        prepare_weights(config)
+        drafts = [draft_config(config)] if has_draft_model(config) else []
+        for each in (config, *drafts):
+            prepare_weights(each)
     resume_collecting_garbage()
     return config
 

@@ -8,6 +8,7 @@ from vllm_backend_models.families import find_family, why_unfused
 from vllm_backend_models.mixers.sharing_groups import share_factor, stage_layers
 from vllm_backend_models.spec import Family
 from vllm_backend_plugin.platform.launch.verdict import reads_checkpoint
+from vllm_backend_plugin.platform.speculation import unsupported_speculation
 from vllm_backend_plugin.quantization.loading.loader import LOAD_FORMAT
 from vllm_backend_plugin.worker.attention import BLOCK_SIZE_STEP, PagedAttentionBackend
 
@@ -17,6 +18,7 @@ def check_supported(config: VllmConfig) -> None:
         *_unsupported_options(config),
         *_unsupported_model(config.model_config),
         *_unsupported_split(config),
+        *unsupported_speculation(config),
     ]
     if faults:
         raise ValueError("vllm-backend-plugin does not support " + " Nor ".join(faults))
@@ -26,7 +28,6 @@ def _unsupported_options(config: VllmConfig) -> Iterator[str]:
     cache, offload, parallel = config.cache_config, config.offload_config, config.parallel_config
     flags = {
         "--fully-sharded-loras": config.lora_config and config.lora_config.fully_sharded_loras,
-        "--speculative-config": config.speculative_config,
         "--kv-transfer-config": config.kv_transfer_config,
         "--kv-offloading-size": cache.kv_offloading_size,
         "--kv-sharing-fast-prefill": cache.kv_sharing_fast_prefill,

@@ -12,6 +12,9 @@ logger = init_logger(f"vllm.{__name__}")
 
 T = TypeVar("T")
 
+MOST_MIXED_TOKENS = 16
+"""Steps in which a request has several tokens are recorded up to this size, so shapes are few."""
+
 
 class Graphs:
     """vLLM's runner lays out each batch in the same buffers, which is what lets this work."""

@@ -1,5 +1,9 @@
-"""How large the KV cache is."""
+"""The KV cache's memory, and how much of it there is."""
 
+import mmap
+
+import torch
+from torch import Tensor
 from vllm.config import CacheConfig
 from vllm.logger import init_logger
 
@@ -9,6 +13,12 @@ logger = init_logger(f"vllm.{__name__}")
 
 GIB = 1 << 30
 DEFAULT_LIMIT = 4 * GIB
+
+
+def untouched_memory(size: int) -> Tensor:
+    """Returns int8 zeros, which take memory only as they are written."""
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    return torch.frombuffer(pages, dtype=torch.int8)
 
 
 def kv_cache_bytes(config: CacheConfig, workers: int) -> int:

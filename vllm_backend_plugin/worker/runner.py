@@ -26,6 +26,7 @@ class HostModelRunner(StandaloneCPUModelRunner):
         self._new_recorder = (lambda: None) if eager else backend.new_recorder
         self._step = Step(self._new_recorder())
         self._common_sampler: Sampler | None = None
+        self._most_logit_rows = self.max_num_reqs * (1 + vllm_config.num_speculative_tokens)
         self._patches: tuple[registry.Patch, ...] = ()
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
@@ -42,6 +43,10 @@ class HostModelRunner(StandaloneCPUModelRunner):
         with ready_for_lora(model, self.vllm_config.lora_config):
             return super().load_lora_model(model, *args, **kwargs)
 
+    def own_share(self, cache_bytes: int) -> int:
+        """Returns how much of the KV cache's memory is the served model's."""
+        return cache_bytes
+
     @torch.inference_mode()
     def warm_up(self) -> None:
         """Runs one token, so that a model which our ops cannot serve fails before any request."""
@@ -57,7 +62,7 @@ class HostModelRunner(StandaloneCPUModelRunner):
             and Sampler.can_replace(self.sampler)
             and not recorder.record(lambda: head(last)).obstacle
         ):
-            self._common_sampler = Sampler(self.sampler, head)
+            self._common_sampler = Sampler(self.sampler, head, self._most_logit_rows)
 
     def add_requests(self, scheduler_output: Any) -> None:
         super().add_requests(scheduler_output)
@@ -67,11 +72,14 @@ class HostModelRunner(StandaloneCPUModelRunner):
                 self._common_sampler.add_request(index, new.sampling_params)
 
     def prepare_inputs(self, *args: Any, **kwargs: Any) -> Any:
-        batch, sampler = super().prepare_inputs(*args, **kwargs), self._common_sampler
+        batch, sampler = self._lay_out(*args, **kwargs), self._common_sampler
         self._step.sampler = sampler if sampler and sampler.prepare(batch) else None
         if isinstance(self.model, DefinedModel) and self.model.family.prompts.whole:
             self._step.prompt_lens = self.req_states.prompt_len[batch.idx_mapping]
         return batch
+
+    def _lay_out(self, scheduler_output: Any, batch_req_state: Any) -> Any:
+        return super().prepare_inputs(scheduler_output, batch_req_state)
 
     def sample(self, hidden_states: Tensor, input_batch: Any, grammar_output: Any) -> Any:
         if (tokens := self._step.tokens) is None:

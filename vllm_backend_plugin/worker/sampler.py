@@ -18,16 +18,17 @@ _SETTINGS = "temperature", "top_k", "top_p", "min_p", "seeds"
 
 
 class Sampler:
-    def __init__(self, general: CPUSampler, head: Callable[[Tensor], Tensor]) -> None:
+    def __init__(
+        self, general: CPUSampler, head: Callable[[Tensor], Tensor], most_rows: int
+    ) -> None:
         """It reads each request's settings from vLLM's `general` sampler."""
         self._general, self._head, self.rows = general, head, 0
         states = general.sampling_states
         self._common = np.zeros(states.max_num_reqs, dtype=bool)
         # These have an entry for each row of logits, and stay in place from step to step.
-        self._buffers = {name: getattr(states, f"{name}_np").copy() for name in _SETTINGS}
-        self._buffers["is_random"] = np.zeros(states.max_num_reqs, np.float32)
-        self._buffers["hidden_rows"] = np.zeros(states.max_num_reqs, np.int32)
-        self._buffers["positions"] = np.zeros(states.max_num_reqs, np.int64)
+        kinds = {name: getattr(states, f"{name}_np").dtype for name in _SETTINGS}
+        kinds |= {"is_random": np.float32, "hidden_rows": np.int32, "positions": np.int64}
+        self._buffers = {name: np.zeros(most_rows, kind) for name, kind in kinds.items()}
 
     @staticmethod
     def can_replace(general: Any) -> bool:
@@ -46,20 +47,26 @@ class Sampler:
 
     def prepare(self, batch: Any) -> bool:
         """Takes in vLLM's `InputBatch`, and tells whether all its requests are common."""
-        requests, buffers = batch.expanded_idx_mapping.numpy(), self._buffers
-        if not self._common[requests].all():
-            return False
-        self.rows = rows = len(requests)
+        requests, hidden_rows = batch.expanded_idx_mapping.numpy(), batch.logits_indices.numpy()
+        if common := bool(self._common[requests].all()):
+            self.aim(requests, hidden_rows, batch.positions.numpy()[hidden_rows])
+        return common
+
+    def aim(self, requests: np.ndarray, hidden_rows: np.ndarray, positions: np.ndarray) -> None:
+        """Each of these has an entry for each token to draw."""
+        self.rows, buffers = (rows := len(requests)), self._buffers
         for name in _SETTINGS:
             buffers[name][:rows] = getattr(self._general.sampling_states, f"{name}_np")[requests]
         buffers["is_random"][:rows] = buffers["temperature"][:rows] > 0
-        buffers["hidden_rows"][:rows] = hidden_rows = batch.logits_indices.numpy()
-        buffers["positions"][:rows] = batch.positions.numpy()[hidden_rows]
-        return True
+        buffers["hidden_rows"][:rows], buffers["positions"][:rows] = hidden_rows, positions
 
     def __call__(self, hidden_states: Tensor) -> Tensor:
+        return self.draw(hidden_states)[0]
+
+    def draw(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the tokens, and the logits that they were drawn from."""
         own = {name: torch.from_numpy(each[: self.rows]) for name, each in self._buffers.items()}
         logits = self._head(ops.embedding(own["hidden_rows"], hidden_states))
         ops.apply_temperature(logits, own["temperature"])
         ops.filter_logits(logits, own["top_k"], own["top_p"], own["min_p"])
-        return ops.sample(logits, own["is_random"], own["seeds"], own["positions"])
+        return ops.sample(logits, own["is_random"], own["seeds"], own["positions"]), logits

@@ -10,7 +10,7 @@ from vllm.sequence import IntermediateTensors
 from vllm_backend_models.batch import Batch
 from vllm_backend_models.fused import FusedDecoder
 from vllm_backend_ops.hooks import Recorder
-from vllm_backend_plugin.worker.graphs import Graphs
+from vllm_backend_plugin.worker.graphs import MOST_MIXED_TOKENS, Graphs
 from vllm_backend_plugin.worker.sampler import Sampler
 
 
@@ -22,6 +22,8 @@ class Step:
         self.prompt_lens: Tensor | None = None
         self.sampler: Sampler | None = None
         """If set, it is ready for this batch, and a recorded step includes it."""
+        self.verifies = False
+        """Tells whether the batch has drafts."""
         self.output: Any = None
         self.tokens: Tensor | None = None
         """What the latest step sampled, if it did."""
@@ -30,14 +32,16 @@ class Step:
         sampler, batch = self.sampler, replace(batch, prompt_lens=self.prompt_lens)
         # They hold for one step, since vLLM runs its dummy steps without preparing them.
         self.sampler = self.prompt_lens = self.tokens = None
+        verifies, self.verifies = self.verifies, False
         batch = decoder.prepare(batch)
         # Prefills come in too many shapes, and their kernels far outlast the Python between them.
-        decodes = next(iter(batch.pages.values())).max_query_len <= 1
+        pages, size = next(iter(batch.pages.values())), batch.positions.shape[-1]
+        decodes = pages.max_query_len <= 1 or (verifies and size <= MOST_MIXED_TOKENS)
         if not (self._graphs and batch.replayable and decodes):
             self.output = decoder(batch)
             return self.output
         sample: Callable[[Any], Tensor | None] = sampler or (lambda _: None)
-        key = len(batch.positions), sampler and sampler.rows
+        key = size, len(pages.seq_lens), sampler and sampler.rows
         output, tokens = self._graphs.run(key, batch, lambda: (y := decoder(batch), sample(y)))
         self.tokens = None if tokens is None else tokens.clone()
         if isinstance(output, Tensor):

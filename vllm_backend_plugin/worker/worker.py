@@ -19,6 +19,7 @@ from vllm_backend_plugin.worker.distributed.heartbeat import Heartbeat
 from vllm_backend_plugin.worker.kv_memory import kv_cache_bytes
 from vllm_backend_plugin.worker.layers import register_layers
 from vllm_backend_plugin.worker.runner import HostModelRunner
+from vllm_backend_plugin.worker.speculation.runner import SpeculatingRunner
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -50,7 +51,8 @@ class HostWorker(Worker):
         if self.parallel_config.nnodes_within_dp > 1:
             self.heartbeat = Heartbeat(self.settings.link_timeout_seconds)
         set_random_seed(self.model_config.seed)
-        self.model_runner = HostModelRunner(self.vllm_config, self.device, backend)
+        runner = SpeculatingRunner if self.speculative_config else HostModelRunner
+        self.model_runner = runner(self.vllm_config, self.device, backend)
 
     def _take_cores(self) -> None:
         ranks, replicas = self.parallel_config.local_world_size, self.settings.local_replicas
@@ -71,7 +73,7 @@ class HostWorker(Worker):
         return nullcontext()
 
     def determine_available_memory(self) -> int:
-        return kv_cache_bytes(self.cache_config, self.local_workers)
+        return self.model_runner.own_share(kv_cache_bytes(self.cache_config, self.local_workers))
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         self.model_runner.warm_up()

@@ -1,0 +1,218 @@
+"""With speculation, every request gets the tokens and log-probabilities that it does without."""
+
+import json
+from collections import Counter
+
+import pytest
+from vllm import SamplingParams
+from vllm.engine.arg_utils import EngineArgs
+from vllm.lora.request import LoRARequest
+from vllm.sampling_params import StructuredOutputsParams
+
+from support.adapters import save_adapter
+from support.checkpoints import oracle_logprobs, save_tiny
+from support.engines import counted_ops, engine, generate, quantize, random_prompts
+from support.families import FAMILIES
+from vllm_backend_plugin.worker.speculation.budget import StepCosts
+
+FEW = list(range(70, 76))
+"""With so few tokens to choose from, a random model repeats itself."""
+CHANGES = [
+    {"temperature": 0},
+    {"temperature": 0, "allowed_token_ids": FEW, "logprobs": 3},
+    {"seed": 1, "temperature": 0.3, "top_k": 5, "top_p": 0.9},
+    {"seed": 2, "min_p": 0.3, "logprobs": 0, "prompt_logprobs": 1},
+    {"seed": 3, "temperature": 0.5, "logit_bias": dict.fromkeys(FEW, 20), "n": 3},
+    {"temperature": 0, "presence_penalty": 0.2, "frequency_penalty": 0.05, "logprobs": 1},
+    {"temperature": 0, "repetition_penalty": 1.1, "allowed_token_ids": FEW, "bad_words": ["ee"]},
+    {"seed": 4, "allowed_token_ids": FEW[:2], "stop": ["dede"], "logprobs": 0},
+    {"seed": 5, "allowed_token_ids": FEW[:2], "stop_token_ids": FEW[:1], "min_tokens": 19},
+    {"temperature": 0, "structured_outputs": StructuredOutputsParams(regex="(abc){4}[de]{9}")},
+    {"temperature": 0, "max_tokens": 3},
+    {"temperature": 0, "max_tokens": None},  # It runs to the end of the context.
+    # After its fourth token, no other is allowed.
+    {"temperature": 0, "allowed_token_ids": FEW[:1], "bad_words": ["ddddd"]},
+]
+PROMPTS = [*random_prompts((1, 7, 33, 70)), FEW[:1] * 9]
+OPTIONS = {"enable_lora": True, "max_model_len": 128, "disable_log_stats": False}
+
+
+def ngram():
+    return {"method": "ngram", "num_speculative_tokens": 4}
+
+
+def draft(model):
+    return {"model": str(model), "num_speculative_tokens": 4}
+
+
+@pytest.fixture(autouse=True)
+def drafts_are_free(monkeypatch):
+    """Between tiny models no draft would pay, so none would be made."""
+    measure = StepCosts.measure
+
+    def free(step, most_rows):
+        measure(step, most_rows)
+        return StepCosts([1, 10**6], [1, 1] if "Runner" in step.__qualname__ else [1e-6, 1e-6])
+
+    monkeypatch.setattr(StepCosts, "measure", free)
+
+
+def answers(llm, adapter=None, together=True):
+    requests = [
+        (PROMPTS[index % len(PROMPTS)], SamplingParams(**{"max_tokens": 40} | changes))
+        for index, changes in enumerate(CHANGES * 2)
+    ]
+    lora = [adapter if index % 4 == 1 else None for index in range(len(requests))]
+    batches = [slice(None)] if together else [slice(i, i + 1) for i in range(len(requests))]
+    results = [
+        result
+        for batch in batches
+        for result in llm.generate(
+            [{"prompt_token_ids": prompt} for prompt, _ in requests[batch]],
+            [params for _, params in requests[batch]],
+            lora_request=lora[batch],
+            use_tqdm=False,
+        )
+    ]
+    fields = "token_ids", "text", "logprobs", "finish_reason", "stop_reason"
+    return [
+        [
+            result.prompt_logprobs,
+            *(getattr(each, name) for each in result.outputs for name in fields),
+        ]
+        for result in results
+    ]
+
+
+def metric(llm, name):
+    return sum(each.value for each in llm.get_metrics() if each.name == f"vllm:{name}")
+
+
+def drafted_and_accepted(llm):
+    return [metric(llm, f"spec_decode_num_{kind}_tokens") for kind in ("draft", "accepted")]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("speculation")
+    save_adapter(folder / "adapter", save_tiny(folder / "float", "llama"), ("q_proj", "down_proj"))
+    for bits in (8, 4):
+        quantize(folder / "float", folder / str(bits), bits=bits)
+    return folder
+
+
+@pytest.mark.parametrize(("bits", "draft_bits"), [("8", "8"), ("4", None)])
+def test_every_request_gets_the_same_answer(folder, bits, draft_bits, backend):
+    adapter = LoRARequest("adapter", 1, str(folder / "adapter"))
+    with engine(folder / bits, **OPTIONS) as llm:
+        expected = answers(llm, adapter)
+    assert {"stop", "length", "error"} == {each[4] for each in expected}
+
+    speculation = draft(folder / draft_bits) if draft_bits else ngram()
+    tight = {"num_gpu_blocks_override": 10, "speculative_config": speculation}
+    with engine(folder / bits, **OPTIONS, **tight) as llm:
+        assert answers(llm, adapter) == expected
+        assert metric(llm, "num_preemptions")
+        assert answers(llm, adapter, together=False) == expected
+        assert metric(llm, "prefix_cache_hits")
+        drafted, accepted = drafted_and_accepted(llm)
+        assert drafted > accepted > 100
+
+        # Steps that draft and steps that verify are replayed, so Python runs only the prompt's.
+        repeating = {"temperature": 0, "max_tokens": 60, "ignore_eos": True}
+        generate(llm, [PROMPTS[1]], **repeating)
+        with counted_ops(backend) as counts:
+            generate(llm, [PROMPTS[1]], **repeating)
+        assert counts["paged_attention"] == 3
+        assert drafted_and_accepted(llm)[0] > drafted
+
+
+def test_a_model_that_drafts_for_itself_is_always_right(folder):
+    """So its cache follows prefix caching and preemption, and it draws with the request's seed."""
+    options = {"num_gpu_blocks_override": 10, "max_model_len": 128, "disable_log_stats": False}
+    with engine(folder / "8", **options, speculative_config=draft(folder / "8")) as llm:
+        generate(llm, PROMPTS * 2, seed=0, top_p=0.9, max_tokens=50, ignore_eos=True)
+        drafted, accepted = drafted_and_accepted(llm)
+        assert drafted == accepted > 300
+        assert metric(llm, "num_preemptions")
+        assert metric(llm, "prefix_cache_hits")
+
+
+def test_in_float_the_tokens_have_the_models_distribution(folder, tmp_path):
+    """The draft is another random model, and the third token is the one after two drafts."""
+    oracle, prompt, count = save_tiny(tmp_path / "model", "llama"), PROMPTS[1], 1500
+    save_tiny(tmp_path / "draft", "llama", num_hidden_layers=1)
+    options = {"speculative_config": draft(tmp_path / "draft"), "disable_log_stats": False}
+    with engine(tmp_path / "model", dtype="float32", max_num_seqs=16, **options) as llm:
+        (result,) = generate(llm, [prompt], n=count, seed=0, top_k=2, max_tokens=4, ignore_eos=True)
+        assert drafted_and_accepted(llm)[0] > count
+    chances = {(): 1.0}
+    for _ in range(4):
+        for tokens in list(chances):
+            top, chance = (
+                oracle_logprobs(oracle, [*prompt, *tokens, 0])[-1].topk(2),
+                chances.pop(tokens),
+            )
+            for token, share in zip(top.indices.tolist(), top.values.softmax(0), strict=True):
+                chances[*tokens, token] = chance * share.item()
+    seen = Counter(tuple(each.token_ids) for each in result.outputs)
+    assert seen.keys() <= chances.keys()
+    chi_squared = sum((seen[key] - count * p) ** 2 / (count * p) for key, p in chances.items())
+    assert chi_squared < 37.7  # With 15 degrees of freedom, one in a thousand is above it.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["Gemma2", "Mistral", "Qwen3-MoE", "GPT-OSS", "Hunyuan"])
+def test_windows_experts_and_shared_caches_roll_back(family, tmp_path):
+    FAMILIES[family].save(tmp_path)
+    model = quantize(tmp_path, tmp_path / "int8")
+    options = {"max_model_len": 128, "disable_log_stats": False}
+    with engine(model, **options) as llm:
+        expected = answers(llm)
+    with engine(model, **options, speculative_config=draft(model)) as llm:
+        assert answers(llm) == expected
+        assert drafted_and_accepted(llm)[1] > 100
+
+
+def config_of(model, speculation, **options):
+    arguments = EngineArgs(str(model), speculative_config=speculation, **options)
+    return arguments.create_engine_config()
+
+
+@pytest.mark.parametrize(
+    ("speculation", "options", "message"),
+    [
+        ({"method": "suffix"}, {}, "the speculative method suffix. Use ngram or draft_model"),
+        ({"rejection_sample_method": "fly"}, {}, "rejection_sample_method in --speculative-config"),
+        ({}, {"pipeline_parallel_size": 2}, "speculation across pipeline stages"),
+        (
+            {},
+            {"return_sampling_mask": True, "logprobs_mode": "processed_logprobs"},
+            "sampling.mask",
+        ),
+    ],
+)
+def test_what_cannot_be_served_is_refused_by_name(folder, speculation, options, message):
+    with pytest.raises(ValueError, match=message):
+        config_of(folder / "8", ngram() | speculation, **options)
+
+
+def test_a_recurrent_model_is_refused_on_either_side(folder, tmp_path):
+    FAMILIES["RecurrentGemma"].save(tmp_path)
+    with pytest.raises(ValueError, match="recurrent state cannot be rolled back"):
+        config_of(tmp_path, ngram())
+    with pytest.raises(ValueError, match="cannot be a draft, because its recurrent state"):
+        config_of(folder / "8", draft(tmp_path))
+
+
+def test_a_draft_with_another_vocabulary_is_refused(folder, tmp_path):
+    save_tiny(tmp_path, "llama", vocab_size=300)
+    with pytest.raises(ValueError, match="same vocabulary size"):
+        config_of(folder / "8", draft(tmp_path))
+    save_tiny(tmp_path, "llama")
+    tokenizer = json.loads((tmp_path / "tokenizer.json").read_text())
+    vocabulary = tokenizer["model"]["vocab"]
+    vocabulary |= {token: 261 - index for token, index in vocabulary.items() if index > 2}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer))
+    with pytest.raises(ValueError, match="has another vocabulary"):
+        config_of(folder / "8", draft(tmp_path))

@@ -1,0 +1,46 @@
+"""Lets speculation through to our runner."""
+
+from typing import Any
+
+from vllm.engine.arg_utils import EngineArgs
+
+from vllm_backend_plugin.patches.registry import Method, PatchSet
+from vllm_backend_plugin.platform.launch.gguf import redirect_gguf
+from vllm_backend_plugin.platform.speculation import check_options
+
+SPECULATION_PATCHES = PatchSet(
+    "vLLM refuses speculation on its CPU runner, tunes prompt lookup for drafts that are always "
+    "verified, and pads steps with empty drafts to suit a GPU's graphs."
+)
+_SHORTEST_MATCH, _LONGEST_MATCH = 2, 8
+
+
+@SPECULATION_PATCHES.wraps(
+    "vllm.config.VllmConfig._get_standalone_cpu_model_runner_unsupported_features"
+)
+def _allow_speculation(original: Method, self: Any) -> list[str]:
+    return [feature for feature in original(self) if feature != "speculative decoding"]
+
+
+@SPECULATION_PATCHES.wraps(f"{EngineArgs.__module__}.EngineArgs.create_speculative_config")
+def _settle_options(original: Method, self: EngineArgs, *args: Any, **kwargs: Any) -> Any:
+    options = {key.replace("-", "_"): each for key, each in (self.speculative_config or {}).items()}
+    flags = {"method": self.spec_method, "model": self.spec_model}
+    given = {key: value for key, value in flags.items() if value} | options
+    check_options(given)
+    if {given.get("method"), given.get("model")} & {"ngram", "[ngram]"}:
+        if not (given.get("prompt_lookup_min") or given.get("prompt_lookup_max")):
+            options |= {"prompt_lookup_min": _SHORTEST_MATCH, "prompt_lookup_max": _LONGEST_MATCH}
+    elif model := given.get("model"):
+        draft = EngineArgs(model, revision=given.get("revision"), download_dir=self.download_dir)
+        redirect_gguf(draft)
+        options["model"], self.spec_model = draft.model, None
+    self.speculative_config = options or None
+    return original(self, *args, **kwargs)
+
+
+@SPECULATION_PATCHES.wraps("vllm.v1.core.sched.scheduler.Scheduler.__init__")
+def _pad_nothing(original: Method, self: Any, *args: Any, **kwargs: Any) -> None:
+    original(self, *args, **kwargs)
+    if self.num_spec_tokens and self.dynamic_sd_lookup is None:  # It pads only without this table.
+        self.dynamic_sd_lookup = [self.num_spec_tokens] * (self.scheduler_config.max_num_seqs + 1)
