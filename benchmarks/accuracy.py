@@ -28,16 +28,17 @@ from vllm_backend_plugin.system.host import thread_count
 
 WINDOW = 512
 TOKENS = 4 * WINDOW
-GROUPED = "Groups of 32"
+GROUPED, INT8_CACHE = "Groups of 32", "Default, int8 cache"
 
 Scheme = Recipe | peers.Peer | str | None
-"""A string is `GROUPED` or a value of --quantization, and None serves in float."""
+"""A string is one of those two or a value of --quantization, and None serves in float."""
 
 SCHEMES: dict[str, Scheme] = {
     GROUPED: GROUPED,
     "Plain W8A8": Recipe(alpha="off", largest_rotation=1),
     "SmoothQuant": Recipe(largest_rotation=1),
     "Default": "smoothquant",
+    INT8_CACHE: INT8_CACHE,
     "4 bits": "smoothquant_w4a8",
 }
 
@@ -70,7 +71,9 @@ def simulate_groups_of_32(model: nn.Module) -> None:
             layer.register_forward_pre_hook(lambda _, inputs: in_groups_of_32(inputs[0]))
 
 
-def measure(name: str, scheme: Scheme, references: list[Reference]) -> list[Comparison]:
+def measure(
+    name: str, scheme: Scheme, references: list[Reference], window: int
+) -> list[Comparison]:
     if isinstance(scheme, peers.LlamaCpp):
         return [r.compare(peer_logits(name, scheme, r.windows)) for r in references]
     if scheme == GROUPED:
@@ -78,11 +81,13 @@ def measure(name: str, scheme: Scheme, references: list[Reference]) -> list[Comp
         return [r.compare(transformers_logits(model, r.windows)) for r in references]
     with TemporaryDirectory() as folder:
         options = {"model": name, "quantization": scheme}
+        if scheme == INT8_CACHE:
+            options |= {"quantization": "smoothquant", "kv_cache_dtype": "int8_per_token_head"}
         if isinstance(scheme, Recipe):
             with float_engine(Source(name), Path(folder)) as llm:
                 write_checkpoint(llm, Path(folder), scheme)
             options = {"model": folder, "load_format": LOAD_FORMAT}
-        with local_engine(WINDOW, **options) as llm:
+        with local_engine(window, **options) as llm:
             return [r.compare(logits_of(llm, r.windows, "Measuring")) for r in references]
 
 
@@ -92,7 +97,11 @@ def print_row(scheme: str, results: list[Comparison]) -> None:
 
 
 def compare(
-    name: str, paths: list[Path], schemes: Mapping[str, Scheme], tokens: int = TOKENS
+    name: str,
+    paths: list[Path],
+    schemes: Mapping[str, Scheme],
+    tokens: int = TOKENS,
+    window: int = WINDOW,
 ) -> dict[str, list[Comparison]]:
     """Prints each scheme's figures for each text, and returns them. OpenVINO gives no logits."""
     texts = [Text.read(path, keep_blank_lines=True) for path in paths]
@@ -102,12 +111,12 @@ def compare(
         model = float32_model(name)
         references = [
             stack.enter_context(Reference(windows, transformers_logits(model, windows)))
-            for windows in (text.windows(tokenizer, WINDOW, tokens) for text in texts)
+            for windows in (text.windows(tokenizer, window, tokens) for text in texts)
         ]
         del model
         for title, scheme in schemes.items():
             if not isinstance(scheme, peers.OpenVino):
-                results[title] = measure(name, scheme, references)
+                results[title] = measure(name, scheme, references, window)
                 print_row(title, results[title])
     return results
 
@@ -117,11 +126,12 @@ def main() -> None:
     parser.add_argument("texts", type=Path, nargs="+", help="that were not used to calibrate")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--tokens", type=int, default=TOKENS, help="of each text")
+    parser.add_argument("--window", type=int, default=WINDOW, help="tokens of context")
     parser.add_argument("--schemes", nargs="*", choices=SCHEMES, default=SCHEMES)
     peers.add_arguments(parser)
     args = parser.parse_args()
     schemes = {title: SCHEMES[title] for title in args.schemes} | peers.chosen(parser, args)
-    compare(args.model, args.texts, schemes, args.tokens)
+    compare(args.model, args.texts, schemes, args.tokens, args.window)
 
 
 if __name__ == "__main__":

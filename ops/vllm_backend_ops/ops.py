@@ -9,6 +9,7 @@ from vllm_backend_ops.contracts.activation import *
 from vllm_backend_ops.contracts.attention import *
 from vllm_backend_ops.contracts.cache import *
 from vllm_backend_ops.contracts.experts import *
+from vllm_backend_ops.contracts.int8_cache import *
 from vllm_backend_ops.contracts.linear import *
 from vllm_backend_ops.contracts.norm import *
 from vllm_backend_ops.contracts.quantize import *

@@ -111,6 +111,25 @@ def test_cross_attention_with_more_queries_than_keys_or_no_keys(threads, set_thr
     check_attention([(3, 70), (0, 5), (700, 1), (0, 1), (200, 210)], 4, 2, 24, prefix=700)
 
 
+@pytest.mark.parametrize("size", [6, 64, 80])
+def test_the_int8_cache_is_close_even_with_an_outlier_channel(size, backend, set_threads):
+    key, value, query = torch.randn(3, 300, 2, size)
+    key[..., 1] += 8
+    cache = torch.full((10, 2, 32, 2 * size + 8), -1, dtype=torch.int8)  # Its scales are NaN.
+    ops.int8_cache_write(key, value, cache, torch.arange(300))
+
+    def last(count):
+        sequence = torch.arange(10)[None], torch.tensor([0, count]), torch.tensor([300])
+        rest = *(each.int() for each in sequence), size**-0.5
+        return ops.int8_paged_attention(query[-count:].flatten(1), cache, *rest)
+
+    whole = last(300)
+    assert (whole - attend(query, key, value, size**-0.5).flatten(1)).abs().max() < 0.04
+    for threads, count in ((1, 1), (7, 1), (2, 2), (3, 5), (2, 70)) * (backend.name == "cpu"):
+        set_threads(threads)
+        assert torch.equal(last(count), whole[-count:])
+
+
 def test_no_queries():
     check_attention([(5, 0)], 2, 1, 8)
 

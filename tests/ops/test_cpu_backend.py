@@ -50,6 +50,7 @@ ANY_WIDTH = {
     ("embedding", "weight"),
     ("group_scaled_embedding", "token_ids"),
     ("int8_embedding", "token_ids"),
+    ("int8_paged_attention", "block_table"),
     ("paged_attention", "block_table"),
     ("token_logprobs", "token_ids"),
     ("zero_point_terms", "x"),

@@ -46,7 +46,7 @@ def valid_calls():
         "query_starts": int32([0, 1, 3]),
         "seq_lens": int32([20, 2]),
     }
-    return {
+    calls = {
         "scaled_add": x | {"scale": 0.5, "other": torch.randn(3, 16), "other_scale": 2.0},
         "activation": x | {"activation": "gelu"},
         "activation_quant": x | quant | {"activation": "gelu"},
@@ -151,6 +151,10 @@ def valid_calls():
         "token_logprobs": logits | {"token_ids": torch.randint(10, (3, 2))},
         "token_ranks": logits | {"token_ids": torch.arange(3)},
     }
+    int8_cache = {"kv_cache": torch.full((4, 2, 16, 24), 60, dtype=torch.int8)}
+    for name in ("int8_cache_write", "rotary_int8_cache_write", "int8_paged_attention"):
+        calls[name] = calls[name.replace("int8_", "")] | int8_cache
+    return calls
 
 
 CALLED_OPS = sorted(set(ops.__all__) - {"pack_int8_weight"})

@@ -1,5 +1,6 @@
 """vLLM's attention backend interface, on the paged attention op."""
 
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -15,14 +16,14 @@ from vllm.v1.kv_cache_interface import KVCacheLayout
 from vllm_backend_models.batch import Pages, PagesBuilder
 from vllm_backend_models.mixers.attention import Scoring
 from vllm_backend_models.mixers.whole_attention import attend_to_all
-from vllm_backend_ops import ops
+from vllm_backend_ops.contracts.int8_cache import SCALE_BYTES, cache_ops
 
 BLOCK_SIZE_STEP = 16
 
 
 class PagedAttentionBackend(AttentionBackend):
     supported_dtypes: ClassVar = [torch.float32, torch.bfloat16, torch.float16]
-    supported_kv_cache_dtypes: ClassVar = ["auto", "bfloat16", "float16"]
+    supported_kv_cache_dtypes: ClassVar = ["auto", "bfloat16", "float16", "int8_per_token_head"]
 
     @staticmethod
     def get_name() -> str:
@@ -43,6 +44,12 @@ class PagedAttentionBackend(AttentionBackend):
     @classmethod
     def get_preferred_block_size(cls, default_block_size: int) -> int:
         return 2 * BLOCK_SIZE_STEP  # longer runs of memory, at little cost to prefix caching
+
+    @classmethod
+    def customize_spec(cls, spec: Any) -> Any:
+        if not spec.kv_quant_mode.is_per_token_head:
+            return spec
+        return replace(spec, state_content_bytes=2 * spec.head_size + SCALE_BYTES)
 
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
@@ -121,6 +128,6 @@ class PagedAttention(AttentionImpl):
             attended = attend_to_all(query, key, value, starts, starts, self.scale)
             return output.copy_(attended.view_as(output))
         if self.owns_cache:
-            ops.cache_write(key, value, kv_cache, attn_metadata.slot_mapping)
+            cache_ops(kv_cache).write(key, value, kv_cache, attn_metadata.slot_mapping)
         attended = self.scoring.attend(query.flatten(1), kv_cache, attn_metadata)
         return output.copy_(attended.view_as(output))

@@ -13,7 +13,7 @@ from vllm_backend_models.blocks.linear import Linear, column_linear, row_linear
 from vllm_backend_models.blocks.norm import head_norms
 from vllm_backend_models.mixers.rotary import Rotary, bind_rotary
 from vllm_backend_models.roles import Binder, NotExpressibleError
-from vllm_backend_ops import ops
+from vllm_backend_ops.contracts.int8_cache import cache_ops
 from vllm_backend_ops.formats.weight import Int8Input
 
 
@@ -72,7 +72,7 @@ class Scoring(NamedTuple):
         self, query: Tensor, cache: Tensor, pages: Pages, prefix_lens: Tensor | None = None
     ) -> Tensor:
         rest: Any = pages.query_start_loc, pages.seq_lens, *self, prefix_lens
-        return ops.paged_attention(query, cache, pages.block_table_tensor, *rest)
+        return cache_ops(cache).attend(query, cache, pages.block_table_tensor, *rest)
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,5 +117,5 @@ class FusedAttention:
         pages, cache = batch.pages[layer.layer_name], layer.kv_cache
         new = (None, None) if layer.kv_sharing_target_layer_name else (key, value)
         rest: Any = *new, cache, pages.slot_mapping, positions, *self.rotary
-        query = ops.rotary_cache_write(query, *rest)
+        query = cache_ops(cache).rotary_write(query, *rest)
         return self.scoring.attend(query, cache, pages, batch.prefix_lens)

@@ -22,6 +22,7 @@ from vllm_backend_models.decoder import decoder_layer_forward_base
 from vllm_backend_models.roles import Binder
 from vllm_backend_models.spec import Layer
 from vllm_backend_ops import ops
+from vllm_backend_ops.contracts.int8_cache import cache_ops
 
 _GATES = "cross_attn_attn_gate", "cross_attn_mlp_gate"
 
@@ -119,11 +120,12 @@ class FusedCrossAttention:
 
         if (states := image.new_states) is not None:
             keys = normed(self.key(states), self.key_norm)
-            ops.cache_write(keys, self.value(states), cache, pages.slot_mapping)
+            cache_ops(cache).write(keys, self.value(states), cache, pages.slot_mapping)
         sequences = pages.block_table_tensor[image.requests], image.query_starts, image.visible
         queries = normed(self.query(hidden_states), self.query_norm)
+        attend = cache_ops(cache).attend
         return self.output(
-            ops.paged_attention(queries, cache, *sequences, size**-0.5, prefix_lens=image.visible)
+            attend(queries, cache, *sequences, size**-0.5, prefix_lens=image.visible)
         )
 
 

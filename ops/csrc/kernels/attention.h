@@ -8,12 +8,28 @@
 #include <atomic>
 
 #include "kernels/attention_tasks.h"
-#include "kernels/math.h"
+#include "kernels/quantize.h"
 
 namespace vbp::VBP_ISA {
 
+// Scores the vectors of keys that begin at these `places`, which may lie in several blocks.
+template <int Rows, class T>
+[[gnu::noinline]] void score_rows(Strided<const float> queries, const KvCache& cache,
+                                  const int64_t* places, int64_t vectors, Strided<float> scores) {
+  constexpr int kVectors = score_vectors(Rows);
+  for (int64_t first = 0; first < vectors; first += kVectors) {
+    int64_t own[kVectors];
+    VBP_UNROLL for (int v = 0; v < kVectors; ++v) own[v] = places[std::min(first + v, vectors - 1)];
+    multiply_tile<Rows, kVectors, false, 2 * kBlockSizeStep>(
+        queries, Strided<T>{cache.keys<T>(0, 0), cache.block_size}, [&](int v) { return own[v]; },
+        scores.from(0, first * kLanes), cache.head_size, cache.block_size * cache.head_size);
+  }
+}
+
 template <class T>
 class AttentionTile {
+  static constexpr bool kInt8 = std::is_same_v<T, int8_t>;
+
  public:
   AttentionTile(const AttentionCall& call, const AttentionItem& item, int64_t head, Task task)
       : call_(call),
@@ -24,7 +40,8 @@ class AttentionTile {
         rows_(item.tokens.size() * shape_.group),
         keys_{visible(0).begin, visible(rows_ - 1).end},
         queries_{take_floats(task, rows_ * shape_.padded_head), shape_.padded_head},
-        scores_{take_floats(task, rows_ * kSpan), kSpan},
+        scores_{take_floats(task, rows_ * kScoresStride), kScoresStride},
+        bounds_(reinterpret_cast<Bounds*>(take_floats(task, 2 * rows_))),
         total_(result_at(task.scratch, 0)),
         span_(result_at(task.scratch, 1)) {}
 
@@ -55,6 +72,11 @@ class AttentionTile {
     float *largest, *sum;
   };
 
+  // The first and the last key that a row sees.
+  struct Bounds {
+    int32_t first, own;
+  };
+
   Result result_at(std::byte* results, int64_t index) const {
     Task room{.scratch = results + index * shape_.result_bytes(rows_)};
     return {{take_floats(room, rows_ * shape_.padded_head), shape_.padded_head},
@@ -83,6 +105,8 @@ class AttentionTile {
   void start(int64_t r) {
     const int64_t size = call_.cache.head_size;
     read_floats(call_.query, token(r), head(r) * size, size, queries_[r]);
+    if (kInt8) rotate(queries_[r], size, call_.cache.rotation());
+    bounds_[r] = {int32_t(visible(r).begin), int32_t(visible(r).end - 1)};
     std::fill_n(total_.values[r], shape_.padded_head, 0.f);
     // A sink is a key that has no value.
     total_.largest[r] = call_.sinks.empty() ? -kInfinity : call_.sinks[head(r)];
@@ -95,52 +119,84 @@ class AttentionTile {
     const Range padded{keys.begin / kBlockSizeStep * kBlockSizeStep,
                        round_up(keys.end, kBlockSizeStep)};
     score(origin, padded);
-    for (int64_t r = 0; r < rows_; ++r) weigh(r, origin, padded, result);
+    if (kInt8) copy_scales(origin, padded);
+    // In two passes, no row waits for its own largest score.
+    for (int64_t r = 0; r < rows_; ++r) result.largest[r] = adjust(r, origin, padded);
+    for (int64_t r = 0; r < rows_; ++r) result.sum[r] = weigh(r, origin, padded, result.largest[r]);
     sum_values(origin, keys, result);
   }
 
   // While it reads a block's keys, it asks for the block's values.
   void score(int64_t origin, Range keys) {
     const KvCache& cache = call_.cache;
+    int64_t places[kSpan / kLanes], vectors = 0;
+    for_each_block(keys, [&](int64_t block, int64_t offset, int64_t, int64_t count) {
+      for (int64_t i = offset; i < offset + count; i += kLanes) {
+        places[vectors++] = cache.keys<T>(block, kv_head_) - cache.keys<T>(0, 0) + i;
+        if (kInt8) __builtin_prefetch(cache.scales(block, kv_head_) + i);
+        if (kInt8) __builtin_prefetch(cache.scales(block, kv_head_) + i + cache.block_size);
+      }
+    });
+    for (int64_t r = 0; r < rows_; r += kMultiplyTileRows) {
+      with_constant<kMultiplyTileRows>(rows_ - r, [&](auto rows) {
+        score_rows<rows, T>(queries_.from(r, 0), cache, places, vectors,
+                            scores_.from(r, keys.begin - origin));
+      });
+    }
+  }
+
+  void copy_scales(int64_t origin, Range keys) {
+    const KvCache& cache = call_.cache;
     for_each_block(keys, [&](int64_t block, int64_t offset, int64_t position, int64_t count) {
-      multiply<false>(queries_,
-                      Strided<T>{cache.keys<T>(block, kv_head_) + offset, cache.block_size},
-                      scores_.from(0, position - origin), rows_, cache.head_size, count,
-                      cache.block_size * cache.head_size);
+      const float* scales = cache.scales(block, kv_head_) + offset;
+      for (int64_t i = 0; i < count; i += kLanes) {
+        store(key_scales_ + position - origin + i, load(scales + i));
+        store(value_scales_ + position - origin + i, load(scales + cache.block_size + i));
+      }
     });
   }
 
-  // Turns a row's scores into weights, which are 0 for the keys that it cannot see.
-  void weigh(int64_t r, int64_t origin, Range keys, const Result& result) {
+  // Scales, caps and masks a row's scores, and returns the largest.
+  float adjust(int64_t r, int64_t origin, Range keys) {
     float* scores = scores_[r];
     const int32_t begin = keys.begin - origin, end = keys.end - origin;
-    const int32_t first = visible(r).begin - origin, own = visible(r).end - 1 - origin;
+    const int32_t first = bounds_[r].first - origin, own = bounds_[r].own - origin;
     const float scale = call_.scale, cap = call_.soft_cap;
     const float slope = call_.alibi_slopes.empty() ? 0 : call_.alibi_slopes[head(r)];
+    const auto scaled = [&](int32_t i) VBP_INLINE_LAMBDA {
+      return kInt8 ? load(scores + i) * scale * load(key_scales_ + i) : load(scores + i) * scale;
+    };
 
     Floats largest = splat(-kInfinity);
-    for (int32_t i = begin; i < end; i += kLanes) {
-      const Ints key = lane_indices() + i;
-      Floats score = load(scores + i) * scale;
-      if (cap != 0) score = cap * tanh(score / cap);
-      if (slope != 0) score += slope * __builtin_convertvector(key - own, Floats);
-      if (i < first || i + kLanes > own) {
-        score = ((key >= first) & (key <= own)) ? score : splat(-kInfinity);
-      }
+    const auto keep = [&](int32_t i, Floats score) VBP_INLINE_LAMBDA {
       store(scores + i, score);
       largest = larger(largest, score);
+    };
+    if (cap == 0 && slope == 0 && first <= 0 && own >= kSpan - 1) {
+      VBP_UNROLL for (int32_t i = 0; i < kSpan; i += kLanes) keep(i, scaled(i));
+    } else {
+      for (int32_t i = begin; i < end; i += kLanes) {
+        const Ints key = lane_indices() + i;
+        Floats score = scaled(i);
+        if (cap != 0) score = cap * tanh(score / cap);
+        if (slope != 0) score += slope * __builtin_convertvector(key - own, Floats);
+        keep(i, ((key >= first) & (key <= own)) ? score : splat(-kInfinity));
+      }
     }
     // Kept finite, so that a row that sees none of this span gets weights of 0 and not NaN.
-    result.largest[r] = std::max(max_lane(largest), std::numeric_limits<float>::lowest());
+    return std::max(max_lane(largest), std::numeric_limits<float>::lowest());
+  }
 
-    const Floats shift = splat(result.largest[r]);
+  // Turns a row's scores into weights, and returns their sum.
+  float weigh(int64_t r, int64_t origin, Range keys, float largest) {
+    float* scores = scores_[r];
     Floats sum{};
-    for (int32_t i = begin; i < end; i += kLanes) {
-      const Floats weight = exp(load(scores + i) - shift);
-      store(scores + i, weight);
+    for (int64_t i = keys.begin - origin; i < keys.end - origin; i += kLanes) {
+      const Floats weight = exp(load(scores + i) - largest);
+      store(scores + i, kInt8 ? weight * load(value_scales_ + i) : weight);
       sum += weight;
     }
-    result.sum[r] = sum_lanes(sum);
+    return sum_lanes(sum);
   }
 
   // Reads no slot past the sequence's end, which may hold another request's NaN. Meanwhile it
@@ -184,6 +240,7 @@ class AttentionTile {
     float* values = total_.values[r];
     const float sum = keys_.size() > 0 ? total_.sum[r] : 1;
     for (int64_t i = 0; i < size; i += kLanes) store(values + i, load(values + i) / sum);
+    if (kInt8) rotate(values, size, call_.cache.rotation());
     write_floats(call_.out, token(r), head(r) * size, size, values);
   }
 
@@ -194,14 +251,16 @@ class AttentionTile {
   const int64_t kv_head_, rows_;
   const Range keys_;
   const Strided<float> queries_, scores_;
+  Bounds* const bounds_;
   const Result total_, span_;
+  float key_scales_[kSpan], value_scales_[kSpan];
 };
 
 inline void run(const AttentionCall& call, Task task) {
   auto& tasks = *reinterpret_cast<AttentionTasks*>(task.shared);
   const AttentionItem& item = tasks.items()[task.index / call.cache.heads];
   const int64_t head = task.index % call.cache.heads;
-  with_float_type(call.cache.dtype, [&]<class T>(T) {
+  with_cache_type(call.cache.dtype, [&]<class T>(T) {
     AttentionTile<T>(call, item, head, task).compute(tasks.partials(item, head));
   });
 }

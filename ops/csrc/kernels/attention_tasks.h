@@ -10,6 +10,13 @@ namespace vbp::VBP_ISA {
 // Keys are taken in spans of this many, at fixed positions.
 constexpr int64_t kSpan = 128;
 
+// Few rows need a wide tile of scores to keep the multipliers busy.
+constexpr int score_vectors(int rows) {
+  return std::min(8u, std::bit_floor<unsigned>(kMultiplySums / rows));
+}
+// The last tile of a row of scores may run past the span.
+constexpr int64_t kScoresStride = kSpan + score_vectors(1) * kLanes + kBlockSizeStep;
+
 // A row is one query head of one token.
 struct AttentionShape {
   int64_t group, most_tokens, padded_head;
@@ -103,8 +110,8 @@ inline Plan plan(const AttentionCall& call, int threads) {
   int64_t items = 0;
   const int64_t all_partials = for_each_item(call, threads, [&](const AttentionItem&) { ++items; });
   return {items * call.cache.heads,
-          float_bytes(rows * shape.padded_head) + float_bytes(rows * kSpan) +
-              2 * shape.result_bytes(rows),
+          float_bytes(rows * shape.padded_head) + float_bytes(rows * kScoresStride) +
+              float_bytes(2 * rows) + 2 * shape.result_bytes(rows),
           AttentionTasks::bytes(items) + all_partials};
 }
 

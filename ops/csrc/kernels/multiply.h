@@ -2,7 +2,7 @@
 // summed in order of depth, so it does not depend on the tile that computes it.
 #pragma once
 
-#include "kernels/simd.h"
+#include "kernels/tasks.h"
 
 namespace vbp::VBP_ISA {
 
@@ -18,10 +18,15 @@ struct Strided {
 
 constexpr int kMultiplyTileRows = 6;
 
-// Reads `count` lanes of each vector of b, and asks for what lies `ahead` elements further on.
-template <int Rows, int Vectors, bool Accumulate, class T>
-VBP_INLINE void multiply_tile(Strided<const float> a, Strided<T> b, Strided<float> c, int64_t depth,
-                              int64_t ahead, int64_t count = kLanes) {
+// The vectors of sums that a tile can keep in registers.
+constexpr int kMultiplySums = kLanes == 16 ? 24 : 12;
+
+// Vector v of b begins at `column(v)`, and has `count` lanes. Meanwhile the tile asks for what lies
+// `ahead` elements further on, in every cache line if b's rows are runs of at least `Run` elements.
+template <int Rows, int Vectors, bool Accumulate, int Run, class T, class Column>
+VBP_INLINE void multiply_tile(Strided<const float> a, Strided<T> b, Column column, Strided<float> c,
+                              int64_t depth, int64_t ahead, int64_t count = kLanes) {
+  constexpr int kLine = std::min<int>(Run, kScratchAlignment / sizeof(T));
   Floats sums[Rows][Vectors];
   VBP_UNROLL for (int r = 0; r < Rows; ++r) {
     VBP_UNROLL for (int v = 0; v < Vectors; ++v) {
@@ -29,9 +34,11 @@ VBP_INLINE void multiply_tile(Strided<const float> a, Strided<T> b, Strided<floa
     }
   }
   for (int64_t k = 0; k < depth; ++k) {
-    __builtin_prefetch(b[k] + ahead);
     Floats right[Vectors];
-    VBP_UNROLL for (int v = 0; v < Vectors; ++v) right[v] = load(b[k] + v * kLanes, count);
+    VBP_UNROLL for (int v = 0; v < Vectors; ++v) {
+      if (v * kLanes % kLine == 0) __builtin_prefetch(b[k] + column(v) + ahead);
+      right[v] = load(b[k] + column(v), count);
+    }
     VBP_UNROLL for (int r = 0; r < Rows; ++r) {
       const Floats left = splat(a[r][k]);
       VBP_UNROLL for (int v = 0; v < Vectors; ++v) {
@@ -48,18 +55,15 @@ template <int Rows, bool Accumulate, class T>
 [[gnu::noinline]] void multiply_rows(Strided<const float> a, Strided<T> b, Strided<float> c,
                                      int64_t depth, int64_t cols, int64_t ahead) {
   int64_t col = 0;
-  // Few rows need a wider tile to keep the multipliers busy.
-  if constexpr (Rows <= 3) {
-    for (; col + 4 * kLanes <= cols; col += 4 * kLanes) {
-      multiply_tile<Rows, 4, Accumulate>(a, b.from(0, col), c.from(0, col), depth, ahead);
-    }
+  const auto tile = [&]<int Vectors>(int64_t count) VBP_INLINE_LAMBDA {
+    multiply_tile<Rows, Vectors, Accumulate, Vectors * kLanes>(
+        a, b.from(0, col), [](int v) { return v * kLanes; }, c.from(0, col), depth, ahead, count);
+  };
+  if constexpr (4 * Rows <= kMultiplySums) {
+    for (; col + 4 * kLanes <= cols; col += 4 * kLanes) tile.template operator()<4>(kLanes);
   }
-  for (; col + 2 * kLanes <= cols; col += 2 * kLanes) {
-    multiply_tile<Rows, 2, Accumulate>(a, b.from(0, col), c.from(0, col), depth, ahead);
-  }
-  for (; col < cols; col += kLanes) {
-    multiply_tile<Rows, 1, Accumulate>(a, b.from(0, col), c.from(0, col), depth, ahead, cols - col);
-  }
+  for (; col + 2 * kLanes <= cols; col += 2 * kLanes) tile.template operator()<2>(kLanes);
+  for (; col < cols; col += kLanes) tile.template operator()<1>(cols - col);
 }
 
 // c[rows, cols] = (or +=) a[rows, depth] b[depth, cols]. The rows of c hold whole vectors.

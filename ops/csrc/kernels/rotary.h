@@ -29,20 +29,34 @@ inline void embed_position(const RotaryCacheWriteCall& call, int64_t token, cons
   if (norm && call.norm_after_rotary) rms_normalize(head, size, norm, call.norm_eps);
 }
 
+// Writes a head's elements `step` apart. In int8 it first rotates and rounds them, in `bytes`.
 template <class T>
-void cache_token(const RotaryCacheWriteCall& call, int64_t token, float* head) {
+VBP_INLINE void store_head(const KvCache& cache, float* head, int8_t* bytes, T* to, int64_t step,
+                           float* scale) {
+  const int64_t size = cache.head_size;
+  if constexpr (std::is_same_v<T, int8_t>) {
+    const Matrix rounded{reinterpret_cast<std::byte*>(bytes), DType::i8, 1, size, size};
+    quantize_row(head, 0, {rounded, {scale, 1}, {}, cache.rotation()});
+    for (int64_t i = 0; i < size; ++i) to[i * step] = bytes[i];
+  } else {
+    for (int64_t i = 0; i < size; ++i) to[i * step] = T(head[i]);
+  }
+}
+
+template <class T>
+void cache_token(const RotaryCacheWriteCall& call, int64_t token, float* head, int8_t* bytes) {
   const KvCache& cache = call.cache;
   const int64_t size = cache.head_size, block_size = cache.block_size;
   const int64_t block = call.slots[token] / block_size, offset = call.slots[token] % block_size;
   for (int64_t h = 0; h < cache.heads; ++h) {
+    float* scale = cache.scales(block, h) + offset;
     read_floats(call.key.of_row(token), h, 0, size, head);
     if (call.cos_sin) embed_position(call, token, call.key_norm, head);
-    T* key = cache.keys<T>(block, h) + offset;
-    for (int64_t i = 0; i < size; ++i) key[i * block_size] = T(head[i]);
+    store_head(cache, head, bytes, cache.keys<T>(block, h) + offset, block_size, scale);
 
     read_floats(call.value.of_row(token), h, 0, size, head);
-    T* value = cache.values<T>(block, h) + offset * size;
-    for (int64_t i = 0; i < size; ++i) value[i] = T(head[i]);
+    store_head(cache, head, bytes, cache.values<T>(block, h) + offset * size, 1,
+               scale + block_size);
   }
 }
 
@@ -51,7 +65,7 @@ inline const Matrix& tokens(const RotaryCacheWriteCall& call) {
 }
 
 inline Plan plan(const RotaryCacheWriteCall& call, int threads) {
-  return {row_tasks(tokens(call), threads), float_bytes(call.cache.head_size)};
+  return {row_tasks(tokens(call), threads), 2 * float_bytes(call.cache.head_size)};
 }
 
 inline void run(const RotaryCacheWriteCall& call, Task task) {
@@ -64,7 +78,9 @@ inline void run(const RotaryCacheWriteCall& call, Task task) {
       write_floats(call.rotated_query, token, h * size, size, head);
     }
     if (call.key && call.slots[token] >= 0) {
-      with_float_type(call.cache.dtype, [&]<class T>(T) { cache_token<T>(call, token, head); });
+      auto* bytes = reinterpret_cast<int8_t*>(task.scratch);
+      with_cache_type(call.cache.dtype,
+                      [&]<class T>(T) { cache_token<T>(call, token, head, bytes); });
     }
   });
 }

@@ -38,6 +38,11 @@ VBP_INLINE auto with_float_type(DType dtype, F f) {
   return dtype == DType::bf16 ? f(BFloat16{}) : f(Float16{});
 }
 
+template <class F>
+VBP_INLINE void with_cache_type(DType dtype, F f) {
+  return dtype == DType::i8 ? f(int8_t{}) : with_float_type(dtype, f);
+}
+
 // The vector whose lane i is f(i).
 template <class Vector, class F>
 VBP_INLINE Vector from_lanes(F f) {

@@ -11,14 +11,19 @@ void require_query_starts(std::span<const int32_t> starts, int64_t tokens) {
 
 namespace {
 
-KvCache kv_cache(Object object) {
-  const Tensor cache("kv_cache", object, kFloats, {kAny, kAny, kAny, kAny});
-  const auto [blocks, heads, block_size, width] = cache.sizes;
+KvCache kv_cache(Object object, bool int8) {
+  static constexpr DTypes kInt8 = {DType::i8};
+  const Tensor cache("kv_cache", object, int8 ? kInt8 : kFloats, {kAny, kAny, kAny, kAny});
+  const auto [blocks, heads, block_size, stored] = cache.sizes;
+  const int64_t width = stored - int8 * 2 * sizeof(float);
   require(heads > 0 && width > 0 && width % 2 == 0,
-          "kv_cache must have shape [blocks, KV heads, block size, 2 * head size]");
+          "kv_cache must have shape [blocks, KV heads, block size, 2 * head size",
+          int8 ? " + 8]" : "]");
   require(block_size > 0 && block_size % kBlockSizeStep == 0,
           "kv_cache's block size must be a multiple of ", kBlockSizeStep, ", not ", block_size);
   require(cache.dense_from(2), "kv_cache must be contiguous in its last two dimensions");
+  const auto places = reinterpret_cast<intptr_t>(cache.data) | cache.strides[0] | cache.strides[1];
+  require(!int8 || places % sizeof(float) == 0, "kv_cache's heads must be aligned to 4 bytes");
   return {cache.data, cache.dtype, blocks,           heads,
           block_size, width / 2,   cache.strides[0], cache.strides[1]};
 }
@@ -44,19 +49,21 @@ void submit_write(const RotaryCacheWriteCall& call) {
   });
 }
 
+template <bool Int8>
 void cache_write(Object key, Object value, Object cache, Object slots) {
   RotaryCacheWriteCall call{};
-  call.cache = kv_cache(cache);
+  call.cache = kv_cache(cache, Int8);
   set_keys_and_values(call, key, value, slots, kAny);
   submit_write(call);
 }
 
+template <bool Int8>
 void rotary_cache_write(Object out, Object query, Object key, Object value, Object cache,
                         Object slots, Object positions, Object cos_sin, bool interleaved,
                         Object query_norm, Object key_norm, float norm_eps,
                         bool norm_after_rotary) {
   RotaryCacheWriteCall call{};
-  call.cache = kv_cache(cache);
+  call.cache = kv_cache(cache, Int8);
   call.query = heads("query", query, kAny, kAny, call.cache.head_size);
   require_whole_groups(call.query.rows, call.cache);
   const int64_t tokens = call.query.rows.rows, head_size = call.cache.head_size;
@@ -94,11 +101,12 @@ void check_sequences(const AttentionCall& call) {
   }
 }
 
+template <bool Int8>
 void paged_attention(Object out, Object query, Object cache, Object block_table,
                      Object query_starts, Object seq_lens, float scale, int64_t window,
                      float soft_cap, Object sinks, Object alibi_slopes, Object prefix_lens) {
   AttentionCall call{};
-  call.cache = kv_cache(cache);
+  call.cache = kv_cache(cache, Int8);
   call.query = matrix("query", query, kFloats, {kAny, kAny});
   require_whole_groups(call.query, call.cache);
   call.out = matrix("out", out, kFloats, {call.query.rows, call.query.cols});
@@ -118,9 +126,12 @@ void paged_attention(Object out, Object query, Object cache, Object block_table,
   submit(call, [=] { check_sequences(call); });
 }
 
-const Kernel kKernels[] = {{"cache_write", cache_write},
-                           {"rotary_cache_write", rotary_cache_write},
-                           {"paged_attention", paged_attention}};
+const Kernel kKernels[] = {{"cache_write", cache_write<false>},
+                           {"rotary_cache_write", rotary_cache_write<false>},
+                           {"paged_attention", paged_attention<false>},
+                           {"int8_cache_write", cache_write<true>},
+                           {"rotary_int8_cache_write", rotary_cache_write<true>},
+                           {"int8_paged_attention", paged_attention<true>}};
 
 }  // namespace
 

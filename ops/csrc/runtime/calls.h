@@ -274,7 +274,7 @@ struct CombineCall {
 constexpr int64_t kBlockSizeStep = 16;
 
 // Each head of each block holds keys as [head_size, block_size], then values as
-// [block_size, head_size].
+// [block_size, head_size]. In int8, the keys' scales follow, and then the values'.
 struct KvCache {
   std::byte* data;
   DType dtype;
@@ -288,6 +288,10 @@ struct KvCache {
   T* values(int64_t block, int64_t head) const {
     return keys<T>(block, head) + block_size * head_size;
   }
+  float* scales(int64_t block, int64_t head) const {
+    return reinterpret_cast<float*>(values<int8_t>(block, head) + block_size * head_size);
+  }
+  int64_t rotation() const { return head_size & -head_size; }
 };
 
 // Without `query` and `cos_sin`, a plain cache write.

@@ -10,6 +10,8 @@ from torch import Tensor
 
 T = TypeVar("T")
 FLOATS = torch.float32, torch.bfloat16, torch.float16
+STEP_ROUNDINGS = 2 / 127 / torch.finfo(torch.float32).eps
+"""An input that lies between two int8 steps may round either way, and move others by a step too."""
 ADDENDS = 10
 """No bias and residual, which are normal, come to more."""
 
@@ -28,6 +30,8 @@ class Case:
     """How many times float32's epsilon, of `magnitude`, the two sides may differ by."""
     magnitude: Tensor | float | None = None
     """The size of the terms that make each output. By default, its row's largest value."""
+    meaning: Callable[[Tensor], Tensor] | None = None
+    """If set, the `kv_cache` is compared by the floats that this makes of it, to within a step."""
 
 
 class Draw:

@@ -8,6 +8,7 @@ from torch import Tensor
 from vllm_backend_ops.conformance.draw import (
     ADDENDS,
     FLOATS,
+    STEP_ROUNDINGS,
     Case,
     Draw,
     Unpacked,
@@ -17,8 +18,6 @@ from vllm_backend_ops.conformance.draw import (
 from vllm_backend_ops.conformance.grouped_cases import fp8_fields, grouped_fields
 from vllm_backend_ops.formats.int4 import int4_linear, pack_panels
 from vllm_backend_ops.formats.weight import FORMATS
-
-_EPSILON = torch.finfo(torch.float32).eps
 
 
 def _sizes(draw: Draw) -> tuple[int, int, int]:
@@ -168,8 +167,7 @@ def _int8_experts(draw: Draw) -> Case:
         )
         arguments |= {name: packed, f"{name}_scales": scales, f"{name}_smooth": draw.maybe(smooth)}
         arguments[f"{name}_rotation"] = int(rotation[0])
-    # An input that lies between two steps may round either way, and move others by a step too.
-    return Case(arguments, 2 / 127 / _EPSILON)
+    return Case(arguments, STEP_ROUNDINGS)
 
 
 def _stacked_fields(draw: Draw, kind: str, experts: int, outputs: int, inputs: int) -> list[Any]:
@@ -201,4 +199,4 @@ def _stacked_experts(draw: Draw) -> Case:
     for name, outputs, inputs in (("gate_up", 2 * inner, width), ("down", width, inner)):
         kind = arguments[f"{name}_format"] = draw.choice(sorted(FORMATS))
         arguments[name] = _stacked_fields(draw, kind, experts, outputs, inputs)
-    return Case(arguments, 2 / 127 / _EPSILON)
+    return Case(arguments, STEP_ROUNDINGS)

@@ -12,7 +12,7 @@ from torch import Tensor
 from vllm_backend_ops import ops
 from vllm_backend_ops.conformance import product_cases, row_cases, sequence_cases  # noqa: F401
 from vllm_backend_ops.conformance.compare import difference
-from vllm_backend_ops.conformance.draw import MAKERS, Case, Draw, Unpacked
+from vllm_backend_ops.conformance.draw import MAKERS, STEP_ROUNDINGS, Case, Draw, Unpacked
 from vllm_backend_ops.hooks import Kernels
 from vllm_backend_ops.op import OPS
 from vllm_backend_ops.registry import Backend, load_backend
@@ -68,6 +68,9 @@ def _differences(
         bounds = (
             case if is_output or name in ("state", "kv_cache") else Case({}, name == "residual")
         )
+        if name == "kv_cache" and case.meaning:
+            actual[name], tensor = case.meaning(actual[name]), case.meaning(tensor)
+            bounds = Case({}, STEP_ROUNDINGS, tensor.nan_to_num().abs().amax())
         scales = expected.get("output 1") if is_output and tensor.dtype == torch.int8 else None
         if fault := difference(
             actual[name], tensor, bounds, poisoned_row if is_output else None, scales

@@ -1,5 +1,6 @@
 """Attention, its cache, and the recurrent ops. What no token has written is NaN."""
 
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
@@ -7,7 +8,8 @@ import torch
 from torch import Tensor
 
 from vllm_backend_ops.conformance.draw import Case, Draw, cases_of, sum_roundings
-from vllm_backend_ops.contracts.cache import cache_write
+from vllm_backend_ops.contracts.cache import cache_write, keys_and_values
+from vllm_backend_ops.contracts.int8_cache import SCALE_BYTES, int8_cache_write, widened
 
 
 def _int32(values: Any) -> Tensor:
@@ -90,6 +92,21 @@ def _paged_attention(draw: Draw) -> Case:
     }
     # An error in a score is a relative one in its weight. Scores and values are within 4 or so.
     return Case(arguments, 4 * sum_roundings(width) + sum_roundings(300), 4)
+
+
+def _in_int8(case: Case) -> Case:
+    """Gives a case an int8 cache with the same tokens. Bytes of -1 make scales of NaN."""
+    floats = case.arguments["kv_cache"]
+    cache = torch.full((*floats.shape[:3], floats.shape[3] + SCALE_BYTES), -1, dtype=torch.int8)
+    keys, values = (each.flatten(0, 1) for each in keys_and_values(floats))
+    slots = torch.arange(len(keys)).masked_fill(keys[:, 0, 0].isnan(), -1)
+    int8_cache_write.reference(keys, values, cache, slots)
+    return replace(case, arguments=case.arguments | {"kv_cache": cache}, meaning=widened)
+
+
+cases_of("int8_cache_write")(lambda draw: _in_int8(_cache_write(draw)))
+cases_of("rotary_int8_cache_write")(lambda draw: _in_int8(_rotary_cache_write(draw)))
+cases_of("int8_paged_attention")(lambda draw: _in_int8(_paged_attention(draw)))
 
 
 def _states(draw: Draw, *shape: int, dtype: torch.dtype) -> tuple[dict[str, Any], int]:

@@ -22,7 +22,7 @@ from vllm_backend_ops.op import nothing, op
 def keys_and_values(kv_cache: Tensor) -> tuple[Tensor, Tensor]:
     """Two views of the cache, each [blocks, block size, KV heads, head size]."""
     blocks, heads, block_size, width = kv_cache.shape
-    keys, values = kv_cache.view(blocks, heads, 2, -1).unbind(2)
+    keys, values = kv_cache.view(blocks, heads, 2, block_size * width // 2).unbind(2)
     return (
         keys.view(blocks, heads, width // 2, block_size).permute(0, 3, 1, 2),
         values.view(blocks, heads, block_size, width // 2).permute(0, 2, 1, 3),
