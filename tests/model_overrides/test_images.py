@@ -117,6 +117,17 @@ def test_on_two_workers(family, split, tmp_path):
 
 
 @shows("PP", family="Mllama", result="Refused")
+@slow
+def test_cross_attention_on_the_int8_cache(tmp_path):
+    model, processor = save_mllama(tmp_path)
+    with engine(tmp_path, dtype="float32", kv_cache_dtype="int8_per_token_head") as llm:
+        answers, logprobs = served(llm, "Mllama")
+    exact, plain = (
+        expected(each, processor, "Mllama", answers) for each in (model, with_plain_int8(model))
+    )
+    assert (logprobs - exact).abs().max() < (plain - exact).abs().max()
+
+
 def test_what_mllama_refuses(tmp_path):
     save_mllama(tmp_path)
     with pytest.raises(ValueError, match="pipeline stages for a model with cross-attention"):

@@ -167,11 +167,27 @@ def test_windows_experts_and_shared_caches_roll_back(family, tmp_path):
     FAMILIES[family].save(tmp_path)
     model = quantize(tmp_path, tmp_path / "int8")
     options = {"max_model_len": 128, "disable_log_stats": False}
+    options["kv_cache_dtype"] = "int8_per_token_head"
     with engine(model, **options) as llm:
         expected = answers(llm)
     with engine(model, **options, speculative_config=draft(model)) as llm:
         assert answers(llm) == expected
         assert drafted_and_accepted(llm)[1] > 100
+
+
+@pytest.mark.slow
+def test_on_two_tensor_parallel_ranks(tmp_path):
+    save_tiny(tmp_path, "llama")
+    model = quantize(tmp_path, tmp_path / "int8", ranks=2)
+    options = {"max_model_len": 128, "tensor_parallel_size": 2}
+    with engine(model, **options) as llm:
+        expected = answers(llm)
+    for speculation in (ngram(), draft(model)):
+        with engine(
+            model, **options, speculative_config=speculation, disable_log_stats=False
+        ) as llm:
+            assert answers(llm) == expected
+            assert drafted_and_accepted(llm)[1] > 100
 
 
 def config_of(model, speculation, **options):
