@@ -6,7 +6,7 @@ channels, so heads are stored rotated, in blocks of the largest power of two tha
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -68,7 +68,7 @@ def rotary_int8_cache_write(
     """`rotary_cache_write`, with `int8_cache_write`."""
 
     def embed(x: Tensor, norm: Tensor | None) -> Tensor:
-        no_cache: Any = None, None, kv_cache[..., SCALE_BYTES:], slots, positions, cos_sin
+        no_cache = None, None, kv_cache[..., SCALE_BYTES:], slots, positions, cos_sin
         options = interleaved, norm, None, norm_eps, norm_after_rotary
         return rotary_cache_write.reference(x, *no_cache, *options)
 

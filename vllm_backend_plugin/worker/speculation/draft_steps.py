@@ -76,7 +76,7 @@ class DraftSteps:
         self._table = np.zeros((self.most_requests, width), np.int32)
 
     def first_missing(self, tokens: np.ndarray, blocks: np.ndarray, first: int) -> int:
-        """Returns the first position from `first` on whose slot was made from other tokens, or the last.
+        """Returns the first position from `first` on that the cache lacks, or else the last.
 
         So the draft follows prefix caching, preemption and rejections without being told of them.
         """
@@ -102,7 +102,7 @@ class DraftSteps:
         )
 
     def _step(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        return self._sampler.draw(self._decoder(batch))  # type: ignore[arg-type]
+        return self._sampler.draw(self._decoder(batch))
 
     def _lay_out(self, runs: Sequence[Run]) -> Batch:
         starts = [0, *accumulate(len(run.tokens) - run.start for run in runs)]
@@ -118,6 +118,7 @@ class DraftSteps:
         size, count = starts[-1], len(runs)
         self._starts[: count + 1] = starts
         paging = self._slots[:size], self._table[:count], self._starts[: count + 1]
-        pages = Pages(*map(torch.from_numpy, (*paging, self._lengths[:count])), size)  # type: ignore[call-arg]
+        slots, table, query_starts = map(torch.from_numpy, paging)
+        pages = Pages(slots, table, query_starts, torch.from_numpy(self._lengths[:count]), size)
         tokens, positions = map(torch.from_numpy, (self._tokens[:size], self._positions[:size]))
         return Batch(tokens, positions, None, None, dict.fromkeys(self._layers, pages))

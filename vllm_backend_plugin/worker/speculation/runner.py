@@ -136,7 +136,7 @@ class SpeculatingRunner(HostModelRunner):
 
     def shutdown(self) -> None:
         self._draft_steps = None
-        vars(self).pop("_drafter", None)
+        self.__dict__.pop("_drafter", None)
         super().shutdown()
 
 
