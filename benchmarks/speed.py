@@ -19,6 +19,7 @@ from work import WORK, Work, time_server
 
 # The value of --quantization, and the bits of a linear's weight.
 FORMATS = {"int8": ("smoothquant", 8), "4-bit": ("smoothquant_w4a8", 4.25), "float": (None, 16)}
+FORMATS[INT8_CACHE := "int8-cache"] = FORMATS["int8"]
 WARM_UP = Work("Warm-up", prompt=128, output=8)
 
 Rates = dict[Work, dict[str, list[float]]]
@@ -74,8 +75,9 @@ def time_all(args: argparse.Namespace, others: dict[str, peers.Peer]) -> Rates:
         for own in args.formats:
             method, own_bits = FORMATS[own]
             flags = ["--quantization", method] if method else []
+            flags += ["--kv-cache-dtype", "int8_per_token_head"] if own == INT8_CACHE else []
             server = stack.enter_context(serve([args.model, *flags], Path(scratch, own)))
-            servers[f"Plugin {own}"] = server, own_bits
+            servers[f"Plugin {own}"] = server, None if own == INT8_CACHE else own_bits
         limits = Limits(Path(scratch), threads)
         for turn in range(1, args.rounds + 1):
             for work, engines in rates.items():
@@ -110,7 +112,7 @@ def main() -> None:
         return
     import accuracy  # It sets variables that the servers must not inherit.
 
-    ours = {f"Plugin {own}": FORMATS[own][0] for own in args.formats}
+    ours = {f"Plugin {own}": FORMATS[own][0] for own in args.formats if own != INT8_CACHE}
     results = accuracy.compare(args.model, args.texts, {**ours, **others})
     if args.chart:
         medians = {w.name: {name: median(r) for name, r in e.items()} for w, e in rates.items()}

@@ -178,6 +178,12 @@ def test_mxfp4_is_converted_only_on_request(flag, converts, tmp_path):
     assert weight_bits(config) == (8 if flag == "smoothquant" else 4)
 
 
+@pytest.mark.usefixtures("mxfp4")
+def test_mxfp4_is_widened_for_a_flag_that_needs_floats(tmp_path):
+    options = {"enable_lora": True, "enable_lora_embedding_modules": True}
+    assert checked_config(EngineArgs(str(tmp_path), **options)).quant_config is None
+
+
 def test_mxfp4_experts_in_int8(mxfp4, tmp_path):
     with engine(quantize(tmp_path, tmp_path / "int8", calibration_tokens=2048)) as llm:
         assert_no_worse_than_plain_int8(run_scored(llm, random_prompts()), mxfp4, torch.median)

@@ -83,8 +83,8 @@ def test_models_that_cannot_be_served(doctor, llama, tmp_path):
     assert doctor(str(tmp_path))["errors"]
     assert "divisible" in doctor(llama[0], "--tensor-parallel-size", "3")["errors"][0]
     save_tiny(tmp_path, "llama")
-    (tmp_path / "quantize_config.json").write_text('{"quant_mode": "WeightOnly", "bits": 4}')
-    assert "bits 4" in doctor(str(tmp_path))["errors"][0]
+    (tmp_path / "quantize_config.json").write_text('{"quant_mode": "WeightOnly", "bits": 3}')
+    assert "bits 3" in doctor(str(tmp_path))["errors"][0]
     for name in ("quantize_config.json", "model.safetensors"):
         (tmp_path / name).unlink()
     assert "holds no weights" in doctor(str(tmp_path))["errors"][0]

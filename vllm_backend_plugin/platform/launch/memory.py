@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from vllm.config import ModelConfig, VllmConfig
 
+from vllm_backend_ops.contracts.int8_cache import SCALE_BYTES
 from vllm_backend_plugin.quantization.conversion.recipe import Recipe
 from vllm_backend_plugin.quantization.loading.files import Headers
 from vllm_backend_plugin.quantization.loading.start_up import weight_bits
@@ -67,8 +68,10 @@ def plan_memory(
     serving, free = weights + workers * _WORKER_BYTES, host.free_memory(1)
     converting = _layer_bytes(headers, bits) + _CONVERSION_BYTES
     converting += 0 if converts_here else _NEW_PROCESS_BYTES
-    per_token = 2 * model.get_total_num_hidden_layers() * model.dtype.itemsize
-    per_token *= model.get_total_num_kv_heads() * model.get_head_size()
+    per_head = 2 * model.get_head_size() * model.dtype.itemsize
+    if config.cache_config.cache_dtype == "int8_per_token_head":
+        per_head = 2 * model.get_head_size() + SCALE_BYTES
+    per_token = per_head * model.get_total_num_kv_heads() * model.get_total_num_hidden_layers()
     cache = max(0, min(workers * DEFAULT_LIMIT, (free - serving) // 2))
     return MemoryPlan(
         free_bytes=free,

@@ -51,6 +51,9 @@ class Verdict:
         require_shared_memory(self._config.parallel_config.local_world_size)
         if self.memory:
             self.memory.require_room()
+        config = self._config
+        if self.checkpoint and config.quant_config and not start_up.is_to_be_converted(config):
+            start_up.examine_checkpoint(config, self.checkpoint)
         # Where no long work comes first, the worker is about to build the model anyway.
         if always_build or self._converts or self.checkpoint is None:
             from vllm_backend_plugin.platform.launch.trial import build_without_weights

@@ -50,7 +50,7 @@ class QuantizedConfig(QuantizationConfig):
         """
 
     def table_scheme(self) -> Scheme | None:
-        """Returns the embedding's scheme, if its table is quantized and serves as the head too."""
+        """Returns the embedding's scheme, if its table is quantized. A tied head shares it."""
         return None
 
     def storage_of(self, module: str) -> Storage | None:

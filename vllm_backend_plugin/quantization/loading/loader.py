@@ -4,6 +4,7 @@ import re
 import time
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -159,11 +160,11 @@ class QuantizedLoader(CheckpointLoader):
                 yield files[0].parent, name, tensor
             return
         config = get_current_vllm_config().quant_config
-        for file in files:
+        # Float tables are the largest tensors. They come first, while there is room for two copies.
+        for wants_packed, file in product((False, True)[: 1 + self._needs_qweights], files):
             with open_shard(file) as shard:
                 for name in shard.keys():  # noqa: SIM118
-                    dtype = shard.get_slice(name).get_dtype()
-                    if self._needs_qweights or not config.is_packed(name, dtype):
+                    if config.is_packed(name, shard.get_slice(name).get_dtype()) == wants_packed:
                         yield file, name, shard.get_tensor(name)
 
     def _packed_name(self, layers: dict[str, Any], model_config: ModelConfig) -> str:

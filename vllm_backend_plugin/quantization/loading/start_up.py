@@ -30,7 +30,7 @@ from vllm_backend_plugin.quantization.conversion.recipe import Recipe
 from vllm_backend_plugin.quantization.conversion.report import MEASURED, warning_for
 from vllm_backend_plugin.quantization.conversion.source import Source
 from vllm_backend_plugin.quantization.loading import cache, float_loader
-from vllm_backend_plugin.quantization.loading.files import Checkpoint
+from vllm_backend_plugin.quantization.loading.files import NAMINGS, Checkpoint
 from vllm_backend_plugin.quantization.loading.hub import short_name
 from vllm_backend_plugin.quantization.loading.loader import LOAD_FORMAT, QuantizedLoader
 
@@ -46,6 +46,9 @@ def adopt_unseen_settings(config: VllmConfig) -> None:
         file = f"{model.model}/{detection.SIDE_FILE}"
         config.quant_config = detection.read_as_asked(settings, file, model.quantization)
         model.quantization = METHOD
+    elif _keeps_mxfp4(model) and not model.quantization and (flag := _flag_for_floats(config)):
+        logger.warning("%s needs floats, so the MXFP4 experts are widened to 16 bits.", flag)
+        model.hf_config.mxfp4_experts = False
     elif _keeps_mxfp4(model):
         config.quant_config = Mxfp4Config()
         file = f"{model.model}/config.json"
@@ -53,6 +56,16 @@ def adopt_unseen_settings(config: VllmConfig) -> None:
         model.quantization = Mxfp4Config.flags[0]
     elif model.quantization not in (None, *METHODS):
         raise UnsupportedSchemeError(f"{model.quantization} quantization of a float checkpoint")
+
+
+def _flag_for_floats(config: VllmConfig) -> str | None:
+    load, lora = config.load_config, config.lora_config
+    flags = {
+        "--enable-lora-embedding-modules": lora and lora.enable_embedding_modules,
+        "--load-format": load.load_format not in ("auto", *NAMINGS),
+        "--model-loader-extra-config": load.model_loader_extra_config,
+    }
+    return next((flag for flag, is_set in flags.items() if is_set), None)
 
 
 def examine_checkpoint(config: VllmConfig, checkpoint: Checkpoint) -> None:
