@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from vllm.sequence import IntermediateTensors
 from vllm.v1.attention.backend import AttentionMetadataBuilder
@@ -18,6 +19,13 @@ class Pages:
     query_start_loc: Tensor
     seq_lens: Tensor
     max_query_len: int
+    mm_prefix_range_tensor: Tensor | None = None
+    """Has `span_attention`'s lookaheads. Gemma4 clears it, by this name, in its global layers."""
+
+    @property
+    def state_sequences(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Describes the requests to an op that carries a state."""
+        return self.slot_mapping, self.query_start_loc, self.seq_lens
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +40,8 @@ class Batch:
     pages: Mapping[str, Pages]
     """By the name of each layer that has a cache."""
     encoder_outputs: Sequence[Tensor] = ()
+    layer_inputs: Sequence[Tensor] = ()
+    """What the layers' endings take."""
     prompt_lens: Tensor | None = None
     """The runner gives these if the family takes its prompts whole."""
     prefix_lens: Tensor | None = None
@@ -50,4 +60,20 @@ class PagesBuilder(AttentionMetadataBuilder):
     def build(
         self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
     ) -> Pages:
-        return Pages(*(getattr(common_attn_metadata, name) for name in Pages.__slots__))
+        pages = Pages(*(getattr(common_attn_metadata, name) for name in Pages.__slots__[:-1]))
+        if (spans := common_attn_metadata.mm_req_doc_ranges) and pages.max_query_len > 1:
+            pages.mm_prefix_range_tensor = _lookaheads(pages, spans)
+        return pages
+
+
+def _lookaheads(pages: Pages, spans: Mapping[int, list[tuple[int, int]]]) -> Tensor | None:
+    """Each token of an image sees up to that image's last. The scheduler never cuts one."""
+    starts, lengths = pages.query_start_loc.tolist(), pages.seq_lens.tolist()
+    lookaheads = torch.zeros(starts[-1], dtype=torch.int32)
+    for request, own in spans.items():
+        begin, end = starts[request : request + 2]
+        for first, last in ((each + end - lengths[request] for each in span) for span in own):
+            first, last = max(first, begin), min(last, end - 1)
+            if first < last:
+                lookaheads[first:last] = torch.arange(last - first, 0, -1)
+    return lookaheads if lookaheads.any() else None

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from vllm.model_executor.models.utils import PPMissingLayer
 
 from vllm_backend_models.blocks.embedding import embedding
@@ -21,15 +20,16 @@ def bind(binder: Binder, family: Family, config: Any) -> FusedDecoder:
     layers = [specs[i].bind(binder, modules[i]) if i in here else None for i in range(len(modules))]
     embed: Any = binder.claim(decoder, family.embedding)
     final_norm: Any = binder.claim(decoder, family.final_norm)
+    layer_inputs = family.layer_inputs(binder)
     binder.require_all_claimed()
-    device = next(decoder.parameters()).device
-    rows = torch.arange(binder.max_step_tokens, dtype=torch.int32, device=device)
     if here.start == 0:
-        embed = embedding(embed, family.embedding_scale(config), rows)
+        embed = embedding(embed, family.embedding_scale(config), binder.rows)
     if here.stop == len(modules):
         final_norm = norm(final_norm)
     sharing = [isinstance(spec.mixer, SharedAttention) for spec in specs]
     if any(sharing) and not all(sharing):
         raise NotExpressibleError("only some of its layers share keys and values")
     kind = KvSharingDecoder if any(sharing) else FusedDecoder
-    return kind(config, embed, layers, here, final_norm, rows, binder.before_step)
+    return kind(
+        config, embed, layers, here, final_norm, binder.rows, binder.before_step, layer_inputs
+    )

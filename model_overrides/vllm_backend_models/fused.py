@@ -1,7 +1,7 @@
 """A model's forward, as the base functions called on its blocks. Activations are float32."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from vllm.sequence import IntermediateTensors
 
 from vllm_backend_models.batch import Batch
-from vllm_backend_models.blocks.norm import Join, Norm
+from vllm_backend_models.blocks.norm import Join, NoNorm, Norm
 from vllm_backend_models.decoder import (
     decoder_layer_forward_base,
     decoder_model_forward_base,
@@ -37,19 +37,20 @@ class Mixer(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class FusedLayer:
-    input_norm: Norm
+    input_norm: Norm | NoNorm
     mixer: Mixer
-    post_norm: Norm
+    post_norm: Norm | NoNorm
     feed_forward: Callable[..., Tensor]
     residual_after_norm: bool = False
     parallel_residual: bool = False
     mixer_join: Join | None = None
     feed_forward_join: Join | None = None
+    ending: Callable[[Batch, Tensor], Tensor] | None = None
 
     def __call__(self, batch: Batch, hidden_states: Tensor, *kv_states: Any) -> Any:
         """A layer that shares keys and values is given `kv_states`, and returns them too."""
         base: Any = hunyuan_decoder_layer_forward_base if kv_states else decoder_layer_forward_base
-        return base(
+        output = base(
             batch,
             hidden_states,
             self.input_norm,
@@ -65,6 +66,7 @@ class FusedLayer:
             attn_join=self.mixer_join,
             mlp_join=self.feed_forward_join,
         )
+        return self.ending(batch, output) if self.ending else output
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,7 @@ class FusedDecoder:
     rows: Tensor
     """Counts from 0 to the most tokens in a step, in int32."""
     before_step: Sequence[Callable[[Batch], Batch]]
+    layer_inputs: Callable[[Batch, Tensor], Sequence[Tensor]] | None
 
     def prepare(self, batch: Batch) -> Batch:
         """Does what must precede each step, and what no graph can hold."""
@@ -87,9 +90,12 @@ class FusedDecoder:
         return batch
 
     def __call__(self, batch: Batch) -> Tensor | IntermediateTensors:
-        if batch.embeddings is None:
-            return self._stage(batch, batch.token_ids, self.embedding)
-        return self._stage(batch, batch.embeddings, self._in_float32)
+        inputs: Any = batch.token_ids if batch.embeddings is None else batch.embeddings
+        embed = self.embedding if batch.embeddings is None else self._in_float32
+        if self.layer_inputs is None:
+            return self._stage(batch, inputs, embed)
+        batch = replace(batch, layer_inputs=self.layer_inputs(batch, embedded := embed(inputs)))
+        return self._stage(batch, embedded, lambda same: same)
 
     def make_empty_intermediate_tensors(
         self, batch_size: int, dtype: torch.dtype, device: torch.device

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeVar
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from vllm.lora.layers import BaseLayerWithLoRA
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
@@ -31,6 +33,12 @@ class Binder:
     """Each step's batch goes through these first. They run outside any graph."""
     _claimed: set[nn.Module] = field(default_factory=set)
     _shared: dict[Hashable, Any] = field(default_factory=dict)
+
+    @cached_property
+    def rows(self) -> Tensor:
+        """Counts from 0 to the most tokens in a step, in int32."""
+        device = next(self.decoder.parameters()).device
+        return torch.arange(self.max_step_tokens, dtype=torch.int32, device=device)
 
     def claim(self, parent: nn.Module, path: str) -> nn.Module:
         """Returns the module at `path`, and notes that its weights are used."""

@@ -8,17 +8,22 @@ from torch import Tensor, nn
 
 from vllm_backend_models.batch import Batch
 from vllm_backend_models.blocks.experts import Experts
+from vllm_backend_models.blocks.mixture import Mixture
 from vllm_backend_models.blocks.mlp import Mlp
-from vllm_backend_models.blocks.norm import Join, norm
+from vllm_backend_models.blocks.norm import Join, NoNorm, Norm, norm
 from vllm_backend_models.fused import FusedLayer, Mixer
 from vllm_backend_models.mixers.attention import Attention
 from vllm_backend_models.roles import Binder, NotExpressibleError
 
-__all__ = ["Attention", "Experts", "Family", "Layer", "Mlp", "Prompts", "Residual"]
+__all__ = ["Attention", "Experts", "Family", "Layer", "Mixture", "Mlp", "Prompts", "Residual"]
 
 
 class MixerSpec(Protocol):
     def bind(self, binder: Binder, layer: nn.Module) -> Mixer: ...
+
+
+class Spec(Protocol):
+    def bind(self, binder: Binder, layer: nn.Module) -> Callable[..., Tensor]: ...
 
 
 @dataclass(frozen=True)
@@ -38,12 +43,14 @@ class Layer:
     """Describes one layer. Its strings, and those of its parts, are paths from that layer."""
 
     mixer: MixerSpec
-    feed_forward: Mlp | Experts
-    input_norm: str = "input_layernorm"
-    post_norm: str = "post_attention_layernorm"
+    feed_forward: Spec
+    input_norm: str | None = "input_layernorm"
+    post_norm: str | None = "post_attention_layernorm"
     mixer_output_norm: str | None = None
     feed_forward_output_norm: str | None = None
     residual: Residual = Residual()
+    ending: Spec | None = None
+    """What it binds takes the batch and the layer's output, and returns a new output."""
 
     def bind(self, binder: Binder, layer: nn.Module) -> Callable[[Batch, Tensor], Tensor]:
         def join(output_norm: str | None) -> Join | None:
@@ -51,17 +58,23 @@ class Layer:
             joined = Join(norm(binder.claim(layer, output_norm)) if output_norm else None, *scales)
             return None if joined == Join() else joined
 
+        def before(branch: Any, path: str | None) -> Norm | NoNorm:
+            if path is None:
+                return NoNorm()
+            fuses = not self.residual.after_norm  # A residual must stay in float.
+            return norm(binder.claim(layer, path), branch.int8_input if fuses else None)
+
         mixer, feed_forward = self.mixer.bind(binder, layer), self.feed_forward.bind(binder, layer)
-        fuses = not self.residual.after_norm  # A residual must stay in float.
         return FusedLayer(
-            norm(binder.claim(layer, self.input_norm), mixer.int8_input if fuses else None),
+            before(mixer, self.input_norm),
             mixer,
-            norm(binder.claim(layer, self.post_norm), feed_forward.int8_input if fuses else None),
+            before(feed_forward, self.post_norm),
             feed_forward,
             self.residual.after_norm,
             self.residual.parallel,
             join(self.mixer_output_norm),
             join(self.feed_forward_output_norm),
+            self.ending.bind(binder, layer) if self.ending else None,
         )
 
 
@@ -92,6 +105,10 @@ class Family:
     encoders: tuple[str, ...] = ()
     """These turn images into embeddings. Text cannot calibrate them, so they stay in float."""
     prompts: Prompts = Prompts()
+    layer_inputs_argument: str = ""
+    """By this keyword, vLLM's outer model hands the decoder its batch's `layer_inputs`."""
+    layer_inputs: Callable[[Binder], Any] = lambda _: None
+    """It may bind a function that makes those anew, from the batch and its embeddings."""
 
     definition: str | None = None
     """Names its `DefinedModel`, as `module:class`, if vLLM cannot build the family on our ops."""
@@ -105,6 +122,8 @@ class Family:
     """Config keys that, when set, change the maths in a way that the specs do not show."""
     refused_options: tuple[str, ...] = ()
     """Config keys that vLLM's own forward would overlook too."""
+    one_stage_options: tuple[str, ...] = ()
+    """Config keys that tie layers together in a way that pipeline stages cannot follow."""
 
     def layer_specs(self, config: Any) -> list[Layer]:
         """Raises a NotExpressibleError if the config alone shows that the model does not fit."""

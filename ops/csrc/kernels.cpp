@@ -1,10 +1,13 @@
 // Compiled once for each instruction set, into VBP_ISA. The build first includes all of formats/.
 #include "kernels/attention.h"
 #include "kernels/experts.h"
+#include "kernels/heads.h"
 #include "kernels/recurrent.h"
 #include "kernels/rotary.h"
+#include "kernels/routing.h"
 #include "kernels/rows.h"
 #include "kernels/sampling.h"
+#include "kernels/scans.h"
 #include "runtime/isa.h"
 
 namespace vbp::VBP_ISA {

@@ -9,13 +9,17 @@ from vllm_backend_ops.contracts.activation import *
 from vllm_backend_ops.contracts.attention import *
 from vllm_backend_ops.contracts.cache import *
 from vllm_backend_ops.contracts.experts import *
+from vllm_backend_ops.contracts.heads import *
 from vllm_backend_ops.contracts.int8_cache import *
+from vllm_backend_ops.contracts.latent import *
 from vllm_backend_ops.contracts.linear import *
 from vllm_backend_ops.contracts.norm import *
 from vllm_backend_ops.contracts.quantize import *
 from vllm_backend_ops.contracts.recurrent import *
 from vllm_backend_ops.contracts.rows import *
 from vllm_backend_ops.contracts.sampling import *
+from vllm_backend_ops.contracts.scans import *
+from vllm_backend_ops.contracts.spans import *
 from vllm_backend_ops.contracts.zero_points import *
 from vllm_backend_ops.op import OPS
 

@@ -6,14 +6,26 @@ from safetensors.torch import load_file, save_file
 from vllm import SamplingParams
 from vllm.engine.arg_utils import EngineArgs
 
+from support import images
 from support.checkpoints import update_config, with_plain_int8
 from support.engines import as_tensor, counted_ops, engine, generate, one_step, quantize
-from support.images import picture, save_mllama, save_qwen2_vl
+from support.images import picture
 
 shows, slow = pytest.mark.shows, pytest.mark.slow
-SAVE = {"Qwen2-VL": save_qwen2_vl, "Mllama": save_mllama}
-MARK = {"Qwen2-VL": "<|vision_start|><|image_pad|><|vision_end|>", "Mllama": "<|image|>"}
-each_family = pytest.mark.parametrize("family", SAVE)
+QWEN = "<|vision_start|><|image_pad|><|vision_end|>"
+KINDS = {
+    "Qwen2-VL": (images.save_qwen2_vl, QWEN),
+    "Mllama": (images.save_mllama, "<|image|>"),
+    "Qwen2.5-VL": (images.save_qwen2_5_vl, QWEN),
+    "Qwen3-VL": (images.save_qwen3_vl, QWEN),
+    "Qwen3.5 with images": (images.save_qwen3_5, QWEN),
+    "Gemma3 with images": (images.save_gemma3, "<start_of_image>"),
+    "Mistral 3": (images.save_mistral3, "[IMG]"),
+    "LLaVA": (images.save_llava, "<image>"),
+}
+SAVE, MARK = ({name: each[part] for name, each in KINDS.items()} for part in range(2))
+FUSED = [name for name in KINDS if name != "LLaVA"]
+each_family = pytest.mark.parametrize("family", FUSED)
 NEW_TOKENS = 24
 
 
@@ -49,7 +61,8 @@ def expected(model, processor, family, answers):
         inputs = processor(text=text, images=image, return_tensors="pt")
         length, extra = inputs["input_ids"].shape[1], torch.tensor([answer[:-1]])
         inputs["input_ids"] = torch.cat([inputs["input_ids"], extra], dim=1)
-        for name in inputs.keys() & {"attention_mask", "cross_attention_mask", "mm_token_type_ids"}:
+        masks = "attention_mask", "cross_attention_mask", "mm_token_type_ids", "token_type_ids"
+        for name in inputs.keys() & masks:
             inputs[name] = inputs[name][:, [*range(length), *[length - 1] * extra.shape[1]]]
         model.model.rope_deltas = None  # which Qwen2-VL keeps from the last request
         rows.append(model(**inputs, use_cache=False).logits[0, length - 1 :].log_softmax(dim=-1))
@@ -74,10 +87,19 @@ def test_float32(family, tmp_path, backend):
             llm.generate(
                 {"prompt": MARK[family], "multi_modal_data": image}, SamplingParams(max_tokens=1)
             )
-    assert counts["paged_attention"] == {"Qwen2-VL": 2 + 3, "Mllama": 2 * 4 + 5}[family]
+    in_all = {"Mllama": 2 * 4 + 5, "Qwen3.5 with images": 2 + 1}.get(family, 2 + 3)
+    assert counts["paged_attention"] + counts["span_attention"] == in_all
 
 
-@each_family
+def test_a_model_that_no_family_describes(tmp_path):
+    oracle = SAVE["LLaVA"](tmp_path)
+    with engine(tmp_path, dtype="float32") as llm:
+        assert largest_error(llm, "LLaVA", oracle) < 2e-3
+    with engine(quantize(tmp_path, tmp_path / "int8", calibration_tokens=2048)) as llm:
+        assert_beats_plain_int8(llm, "LLaVA", *oracle)
+
+
+@pytest.mark.parametrize("family", ["Qwen2-VL", "Mllama"])
 def test_after_a_preemption(family, tmp_path):
     oracle = SAVE[family](tmp_path)
     blocks = {"Qwen2-VL": 8, "Mllama": 14}[family]
@@ -87,27 +109,36 @@ def test_after_a_preemption(family, tmp_path):
         assert {m.name: m for m in llm.get_metrics()}["vllm:num_preemptions"].value > 0
 
 
-@shows("Int8")
-@each_family
-def test_int8(family, tmp_path, backend):
-    model, processor = SAVE[family](tmp_path)
-    with engine(
-        quantize(tmp_path, tmp_path / "int8", calibration_tokens=2048), dtype="float32"
-    ) as llm:
-        answers, logprobs = served(llm, family)
-        assert one_step(llm, backend)[1]["rms_norm_quant"] == 6
+def assert_beats_plain_int8(llm, family, model, processor):
+    answers, logprobs = served(llm, family)
     exact = expected(model, processor, family, answers)
     plain = expected(with_plain_int8(model), processor, family, answers)
     ours, theirs = ((exact.exp() * (exact - each)).sum(dim=-1).mean() for each in (logprobs, plain))
     assert ours <= theirs
 
 
+@shows("Int8")
+@pytest.mark.parametrize("family", [*FUSED[:2], *(pytest.param(x, marks=slow) for x in FUSED[2:])])
+def test_int8(family, tmp_path, backend):
+    oracle = SAVE[family](tmp_path)
+    with engine(
+        quantize(tmp_path, tmp_path / "int8", calibration_tokens=2048), dtype="float32"
+    ) as llm:
+        assert_beats_plain_int8(llm, family, *oracle)
+        fused_norms = 4 if family == "Qwen3.5 with images" else 6
+        assert one_step(llm, backend)[1]["rms_norm_quant"] == fused_norms
+
+
 @slow
 @pytest.mark.parametrize(
     ("family", "split"),
     [
-        pytest.param("Qwen2-VL", "pipeline_parallel_size", marks=shows("PP")),
-        *(pytest.param(family, "tensor_parallel_size", marks=shows("TP")) for family in SAVE),
+        *(
+            pytest.param(x, "pipeline_parallel_size", marks=shows("PP"))
+            for x in FUSED
+            if x != "Mllama"
+        ),
+        *(pytest.param(family, "tensor_parallel_size", marks=shows("TP")) for family in FUSED),
     ],
 )
 def test_on_two_workers(family, split, tmp_path):
@@ -119,7 +150,7 @@ def test_on_two_workers(family, split, tmp_path):
 @shows("PP", family="Mllama", result="Refused")
 @slow
 def test_cross_attention_on_the_int8_cache(tmp_path):
-    model, processor = save_mllama(tmp_path)
+    model, processor = images.save_mllama(tmp_path)
     with engine(tmp_path, dtype="float32", kv_cache_dtype="int8_per_token_head") as llm:
         answers, logprobs = served(llm, "Mllama")
     exact, plain = (
@@ -129,7 +160,7 @@ def test_cross_attention_on_the_int8_cache(tmp_path):
 
 
 def test_what_mllama_refuses(tmp_path):
-    save_mllama(tmp_path)
+    images.save_mllama(tmp_path)
     with pytest.raises(ValueError, match="pipeline stages for a model with cross-attention"):
         engine(tmp_path, pipeline_parallel_size=2).__enter__()
     one, two = ({"multi_modal_data": {"image": [picture(50, 50)] * count}} for count in (1, 2))
@@ -150,7 +181,7 @@ def test_what_mllama_refuses(tmp_path):
 
 def test_mllamas_image_is_apart_from_its_context(tmp_path):
     """The published one has 6,404 tokens in an image, and 131,072 of context."""
-    save_mllama(tmp_path)
+    images.save_mllama(tmp_path)
     for length in (20, 256):
         scheduler = (
             EngineArgs(str(tmp_path), max_model_len=length, max_num_seqs=1)
@@ -162,7 +193,7 @@ def test_mllamas_image_is_apart_from_its_context(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", SAVE)
+@pytest.mark.parametrize("family", ["Qwen2-VL", "Mllama"])
 def test_a_quantized_decoder_beside_an_encoder_that_no_setting_names(family, tmp_path):
     model, processor = SAVE[family](tmp_path)
     tensors = load_file(tmp_path / "model.safetensors")

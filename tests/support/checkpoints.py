@@ -60,6 +60,13 @@ def random_values(name, shape):
     return (0.3 * noise + name.endswith("weight")).bfloat16().float()
 
 
+def randomize_buffers(model):
+    """Some values that training sets are no parameters."""
+    for name, buffer in model.named_buffers():
+        if name.endswith(("correction_bias", "expert_bias", "layer_scalar")):
+            buffer += random_values(name, buffer.shape) / 3
+
+
 def save_tiny(folder, model_type, **options):
     """Returns the transformers model, which is the oracle."""
     torch.manual_seed(0)
@@ -69,6 +76,7 @@ def save_tiny(folder, model_type, **options):
         parameter.data = random_values(name, parameter.shape)
         if name.endswith("recurrent_param"):  # so that some channels remember for long
             parameter.data = torch.linspace(-8, 1, len(parameter)).bfloat16().float()
+    randomize_buffers(model)
     model.save_pretrained(folder)
     save_tokenizer(folder)
     # With saturated gates, its float32 1 - a * a cancels, and costs it 8e-3.

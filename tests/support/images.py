@@ -6,6 +6,7 @@ from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
 
 from support.checkpoints import TINY, VOCABULARY, random_values, save_tokenizer
+from support.families import DELTA_NET
 
 
 def picture(width, height):
@@ -33,33 +34,6 @@ def _save(folder, config, processor):
     return model, processor
 
 
-def save_qwen2_vl(folder):
-    marks = "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"
-    tokenizer, ids = _tokenizer(folder, *marks)
-    rope = {"rope_type": "default", "rope_theta": 1000.0, "mrope_section": [4, 6, 6]}
-    config = AutoConfig.for_model(
-        "qwen2_vl",
-        text_config=TINY | {"vocab_size": VOCABULARY + 4, "rope_parameters": rope},
-        vision_config={"depth": 2, "embed_dim": 64, "hidden_size": 128, "num_heads": 2},
-        **dict(
-            zip(
-                (
-                    "vision_start_token_id",
-                    "vision_end_token_id",
-                    "image_token_id",
-                    "video_token_id",
-                ),
-                ids,
-                strict=True,
-            )
-        ),
-    )
-    sizes = {"size": {"shortest_edge": 56 * 56, "longest_edge": 168 * 168}}
-    images = transformers.Qwen2VLImageProcessor(**sizes)
-    videos = transformers.Qwen2VLVideoProcessor(**sizes)
-    return _save(folder, config, transformers.Qwen2VLProcessor(images, tokenizer, videos))
-
-
 def save_mllama(folder):
     tokenizer, (image,) = _tokenizer(folder, "<|image|>")
     vision = {
@@ -78,3 +52,109 @@ def save_mllama(folder):
     )
     images = transformers.MllamaImageProcessor(size={"height": 42, "width": 42})
     return _save(folder, config, transformers.MllamaProcessor(images, tokenizer))
+
+
+_QWEN_MARKS = "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"
+_SIGLIP = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+_SIGLIP |= {"num_attention_heads": 2, "image_size": 56, "patch_size": 7}
+
+
+def _save_qwen(folder, model_type, text, vision, processor, videos, patch=14):
+    tokenizer, ids = _tokenizer(folder, *_QWEN_MARKS)
+    roles = (f"{role}_token_id" for role in ("vision_start", "vision_end", "image", "video"))
+    config = AutoConfig.for_model(
+        model_type,
+        text_config=TINY | {"vocab_size": VOCABULARY + 4} | text,
+        vision_config={"depth": 2, "hidden_size": 64, "num_heads": 2} | vision,
+        **dict(zip(roles, ids, strict=True)),
+    )
+    sizes = {"size": {"shortest_edge": 56 * 56, "longest_edge": 168 * 168}, "patch_size": patch}
+    images = transformers.Qwen2VLImageProcessor(**sizes)
+    return _save(folder, config, processor(images, tokenizer, videos(**sizes)))
+
+
+def _sections(*counts, **options):
+    rope = {"rope_type": "default", "rope_theta": 1000.0, "mrope_section": list(counts)}
+    return {"rope_parameters": rope | options}
+
+
+_QWEN2 = transformers.Qwen2VLVideoProcessor
+_QWEN3 = transformers.Qwen3VLProcessor, transformers.Qwen3VLVideoProcessor, 16
+_MERGED = {"intermediate_size": 96, "out_hidden_size": 128}
+
+
+def save_qwen2_vl(folder):
+    vision = {"embed_dim": 64, "hidden_size": 128}
+    processor = transformers.Qwen2VLProcessor
+    return _save_qwen(folder, "qwen2_vl", _sections(4, 6, 6), vision, processor, _QWEN2)
+
+
+def save_qwen2_5_vl(folder):
+    vision = _MERGED | {"window_size": 56, "fullatt_block_indexes": [1]}
+    processor = transformers.Qwen2_5_VLProcessor
+    return _save_qwen(folder, "qwen2_5_vl", _sections(4, 6, 6), vision, processor, _QWEN2)
+
+
+def save_qwen3_vl(folder):
+    text = _sections(8, 4, 4, mrope_interleaved=True) | {"head_dim": 32}
+    vision = _MERGED | {"deepstack_visual_indexes": [0, 1], "num_position_embeddings": 36}
+    return _save_qwen(folder, "qwen3_vl", text, vision, *_QWEN3)
+
+
+def save_qwen3_5(folder):
+    text = _sections(3, 3, 2, mrope_interleaved=True, partial_rotary_factor=0.5) | DELTA_NET
+    text["layer_types"] = text["layer_types"][:3]
+    del text["layers"]
+    vision = _MERGED | {"num_position_embeddings": 36}
+    return _save_qwen(folder, "qwen3_5", text, vision, *_QWEN3)
+
+
+def _with_roles(folder, **marks):
+    save_tokenizer(folder)
+    tokenizer = AutoTokenizer.from_pretrained(folder, extra_special_tokens=marks)
+    return tokenizer, {role: tokenizer.convert_tokens_to_ids(mark) for role, mark in marks.items()}
+
+
+def save_gemma3(folder):
+    marks = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>"}
+    tokenizer, ids = _with_roles(folder, **marks, image_token="<image_soft_token>")
+    text = {"vocab_size": VOCABULARY + 3, "head_dim": 32, "sliding_window": 20}
+    text["layer_types"] = ["sliding_attention", "full_attention", "sliding_attention"]
+    config = AutoConfig.for_model(
+        "gemma3",
+        text_config=TINY | text,
+        vision_config=_SIGLIP | {"vision_use_head": False},
+        mm_tokens_per_image=16,
+        **{f"{role}_index": token for role, token in ids.items()},
+    )
+    images = transformers.Gemma3ImageProcessor(size={"height": 56, "width": 56})
+    return _save(
+        folder, config, transformers.Gemma3Processor(images, tokenizer, image_seq_length=16)
+    )
+
+
+def save_mistral3(folder):
+    tokenizer, (image, *_) = _tokenizer(folder, "[IMG]", "[IMG_BREAK]", "[IMG_END]")
+    config = AutoConfig.for_model(
+        "mistral3",
+        text_config=TINY | {"model_type": "mistral", "vocab_size": VOCABULARY + 3},
+        vision_config=_SIGLIP | {"model_type": "pixtral", "image_size": 112, "patch_size": 14},
+        image_token_index=image,
+    )
+    images = transformers.PixtralImageProcessor(size={"longest_edge": 112}, patch_size=14)
+    processor = transformers.PixtralProcessor(images, tokenizer, 14, spatial_merge_size=2)
+    return _save(folder, config, processor)
+
+
+def save_llava(folder):
+    """No family describes it."""
+    tokenizer, (image,) = _tokenizer(folder, "<image>")
+    config = AutoConfig.for_model(
+        "llava",
+        text_config=TINY | {"model_type": "llama", "vocab_size": VOCABULARY + 1},
+        vision_config=_SIGLIP | {"model_type": "clip_vision_model", "patch_size": 14},
+        image_token_index=image,
+    )
+    images = transformers.CLIPImageProcessor(size={"shortest_edge": 56}, crop_size=56)
+    options = {"vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
+    return _save(folder, config, transformers.LlavaProcessor(images, tokenizer, 14, **options))

@@ -151,6 +151,24 @@ def valid_calls():
         "token_logprobs": logits | {"token_ids": torch.randint(10, (3, 2))},
         "token_ranks": logits | {"token_ids": torch.arange(3)},
     }
+    heads = {"x": torch.randn(3, 2, 8)}
+    scan = sequences | {name: torch.randn(3, 2, 8) for name in ("query", "key", "value")}
+    scan |= {"time_steps": torch.randn(3, 2, 2), "state": torch.randn(4, 4, 8, 4)}
+    scan |= {"step_bias": torch.randn(4), "decay_rates": torch.rand(4)}
+    attention = dict(list(calls["paged_attention"].items())[:-1])
+    latents = {"kv_cache": torch.randn(4, 1, 16, 16)}
+    calls |= {
+        "gate": heads | {"gates": torch.randn(3, 2, 8), "activation": "silu"},
+        "head_norm": heads | {"weight": torch.randn(2, 8), "eps": 1e-5},
+        "join_heads": {"first": heads["x"], "second": torch.randn(3, 2, 5)},
+        "gated_delta_rule": scan | {"write_gates": torch.randn(3, 2, 2)},
+        "selective_scan": scan | {"skip": torch.randn(4)},
+        "grouped_route": calls["route"]
+        | {"scoring": "sigmoid", "bias": torch.randn(10), "groups": 2, "scales": torch.rand(10)},
+        "span_attention": attention | {"lookaheads": int32([0, 1, 0])},
+        "latent_cache_write": x | latents | {"slots": write["slots"]},
+        "latent_attention": dict(list(attention.items())[:-1]) | latents | {"latent_size": 12},
+    }
     int8_cache = {"kv_cache": torch.full((4, 2, 16, 24), 60, dtype=torch.int8)}
     for name in ("int8_cache_write", "rotary_int8_cache_write", "int8_paged_attention"):
         calls[name] = calls[name.replace("int8_", "")] | int8_cache

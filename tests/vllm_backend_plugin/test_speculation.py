@@ -7,12 +7,14 @@ import pytest
 from vllm import SamplingParams
 from vllm.engine.arg_utils import EngineArgs
 from vllm.lora.request import LoRARequest
-from vllm.sampling_params import StructuredOutputsParams
+from vllm.sampling_params import BeamSearchParams, StructuredOutputsParams
 
 from support.adapters import save_adapter
 from support.checkpoints import oracle_logprobs, save_tiny
 from support.engines import counted_ops, engine, generate, quantize, random_prompts
 from support.families import FAMILIES
+from support.gguf_models import fixture
+from support.images import save_qwen2_vl
 from vllm_backend_plugin.worker.speculation.budget import StepCosts
 
 FEW = list(range(70, 76))
@@ -232,3 +234,30 @@ def test_a_draft_with_another_vocabulary_is_refused(folder, tmp_path):
     (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer))
     with pytest.raises(ValueError, match="has another vocabulary"):
         config_of(folder / "8", draft(tmp_path))
+
+
+def test_a_gguf_draft_is_judged_by_its_own_tokenizer():
+    assert config_of(fixture("llama"), draft(fixture("llama"))).speculative_config
+    with pytest.raises(ValueError, match="has another vocabulary"):
+        config_of(fixture("llama"), draft(fixture("mistral")))
+
+
+def test_requests_outlast_the_drafts_context_and_beams_take_a_list_of_tokens(folder):
+    short = draft(folder / "8") | {"max_model_len": 32}
+    with engine(folder / "8", disable_log_stats=False, speculative_config=short) as llm:
+        results = generate(llm, PROMPTS, seed=0, max_tokens=60, ignore_eos=True)
+        assert {len(each.outputs[0].token_ids) for each in results} == {60}
+        drafted, accepted = drafted_and_accepted(llm)
+        assert drafted == accepted > 0
+        params = BeamSearchParams(2, 6, allowed_token_ids=FEW)
+        (beams,) = llm.beam_search([{"prompt_token_ids": FEW * 3}], params)
+        assert set(beams.sequences[0].tokens) <= set(FEW)
+
+
+def test_a_draft_whose_positions_have_three_axes(tmp_path):
+    save_qwen2_vl(tmp_path)
+    options = {"language_model_only": True, "disable_log_stats": False}
+    with engine(tmp_path, **options, speculative_config=draft(tmp_path)) as llm:
+        generate(llm, PROMPTS, seed=0, max_tokens=30, ignore_eos=True)
+        drafted, accepted = drafted_and_accepted(llm)
+        assert drafted == accepted > 0

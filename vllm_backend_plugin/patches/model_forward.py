@@ -54,11 +54,15 @@ def patch_model(
         intermediate_tensors: IntermediateTensors | None = None,
         inputs_embeds: Tensor | None = None,
         encoder_outputs: Sequence[Tensor] = (),
+        **others: Any,
     ) -> Tensor | IntermediateTensors:
         context = get_forward_context()
         inputs = input_ids, positions, intermediate_tensors, inputs_embeds
         plain = with_lora is fused or not context.batch_descriptor.num_active_loras
-        batch = Batch(*inputs, context.attn_metadata, encoder_outputs, replayable=plain)
+        layer_inputs = _tensors(others.get(family.layer_inputs_argument))
+        batch = Batch(
+            *inputs, context.attn_metadata, encoder_outputs, layer_inputs, replayable=plain
+        )
         return run(fused if plain else with_lora, batch)
 
     reason = "The shared decoder fuses norms, quantization and residuals."
@@ -78,6 +82,12 @@ def patch_model(
         registry.apply(patch)
     logger.info("%s runs on the fused decoder.", name)
     return tuple(applied)
+
+
+def _tensors(given: Tensor | IntermediateTensors | None) -> Sequence[Tensor]:
+    if isinstance(given, IntermediateTensors):
+        return list(given.tensors.values())
+    return () if given is None else [given]
 
 
 def find_decoder(model: nn.Module, model_config: ModelConfig) -> tuple[Family, nn.Module]:

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from vllm_backend_models.building.model import DefinedModel
 from vllm_backend_plugin.patches.registry import Method, PatchSet
+from vllm_backend_plugin.worker.lora import paths_without_lora
 
 GEMMA3N_PATCHES = PatchSet("vLLM's text-only Gemma3n never looks up its per-layer embeddings.")
 
@@ -28,12 +29,14 @@ ADAPTER_PATCHES = PatchSet(
 @ADAPTER_PATCHES.wraps("vllm.lora.worker_manager.WorkerLoRAManager._load_adapter")
 def _fit_to_model(original: Method, self: Any, lora_request: Any) -> Any:
     adapter, model = original(self, lora_request), self._adapter_manager.model
-    if isinstance(model, DefinedModel):
-        for name, weights in adapter.loras.items():
-            if name.startswith(tuple(f"{path}." for path in model.without_lora)):
-                raise ValueError(
-                    f"It changes {name}, and routed experts, cross-attention layers and image "
-                    "encoders take no LoRA. Merge the adapter into the checkpoint."
-                )
+    barred = tuple(f"{path}." for path in paths_without_lora(model))
+    for name, weights in adapter.loras.items():
+        if f"{name}.".startswith(barred):
+            raise ValueError(
+                f"It changes {name}, and routed experts, cross-attention layers and image "
+                "encoders take no LoRA, nor do some parts of other mixers. Merge the adapter "
+                "into the checkpoint."
+            )
+        if isinstance(model, DefinedModel):
             weights.lora_b = model.lora_outputs(name, weights.lora_b)
     return adapter

@@ -7,7 +7,12 @@ from vllm.logger import init_logger
 from vllm.usage.usage_lib import UsageContext
 
 from vllm_backend_plugin.patches.registry import Method, PatchSet
-from vllm_backend_plugin.platform.scheduling import image_tokens, needs_whole_prompts, step_tokens
+from vllm_backend_plugin.platform.scheduling import (
+    image_tokens,
+    needs_whole_images,
+    needs_whole_prompts,
+    step_tokens,
+)
 from vllm_backend_plugin.system import host
 
 logger = init_logger(f"vllm.{__name__}")
@@ -24,6 +29,7 @@ def _size_steps_for_streams(
     original: Method, self: Any, usage_context: Any, model_config: ModelConfig, parallel_config: Any
 ) -> None:
     streams = usage_context == UsageContext.OPENAI_API_SERVER and self.enable_chunked_prefill
+    streams = streams and not needs_whole_images(model_config)  # vLLM then makes room for one.
     if streams and self.max_num_batched_tokens is None and model_config.runner_type == "generate":
         threads = host.thread_count(0, parallel_config.local_world_size)
         tokens = step_tokens(model_config, threads * parallel_config.tensor_parallel_size)

@@ -1,5 +1,6 @@
 """Lets speculation through to our runner."""
 
+from copy import copy
 from typing import Any
 
 from vllm.engine.arg_utils import EngineArgs
@@ -10,7 +11,7 @@ from vllm_backend_plugin.platform.speculation import check_options
 
 SPECULATION_PATCHES = PatchSet(
     "vLLM refuses speculation on its CPU runner, tunes prompt lookup for drafts that are always "
-    "verified, and pads steps with empty drafts to suit a GPU's graphs."
+    "verified, pads steps with empty drafts, and sets limits that only its own drafters have."
 )
 _SHORTEST_MATCH, _LONGEST_MATCH = 2, 8
 
@@ -37,6 +38,18 @@ def _settle_options(original: Method, self: EngineArgs, *args: Any, **kwargs: An
         options["model"], self.spec_model = draft.model, None
     self.speculative_config = options or None
     return original(self, *args, **kwargs)
+
+
+@SPECULATION_PATCHES.replaces("vllm.config.VllmConfig._limit_max_model_len_to_draft")
+def _keep_the_context(self: Any) -> None:
+    """Past its own context, our draft model just stops drafting."""
+
+
+@SPECULATION_PATCHES.wraps("vllm.sampling_params.BeamSearchParams.configure_logprobs")
+def _allow_beam_lists(original: Method, self: Any, sampling_params: Any, config: Any) -> None:
+    plain = copy(config)
+    plain.speculative_config = None
+    original(self, sampling_params, plain)
 
 
 @SPECULATION_PATCHES.wraps("vllm.v1.core.sched.scheduler.Scheduler.__init__")

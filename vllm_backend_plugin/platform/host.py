@@ -62,7 +62,7 @@ class HostPlatform(Platform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
-        from vllm_backend_plugin.platform.scheduling import image_tokens
+        from vllm_backend_plugin.platform.scheduling import image_tokens, needs_whole_images
 
         parallel = vllm_config.parallel_config
         if parallel.worker_cls == "auto":
@@ -75,6 +75,10 @@ class HostPlatform(Platform):
                 model_config.original_max_model_len = -1  # vLLM's word for "as much as fits"
             if tokens := image_tokens(model_config):  # or vLLM reserves a whole step's for it
                 vllm_config.scheduler_config.max_num_encoder_input_tokens = tokens
+            if needs_whole_images(model_config):
+                vllm_config.scheduler_config.disable_chunked_mm_input = True
+            if model_config.has_inner_state or model_config.is_hybrid:
+                _keep_states_in_float32(vllm_config.cache_config)
 
     @classmethod
     def verify_quantization(cls, quant: str) -> None:
@@ -151,3 +155,12 @@ class HostPlatform(Platform):
     @classmethod
     def manual_seed_all(cls, seed: int) -> None:
         """Does nothing, since vLLM has already seeded torch's CPU generator."""
+
+
+def _keep_states_in_float32(cache: Any) -> None:
+    """A state that was rounded between steps would depend on where its prefill was cut."""
+    from vllm.logger import init_logger
+
+    if {cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype} - {"auto", "float32"}:
+        init_logger(f"vllm.{__name__}").warning("Recurrent states are always kept in float32.")
+    cache.mamba_cache_dtype = cache.mamba_ssm_cache_dtype = "float32"

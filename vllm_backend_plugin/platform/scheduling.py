@@ -14,6 +14,13 @@ def needs_whole_prompts(model: ModelConfig) -> bool:
     return family is not None and (family.prompts.whole or model.is_encoder_decoder)
 
 
+def needs_whole_images(model: ModelConfig) -> bool:
+    """Tells whether an image's tokens see each other, so that a step must take them all."""
+    # The flag comes first, since asking the model loads its processor.
+    text_only = model.multimodal_config is None or model.multimodal_config.language_model_only
+    return model.is_mm_prefix_lm and not text_only and model.supports_multimodal_inputs
+
+
 def image_tokens(model: ModelConfig) -> int:
     """Returns how many tokens a request keeps for its cross-attention."""
     return getattr(model.hf_config, "max_source_positions", 0) if model.is_encoder_decoder else 0

@@ -1,7 +1,9 @@
 """Says which speculation can be served, and makes the draft model's own config."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import fields
+from pathlib import Path
 
 from vllm.config import ModelConfig, SpeculativeConfig, VllmConfig
 from vllm.engine.arg_utils import EngineArgs
@@ -9,9 +11,11 @@ from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.transformers_utils.repo_utils import file_or_path_exists
 
 from vllm_backend_models.families import why_unfused
+from vllm_backend_models.families.gpt_oss.mxfp4 import has_mxfp4_experts
 from vllm_backend_plugin.platform.launch.arguments import checked_config
 from vllm_backend_plugin.platform.scheduling import needs_whole_prompts
 from vllm_backend_plugin.quantization.checkpoints.config import METHOD
+from vllm_backend_plugin.quantization.gguf.naming import PARTS_FILE
 
 _METHODS = "ngram", "draft_model"
 _TOKENIZERS = "tokenizer.json", "tokenizer_config.json"
@@ -88,13 +92,16 @@ def draft_config(config: VllmConfig) -> VllmConfig:
     if cause := why_unfused(draft.hf_config) or _why_no_rollback(draft):
         raise ValueError(f"{draft.model} cannot be a draft, because {cause}. Choose another.")
     # Rounding a draft changes no answer, and beside a quantized model it must be quick.
-    converts = config.quant_config and not draft.quantization
+    converts = config.quant_config and not (
+        draft.quantization or has_mxfp4_experts(draft.hf_config)
+    )
+    cache_dtype = config.cache_config.cache_dtype
     own = checked_config(
         EngineArgs(
             draft.model,
             revision=draft.revision,
             code_revision=draft.code_revision,
-            tokenizer=None if _has_tokenizer(draft) else model.tokenizer,
+            tokenizer=_own_tokenizer(draft) or model.tokenizer,
             trust_remote_code=model.trust_remote_code,
             hf_token=model.hf_token,
             download_dir=config.load_config.download_dir,
@@ -102,7 +109,7 @@ def draft_config(config: VllmConfig) -> VllmConfig:
             max_model_len=draft.max_model_len,
             max_num_seqs=steps.max_num_seqs,
             max_num_batched_tokens=max(steps.max_num_batched_tokens, 2 * steps.max_num_seqs),
-            kv_cache_dtype=config.cache_config.cache_dtype,
+            kv_cache_dtype=cache_dtype if cache_dtype.startswith("int8") else "auto",
             tensor_parallel_size=config.parallel_config.tensor_parallel_size,
             language_model_only=True,
         )
@@ -112,8 +119,11 @@ def draft_config(config: VllmConfig) -> VllmConfig:
     return own
 
 
-def _has_tokenizer(draft: ModelConfig) -> bool:
-    return any(file_or_path_exists(draft.model, name, draft.revision) for name in _TOKENIZERS)
+def _own_tokenizer(draft: ModelConfig) -> str | None:
+    if (parts := Path(draft.model, PARTS_FILE)).is_file():
+        return json.loads(parts.read_text())[0]
+    has = any(file_or_path_exists(draft.model, name, draft.revision) for name in _TOKENIZERS)
+    return draft.model if has else None
 
 
 def _require_same_tokens(model: ModelConfig, draft: ModelConfig) -> None:

@@ -31,6 +31,8 @@ def _unsupported_options(config: VllmConfig) -> Iterator[str]:
         "--kv-transfer-config": config.kv_transfer_config,
         "--kv-offloading-size": cache.kv_offloading_size,
         "--kv-sharing-fast-prefill": cache.kv_sharing_fast_prefill,
+        "--use-replayssm": cache.use_replayssm,
+        "--enable-eplb": parallel.enable_eplb,
         "--cpu-offload-gb": offload.uva.cpu_offload_gb,
         "--enable-expert-parallel": parallel.enable_expert_parallel,
         "--decode-context-parallel-size": parallel.decode_context_parallel_size > 1,
@@ -60,6 +62,8 @@ def _unsupported_options(config: VllmConfig) -> Iterator[str]:
     dtypes = PagedAttentionBackend.supported_kv_cache_dtypes
     if cache.cache_dtype not in dtypes:
         yield f"--kv-cache-dtype {cache.cache_dtype}. Use one of {', '.join(dtypes)}."
+    if config.model_config.use_mla and cache.cache_dtype.startswith("int8"):
+        yield "an int8 cache for latent attention, whose cache is compressed already. Leave it out."
     if cache.user_specified_block_size and cache.block_size % BLOCK_SIZE_STEP:
         yield f"--block-size {cache.block_size}. Use a multiple of {BLOCK_SIZE_STEP}."
 
@@ -69,28 +73,14 @@ def _unsupported_model(model: ModelConfig) -> Iterator[str]:
     if family:
         yield from _unsupported_config(model, family)
     needs = {
-        "multi-head latent attention (MLA)": model.use_mla,
-        "state-space (Mamba) layers": (model.is_hybrid or model.is_attention_free)
-        and not (family and family.definition),
-        "vLLM's own expert layers": model.is_moe and not (family and family.definition),
         "an encoder with cross-attention": model.is_encoder_decoder and family is None,
+        "sparse attention": getattr(model.hf_text_config, "index_topk", None),
     }
     if missing := [feature for feature, needed in needs.items() if needed]:
         yield (
             f"{model.model}, which needs {' and '.join(missing)}. "
             "Serve a model from docs/models.md."
         )
-    elif not (family and family.encoders) and _takes_media(model):
-        yield (
-            f"{model.model}, which needs its own image or audio encoder. Add --language-model-only "
-            "to serve text alone, or serve a model from docs/models.md."
-        )
-
-
-def _takes_media(model: ModelConfig) -> bool:
-    # The flag comes first, since asking the model loads its processor.
-    text_only = model.multimodal_config is None or model.multimodal_config.language_model_only
-    return not text_only and model.supports_multimodal_inputs
 
 
 def _unsupported_config(model: ModelConfig, family: Family) -> Iterator[str]:
@@ -112,6 +102,10 @@ def _unsupported_split(config: VllmConfig) -> Iterator[str]:
     stages = config.parallel_config.pipeline_parallel_size
     if stages > 1 and config.model_config.is_encoder_decoder:
         yield "pipeline stages for a model with cross-attention. Use --tensor-parallel-size."
+    family = find_family(config.model_config.hf_config)
+    for option in family.one_stage_options if family and stages > 1 else ():
+        if getattr(config.model_config.hf_text_config, option, None):
+            yield f"pipeline stages for a model with {option}. Use --tensor-parallel-size."
     for stage in range(stages if stages > 1 else 0):
         if not (held := stage_layers(layers, factor, stage, stages)):
             yield (

@@ -47,7 +47,7 @@ class Graphs:
 
 
 def _places(batch: Batch) -> list[Any]:
-    inputs = [batch.token_ids, batch.positions, batch.embeddings]
+    inputs = [batch.token_ids, batch.positions, batch.embeddings, *batch.layer_inputs]
     inputs += batch.received.tensors.values() if batch.received else ()
     for pages in {id(each): each for each in batch.pages.values()}.values():
         inputs += pages.slot_mapping, pages.block_table_tensor

@@ -17,6 +17,7 @@ from vllm.model_executor.models.transformers.fusers.rms_norm import (
     TPAwareRMSNorm,
 )
 
+from vllm_backend_models.layers import experts, mixers, routers
 from vllm_backend_models.mixers.whole_attention import attend_to_all
 from vllm_backend_ops import ops
 
@@ -117,10 +118,39 @@ class Float32LogitsProcessor(LogitsProcessor):
     ) -> Tensor:
         return lm_head.quant_method.apply(lm_head, hidden_states.float(), bias=embedding_bias)
 
+    def forward(
+        self,
+        lm_head: Any,
+        hidden_states: Tensor,
+        embedding_bias: Tensor | None = None,
+        skip_gather: bool = False,
+    ) -> Tensor | None:
+        if self.scale == 1 or self.soft_cap is not None or self.logits_as_input:
+            return super().forward(lm_head, hidden_states, embedding_bias, skip_gather)
+        # An op scales them, so that a graph can hold the head.
+        logits = self._get_logits(hidden_states, lm_head, embedding_bias, skip_gather)
+        return None if logits is None else on_rows(ops.scaled_add, logits, self.scale)
+
+
+_REPLACEMENTS = (
+    Float32LogitsProcessor,
+    experts.LinearExperts,
+    mixers.OurDeltaNet,
+    mixers.OurLatentAttention,
+    mixers.OurMamba2,
+    mixers.OurShortConv,
+    routers.BiasedRouter,
+    routers.GroupedRouter,
+    routers.TopKRouter,
+)
+"""Each takes the place of its last base class."""
+
 
 @cache
 def register_layers() -> None:
     """Through vLLM's hook for out-of-tree layers, which may be used only once."""
     for layer, forward in _FORWARDS.items():
         layer.register_oot(type(layer.__name__, (layer,), {"forward_oot": forward}))
-    LogitsProcessor.register_oot(Float32LogitsProcessor)
+    for ours in _REPLACEMENTS:
+        replaced: Any = ours.__bases__[-1]
+        replaced.register_oot(ours)

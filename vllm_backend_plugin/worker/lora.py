@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.lora.punica_wrapper.punica_base import PunicaWrapperBase
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.linear import MergedColumnParallelLinear, QKVParallelLinear
 
 from vllm_backend_models.building.model import DefinedModel
+from vllm_backend_models.layers.mixers import MixerLayer
 from vllm_backend_ops import ops
 
 Runs = list[tuple[int, slice]]
@@ -33,12 +35,25 @@ def ready_for_lora(model: Any, config: Any) -> Iterator[None]:
             raise ValueError("This model's head and embedding cannot be in --lora-target-modules.")
         if mapper := getattr(model, "hf_to_vllm_mapper", None):  # Adapters' names go through it.
             config.target_modules = mapper.apply_list(targets)
-    hidden = {path: model.get_submodule(path) for path in (model.without_lora if defined else ())}
+    hidden = {path: model.get_submodule(path) for path in paths_without_lora(model)}
     for path in hidden:
         model.set_submodule(path, nn.Module())
     yield
     for path, module in hidden.items():
         model.set_submodule(path, module)
+
+
+def paths_without_lora(model: nn.Module) -> list[str]:
+    if isinstance(model, DefinedModel):
+        return model.without_lora
+    barred: set[Any] = set()
+    for layer in model.modules():
+        if isinstance(layer, MoERunner):  # It calls its gate by a reference of its own.
+            barred |= {layer, layer.gate}
+        elif isinstance(layer, MixerLayer):
+            barred |= set(map(layer.get_submodule, layer.without_lora))
+    paths = [name for name, each in model.named_modules(remove_duplicate=False) if each in barred]
+    return [path for path in paths if path.rpartition(".")[0] not in paths]
 
 
 def _runs(slots: Tensor) -> Iterator[tuple[int, slice]]:

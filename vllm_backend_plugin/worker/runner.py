@@ -13,8 +13,10 @@ from vllm_backend_ops.registry import Backend
 from vllm_backend_plugin.patches import registry
 from vllm_backend_plugin.patches.model_forward import patch_model
 from vllm_backend_plugin.platform.invariance import require_invariance
+from vllm_backend_plugin.platform.layer_checks import check_layers
 from vllm_backend_plugin.settings import Settings
 from vllm_backend_plugin.worker.lora import ready_for_lora
+from vllm_backend_plugin.worker.media import try_encoders
 from vllm_backend_plugin.worker.sampler import Sampler
 from vllm_backend_plugin.worker.step import Step
 
@@ -31,6 +33,7 @@ class HostModelRunner(StandaloneCPUModelRunner):
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
+        check_layers(self.model, self.model_config)
         chunk_tokens = Settings.parse(self.vllm_config.additional_config).mlp_chunk_tokens
         self._patches = patch_model(self.model, self.vllm_config, chunk_tokens, self._step)
         require_invariance(self.model_config, fused=bool(self._patches))
@@ -50,6 +53,8 @@ class HostModelRunner(StandaloneCPUModelRunner):
     @torch.inference_mode()
     def warm_up(self) -> None:
         """Runs one token, so that a model which our ops cannot serve fails before any request."""
+        if self.supports_mm_inputs and self.is_first_pp_rank:
+            try_encoders(self.model_config, self.model_state.encoder_runner)
         hidden_states, last = self._dummy_run(1, uniform_decode=True)
         if hidden_states is None or self.is_pooling_model:
             return

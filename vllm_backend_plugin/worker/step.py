@@ -24,6 +24,7 @@ class Step:
         """If set, it is ready for this batch, and a recorded step includes it."""
         self.verifies = False
         """Tells whether the batch has drafts."""
+        self.may_replay = True
         self.output: Any = None
         self.tokens: Tensor | None = None
         """What the latest step sampled, if it did."""
@@ -33,11 +34,13 @@ class Step:
         # They hold for one step, since vLLM runs its dummy steps without preparing them.
         self.sampler = self.prompt_lens = self.tokens = None
         verifies, self.verifies = self.verifies, False
+        may_replay, self.may_replay = self.may_replay, True
         batch = decoder.prepare(batch)
         # Prefills come in too many shapes, and their kernels far outlast the Python between them.
         pages, size = next(iter(batch.pages.values())), batch.positions.shape[-1]
+        verifies = verifies and all(e.mm_prefix_range_tensor is None for e in batch.pages.values())
         decodes = pages.max_query_len <= 1 or (verifies and size <= MOST_MIXED_TOKENS)
-        if not (self._graphs and batch.replayable and decodes):
+        if not (self._graphs and may_replay and batch.replayable and decodes):
             self.output = decoder(batch)
             return self.output
         sample: Callable[[Any], Tensor | None] = sampler or (lambda _: None)

@@ -1,17 +1,18 @@
 """The feed-forward block that sends each token through a few experts."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from vllm.distributed import tensor_model_parallel_all_reduce
+from vllm.distributed import get_tp_group
 from vllm.logger import init_logger
 
 from vllm_backend_models.blocks.linear import Linear, replicated_linear
 from vllm_backend_models.blocks.mlp import FusedMlp, Mlp
+from vllm_backend_models.blocks.routing import Routing
 from vllm_backend_models.roles import Binder
 from vllm_backend_ops import PerToken, compute_in_loop, ops
 from vllm_backend_ops.formats.int8 import Int8Weight
@@ -22,6 +23,8 @@ logger = init_logger(f"vllm.{__name__}")
 
 @dataclass(frozen=True)
 class Experts:
+    """Describes the experts of a family that the plugin builds."""
+
     activation: str
     count: int
     top_k: int
@@ -38,14 +41,13 @@ class Experts:
         return [Mlp(self.activation, f"{self.path}.{index}") for index in range(self.count)]
 
     def bind(self, binder: Binder, layer: nn.Module) -> "FusedExperts":
-        experts = [each.bind(binder, layer) for each in self.each()]
         return FusedExperts(
-            self,
             replicated_linear(binder.claim(layer, self.router)),
-            _experts_op([_unsummed(each) for each in experts]),
-            _unsummed(self.shared.bind(binder, layer)) if self.shared else None,
+            Routing(self.top_k, self.renormalize),
+            experts_op([each.bind(binder, layer, summed=False) for each in self.each()]),
+            self.shared.bind(binder, layer, summed=False) if self.shared else None,
+            None,
             binder.mlp_chunk_tokens,
-            experts[0].down.rank,
         )
 
 
@@ -53,36 +55,38 @@ class Experts:
 class FusedExperts:
     """Its parts leave the sum over tensor-parallel ranks to it, so that there is only one."""
 
-    spec: Experts
     router: Linear
+    routing: Routing
     experts: Callable[..., Tensor]
     shared: FusedMlp | None
+    shared_gate: Linear | None
     chunk_tokens: int
-    rank: int | None
     int8_input: None = None  # The router needs floats, and each expert smooths them in its own way.
 
-    def __call__(self, x: Tensor, residual: Tensor | None) -> Tensor:
-        residual = None if self.rank else residual
-        y = compute_in_loop(self._chunk, x, self.chunk_tokens, residual=PerToken(residual))
-        return y if self.rank is None else tensor_model_parallel_all_reduce(y)
+    def __call__(self, x: Tensor, residual: Tensor | None, routed: Tensor | None = None) -> Tensor:
+        """The router sees `routed`, if that is given, in the place of `x`."""
+        ranks = get_tp_group()
+        residual = None if ranks.rank_in_group else residual
+        rest = {"residual": PerToken(residual), "routed": PerToken(routed)}
+        return ranks.all_reduce(compute_in_loop(self._chunk, x, self.chunk_tokens, **rest))
 
-    def _chunk(self, x: Tensor, residual: Tensor | None) -> Tensor:
-        if self.shared is not None:
+    def _chunk(self, x: Tensor, residual: Tensor | None, routed: Tensor | None) -> Tensor:
+        if self.shared and self.shared_gate:
+            gated = ops.gate(self.shared(x, None)[:, None], self.shared_gate(x)[:, None], "sigmoid")
+            residual = gated if residual is None else ops.scaled_add(gated, 1.0, residual)
+        elif self.shared:
             residual = self.shared(x, residual)
-        chosen = ops.route(self.router(x), self.spec.top_k, self.spec.renormalize)
+        chosen = self.routing(self.router(x if routed is None else routed))
         return self.experts(x, *chosen, residual)
 
 
-def _unsummed(mlp: FusedMlp) -> FusedMlp:
-    return replace(mlp, down=mlp.down.unsummed())
-
-
-def _experts_op(experts: Sequence[FusedMlp]) -> Callable[..., Tensor]:
+def experts_op(experts: Sequence[FusedMlp]) -> Callable[..., Tensor]:
+    """The result takes x, the experts' ids and weights, and a residual."""
     linears = [each.up for each in experts], [each.down for each in experts]
     weights: Any = [[linear.weight for linear in role] for role in linears]
     if not all(map(can_stack, weights)):
         logger.info_once("A layer's experts are not all quantized alike, so they run in turn.")
-        return partial(_in_turn, experts)
+        return partial(in_turn, experts)
     (gate_up, down), (first, second) = map(stack, weights), (role[0] for role in weights)
     op: Callable[..., Tensor] = ops.stacked_experts
     arguments: tuple[object, ...] = first.format, gate_up, second.format, down
@@ -97,8 +101,12 @@ def _experts_op(experts: Sequence[FusedMlp]) -> Callable[..., Tensor]:
     return lambda x, ids, choices, residual: op(x, ids, choices, *arguments, residual)
 
 
-def _in_turn(
-    experts: Sequence[FusedMlp], x: Tensor, ids: Tensor, weights: Tensor, residual: Tensor | None
+def in_turn(
+    experts: Sequence[Callable[..., Tensor]],
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    residual: Tensor | None,
 ) -> Tensor:
     y = torch.zeros_like(x) if residual is None else residual.clone()
     for expert in ids.unique().tolist():

@@ -32,10 +32,6 @@ class Linear:
     rank: int | None = None
     """Set if the tensor-parallel ranks' outputs must be summed."""
 
-    def unsummed(self) -> "Linear":
-        """Returns this rank's term of the sum, for a caller that has more to add to it."""
-        return Linear(self.weight, None if self.rank else self.bias)
-
     def __call__(
         self, x: Tensor, x_scales: Tensor | None = None, residual: Tensor | None = None
     ) -> Tensor:
@@ -97,16 +93,21 @@ def column_linear(module: nn.Module) -> Linear:
     return Linear(AllGathered(own)) if base.gather_output and base.tp_size > 1 else own
 
 
-def row_linear(module: nn.Module) -> Linear:
-    """Binds a linear of which each tensor-parallel rank takes some inputs."""
+def row_linear(module: nn.Module, summed: bool = True) -> Linear:
+    """Binds a linear of which each tensor-parallel rank takes some inputs.
+
+    Unless it is to be `summed`, it gives this rank's term, for a caller that has more to add to it.
+    """
     base = without_lora(module)
-    if not (isinstance(base, RowParallelLinear) and base.reduce_results):
+    if not (isinstance(base, RowParallelLinear) and (base.reduce_results or not summed)):
         raise NotExpressibleError(f"{module} is no row-parallel linear that sums its outputs")
     weight, rank, ranks = _weight(module), base.tp_rank, base.tp_size
     if ranks == 1:
         return Linear(weight, base.bias)
     weight = weight if base.input_is_parallel else InputShard(weight, rank, ranks)
-    return Linear(weight, base.bias, rank)
+    return (
+        Linear(weight, base.bias, rank) if summed else Linear(weight, None if rank else base.bias)
+    )
 
 
 def replicated_linear(module: nn.Module) -> Linear:

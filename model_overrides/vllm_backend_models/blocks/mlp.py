@@ -36,10 +36,10 @@ class Mlp:
         if (name := self.activation) not in _ACTIVATIONS:
             raise NotExpressibleError(f"there is no fused op for the activation {name!r}")
 
-    def bind(self, binder: Binder, layer: nn.Module) -> "FusedMlp":
+    def bind(self, binder: Binder, layer: nn.Module, summed: bool = True) -> "FusedMlp":
         return FusedMlp(
             column_linear(binder.claim(layer, f"{self.path}.{self.up}")),
-            row_linear(binder.claim(layer, f"{self.path}.{self.down}")),
+            row_linear(binder.claim(layer, f"{self.path}.{self.down}"), summed),
             _ACTIVATIONS[self.activation],
             self.gated,
             binder.mlp_chunk_tokens,

@@ -31,6 +31,15 @@ class Norm:
         return ops.rms_norm_quant(x, weight, eps, None, *quantizes)
 
 
+class NoNorm:
+    """Stands where a layer has no norm before a branch."""
+
+    quantizes = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x
+
+
 def norm(module: nn.Module, quantizes: Int8Input | None = None) -> Norm:
     if isinstance(module, GemmaRMSNorm):
         return Norm(module.weight.float() + 1, module.variance_epsilon, quantizes)

@@ -46,7 +46,7 @@ class LayerBuilder:
         )
         self.vllm_config, self.config = vllm_config, vllm_config.model_config.hf_text_config
         self._norm_class, self._ranks = norm_class, get_tensor_model_parallel_world_size()
-        self.norms(self.config.hidden_size, spec.input_norm, spec.post_norm)
+        self.norms(self.config.hidden_size, *filter(None, (spec.input_norm, spec.post_norm)))
 
     def share(self, count: int, what: str) -> int:
         """Returns how many of `count` things this tensor-parallel rank holds."""
@@ -114,7 +114,8 @@ class LayerBuilder:
 
     def feed_forward(self, inner: int, bias: bool = False, router_bias: bool = False) -> None:
         """Builds the MLP, or the router and the routed experts. Each has `inner` channels."""
-        if isinstance(spec := self.spec.feed_forward, Mlp):
+        spec: Any = self.spec.feed_forward
+        if isinstance(spec, Mlp):
             self.mlp(spec, inner, bias)
             return
         # It is never rounded or quantized, since a small error changes which experts run.

@@ -75,7 +75,7 @@ class TwoPositions(nn.Module):
         frequencies = _THETA ** -(torch.arange(self._pairs).double() / self._pairs)
         angles = torch.arange(binder.max_positions)[:, None] * frequencies.repeat(2)
         table = torch.cat([angles.cos(), angles.sin()], dim=1).float()
-        axes = AxisAngles(table, [self._pairs] * 2, binder.max_step_tokens)
+        axes = AxisAngles(table, [0] * self._pairs + [1] * self._pairs, binder.max_step_tokens)
         binder.before_step += [_on_both_axes, axes]
         return Rotary(axes.cos_sin)
 

@@ -1,18 +1,21 @@
 """Causal self-attention over the paged cache."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.attention import Attention as AttentionLayer
 from vllm.v1.attention.backend import AttentionType
 
 from vllm_backend_models.batch import Batch, Pages
 from vllm_backend_models.blocks.linear import Linear, column_linear, row_linear
-from vllm_backend_models.blocks.norm import head_norms
+from vllm_backend_models.blocks.norm import head_norms, norm
+from vllm_backend_models.mixers.query_scaling import QueryScaling
 from vllm_backend_models.mixers.rotary import Rotary, bind_rotary
 from vllm_backend_models.roles import Binder, NotExpressibleError
+from vllm_backend_ops import ops
 from vllm_backend_ops.contracts.int8_cache import cache_ops
 from vllm_backend_ops.formats.weight import Int8Input
 
@@ -29,11 +32,20 @@ class Attention:
     rotary: str | None = "rotary_emb"
     qkv_by_head: bool = False
     """Its outputs are [heads, 3, head size]."""
-    head_norms: tuple[str, str] | None = None
-    """Names the norms of each query head and of each key head."""
+    output_gate: bool = False
+    """Each query head is followed by the gates of its output."""
+    head_norms: tuple[str, str | None] | None = None
+    """Names the norms of each query head and, unless it makes no keys, of each key head."""
+    projection_norms: tuple[str, str] | None = None
+    """Names the norms of all the queries together, and of all the keys."""
+    value_norm: str | None = None
+    """Names a norm of each value head, which has no weight."""
+    query_scaling: QueryScaling | None = None
     norm_after_rotary: bool = False
     interleaved_rotary: bool = False
     """This is for transformers' rotary modules. vLLM's own say so themselves."""
+    rotary_kind: str | None = None
+    """So is this, where one module has the tables of several types of layer."""
 
     def bind(self, binder: Binder, layer: nn.Module) -> "FusedAttention":
         return FusedAttention(*self._parts(binder, layer))
@@ -46,17 +58,37 @@ class Attention:
         if not isinstance(layer, AttentionLayer) or layer.attn_type != AttentionType.DECODER:
             raise NotExpressibleError(f"{layer} is no causal attention")
         path = self.rotary and f"{self.path}.{self.rotary}"
-        rotary = bind_rotary(binder, parent, path, self.interleaved_rotary)
+        rotary = bind_rotary(binder, parent, path, self.interleaved_rotary, self.rotary_kind)
         if self.head_norms:
-            norms = head_norms(role(self.head_norms[0]), role(self.head_norms[1]), layer.head_size)
+            query, key = self.head_norms
+            norms = head_norms(role(query), role(key or query), layer.head_size)
             # Only after the rotary can a key's weight be kept out of the cache.
-            if layer.kv_sharing_target_layer_name and not self.norm_after_rotary:
+            if key and layer.kv_sharing_target_layer_name and not self.norm_after_rotary:
                 raise NotExpressibleError("its layers share keys that each norms before the rotary")
             rotary = rotary.with_norms(*norms, self.norm_after_rotary)
         scoring = getattr(layer.impl, "scoring", None)
         linears = column_linear(role(self.qkv)), row_linear(role(self.output))
         ours = scoring if isinstance(scoring, Scoring) else None
-        return *linears, self.qkv_by_head, rotary, layer, ours
+        changes = self._changes(binder, role, layer.head_size)
+        return *linears, self, changes, rotary, layer, ours
+
+    def _changes(self, binder: Binder, role: Callable[[str], Any], size: int) -> list[Any]:
+        changes: list[Any] = [None] * 3
+        if self.projection_norms:
+            changes[:2] = (_projection_norm(role(name)) for name in self.projection_norms)
+        if self.query_scaling:
+            if self.head_norms or self.projection_norms:
+                raise NotExpressibleError("its queries are both normed and scaled")
+            changes[0] = self.query_scaling.bind(binder)
+        if self.value_norm:
+            eps = role(self.value_norm).variance_epsilon
+            changes[2] = lambda value: ops.head_norm(value.view(len(value), -1, size), None, eps)
+        return changes
+
+
+def _projection_norm(module: nn.Module) -> Callable[[Tensor], Any]:
+    # Where ranks share the heads, only the module knows how to gather them.
+    return norm(module) if get_tp_group().world_size == 1 else module
 
 
 class Scoring(NamedTuple):
@@ -71,15 +103,20 @@ class Scoring(NamedTuple):
     def attend(
         self, query: Tensor, cache: Tensor, pages: Pages, prefix_lens: Tensor | None = None
     ) -> Tensor:
-        rest: Any = pages.query_start_loc, pages.seq_lens, *self, prefix_lens
-        return cache_ops(cache).attend(query, cache, pages.block_table_tensor, *rest)
+        given: Any = query, cache, pages.block_table_tensor, pages.query_start_loc, pages.seq_lens
+        if (lookaheads := pages.mm_prefix_range_tensor) is not None:
+            given = *given, lookaheads, self.scale, self.window, self.soft_cap, self.sinks
+            return ops.span_attention(*given)
+        return cache_ops(cache).attend(*given, *self, prefix_lens)
 
 
 @dataclass(frozen=True, slots=True)
 class FusedAttention:
     qkv: Linear
     output: Linear
-    by_head: bool
+    spec: Attention
+    changes: Sequence[Callable[[Tensor], Tensor] | None]
+    """What the queries, the keys and the values go through before the rotary."""
     rotary: Rotary
     layer: AttentionLayer
     scoring: Scoring | None
@@ -100,17 +137,25 @@ class FusedAttention:
         residual: Tensor | None,
         smooth_quant_scale: Tensor | None,
     ) -> Any:
-        heads = self.split(self.qkv(hidden_states, smooth_quant_scale))
-        return self.output(self.attend(batch, *heads), None, residual)
+        query, key, value = self.split(self.qkv(hidden_states, smooth_quant_scale))
+        if not self.spec.output_gate:
+            return self.output(self.attend(batch, query, key, value), None, residual)
+        query, gates = query.view(len(query), -1, 2, self.layer.head_size).unbind(2)
+        attended = self.attend(batch, query, key, value).view_as(gates)
+        return self.output(ops.gate(attended, gates, "sigmoid"), None, residual)
 
-    def split(self, qkv: Tensor) -> Sequence[Tensor]:
+    def split(self, qkv: Tensor) -> Sequence[Any]:
         heads, size = self.layer.num_heads, self.layer.head_size
-        if self.by_head:
+        if self.spec.qkv_by_head:
             return qkv.view(-1, heads, 3, size).unbind(2)
-        return qkv.split_with_sizes((heads * size, self.kv_width, self.kv_width), -1)
+        if qkv.shape[1] == heads * size:  # It reads another layer's keys and values.
+            return qkv, None, None
+        return qkv.tensor_split([-2 * self.kv_width, -self.kv_width], dim=1)
 
     def attend(self, batch: Batch, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         layer, positions = self.layer, batch.positions
+        pairs = zip(self.changes, (query, key, value), strict=True)
+        query, key, value = (change(x) if change else x for change, x in pairs)
         if self.scoring is None:  # That attention writes its own cache, in the model's dtype.
             heads = *self.rotary.applied(query, key, positions, layer.head_size), value.flatten(1)
             return layer(*(each.to(layer.dtype) for each in heads)).float()

@@ -77,7 +77,8 @@ class CrossAttention:
 class CrossAttentionDecoderLayer(Layer):
     def bind(self, binder: Binder, layer: nn.Module) -> Callable[[Batch, Tensor], Tensor]:
         attend, mlp = self.mixer.bind(binder, layer), self.feed_forward.bind(binder, layer)
-        norms = [norm(binder.claim(layer, path)) for path in (self.input_norm, self.post_norm)]
+        paths = filter(None, (self.input_norm, self.post_norm))
+        norms = [norm(binder.claim(layer, path)) for path in paths]
         binder.claim(layer, "")  # The gates are its own parameters.
         attention_gate, mlp_gate = (layer.get_parameter(n).float().tanh().item() for n in _GATES)
 

@@ -92,8 +92,7 @@ class FusedRgLru:
         residual: Tensor | None,
         smooth_quant_scale: Tensor | None,
     ) -> Tensor:
-        pages = batch.pages[self.state.prefix]
-        sequences = pages.slot_mapping, pages.query_start_loc, pages.seq_lens
+        sequences = batch.pages[self.state.prefix].state_sequences
         recent_inputs, scanned = self.state.kv_cache
         x, output_gate = self.input(hidden_states, smooth_quant_scale).chunk(2, dim=1)
         x = ops.causal_conv(x, self.conv_weight, self.conv_bias, recent_inputs, *sequences)

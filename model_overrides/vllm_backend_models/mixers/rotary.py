@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.rotary_embedding import (
+    DeepseekScalingRotaryEmbedding,
     MRotaryEmbedding,
     Phi3LongRoPEScaledRotaryEmbedding,
     RotaryEmbedding,
@@ -24,9 +25,10 @@ class AxisAngles:
     Each step's angles are gathered into `cos_sin`, where a token's position is its row.
     """
 
-    def __init__(self, table: Tensor, pairs_by_axis: Sequence[int], most_tokens: int) -> None:
+    def __init__(self, table: Tensor, axes: Sequence[int], most_tokens: int) -> None:
+        """`axes` says which position turns each pair."""
         self._table, self._rows = table, torch.arange(most_tokens, device=table.device)
-        self._axes = torch.repeat_interleave(torch.tensor(pairs_by_axis)).repeat(2).to(table.device)
+        self._axes = torch.tensor(axes, device=table.device).repeat(2)
         self.cos_sin = table.new_zeros(most_tokens, table.shape[1])
 
     def __call__(self, batch: Batch) -> Batch:
@@ -68,13 +70,17 @@ class OwnRotary(Protocol):
     def bind_rotary(self, binder: Binder) -> Rotary: ...
 
 
-def bind_rotary(binder: Binder, layer: nn.Module, path: str | None, interleaved: bool) -> Rotary:
+def bind_rotary(
+    binder: Binder, layer: nn.Module, path: str | None, interleaved: bool, kind: str | None = None
+) -> Rotary:
     """Transformers keeps one rotary module in the decoder; vLLM keeps one beside each attention."""
     if path is None:  # Every position gets an angle of 0.
         return Rotary(torch.tensor([1.0, 0.0]).float().expand(binder.max_positions, 2))
     if type(binder.decoder).__module__.startswith("transformers."):
         module = child(binder.decoder, "rotary_emb")
-        return binder.shared(module, lambda: _of_transformers(module, binder, interleaved))
+        return binder.shared(
+            (module, kind), lambda: _of_transformers(module, binder, interleaved, kind)
+        )
     module = child(layer, path)
     return binder.shared(module, lambda: _of_vllm(module, binder))
 
@@ -90,24 +96,31 @@ def _of_vllm(module: Any, binder: Binder) -> Rotary:
         )
         factors = long if module.use_long_rope else short
         return Rotary(module._compute_cos_sin_cache(binder.max_positions, *factors))
-    sections = isinstance(module, MRotaryEmbedding) and not module.mrope_interleaved
+    sections = isinstance(module, MRotaryEmbedding)
     # Any other subclass with a forward of its own does more than look positions up in the table.
-    if not (
-        sections or getattr(type(module), "forward_native", None) is RotaryEmbedding.forward_native
-    ):
+    looks_up = RotaryEmbedding.forward_native, DeepseekScalingRotaryEmbedding.forward_native
+    if not (sections or getattr(type(module), "forward_native", None) in looks_up):
         raise NotExpressibleError(f"{type(module).__name__} is more than a table of angles")
     table = module._compute_cos_sin_cache()[: binder.max_positions].float().clone()
     if not sections:
         return Rotary(table, not module.is_neox_style)
-    axes = AxisAngles(table, module.mrope_section, binder.max_step_tokens)
+    axes = AxisAngles(table, _axes(module), binder.max_step_tokens)
     binder.before_step.append(axes)
     return Rotary(axes.cos_sin, not module.is_neox_style)
 
 
-def _of_transformers(module: Any, binder: Binder, interleaved: bool) -> Rotary:
-    if module.rope_type == "dynamic":
+def _axes(module: Any) -> list[int]:
+    counts = module.mrope_section
+    if module.mrope_interleaved:  # The axes take turns, and the first has the pairs that are left.
+        return [pair % 3 if pair < 3 * counts[pair % 3] else 0 for pair in range(sum(counts))]
+    return [axis for axis, count in enumerate(counts) for _ in range(count)]
+
+
+def _of_transformers(module: Any, binder: Binder, interleaved: bool, kind: str | None) -> Rotary:
+    if (module.rope_type[kind] if kind else module.rope_type) == "dynamic":
         raise NotExpressibleError("its dynamic rotary scaling changes with the batch")
-    position_ids = torch.arange(binder.max_positions, device=module.inv_freq.device)[None]
+    position_ids = torch.arange(binder.max_positions, device=next(module.buffers()).device)[None]
     # Each angle is there twice, once for each half of a head.
-    halves = [each[0].chunk(2, dim=-1)[0] for each in module(position_ids.float(), position_ids)]
+    tables = module(position_ids.float(), position_ids, *filter(None, [kind]))
+    halves = [each[0].chunk(2, dim=-1)[0] for each in tables]
     return Rotary(torch.cat(halves, dim=-1), interleaved)

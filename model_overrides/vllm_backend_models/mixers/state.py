@@ -12,11 +12,34 @@ from vllm.v1.attention.backend import (
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 
 from vllm_backend_models.batch import Pages, PagesBuilder
+from vllm_backend_models.roles import Binder, NotExpressibleError
 
 STATE_DTYPES = torch.float32, torch.float32
 
 
-class RecurrentState(nn.Module, MambaBase):
+class OnOurState:
+    """Marks a recurrent layer whose state our ops keep."""
+
+    def get_attn_backend(self) -> type[AttentionBackend]:
+        return RecurrentBackend
+
+    def get_cache_checkpoint_alignment(self) -> None:
+        """Our scans keep only the state after a step's last token."""
+
+
+def claim_stateful(binder: Binder, layer: nn.Module, path: str) -> Any:
+    if not isinstance(block := binder.claim(layer, path), OnOurState):
+        raise NotExpressibleError(f"its {type(block).__name__} is not the plugin's")
+    return block
+
+
+def matrices(state: torch.Tensor) -> torch.Tensor:
+    """vLLM shapes each head's state as [value size, key size], and the scans the other way."""
+    slots, heads, value_size, key_size = state.shape
+    return state.view(slots, heads, key_size, value_size)
+
+
+class RecurrentState(OnOurState, nn.Module, MambaBase):
     """Its `kv_cache` has a tensor for each of the shapes that the mixer declares."""
 
     kv_cache: tuple[torch.Tensor, ...]
@@ -38,14 +61,11 @@ class RecurrentState(nn.Module, MambaBase):
     def mamba_type(self) -> MambaAttentionBackendEnum:
         return MambaAttentionBackendEnum.CUSTOM
 
-    def get_attn_backend(self) -> type[AttentionBackend]:
-        return RecurrentBackend
-
 
 class RecurrentBackend(AttentionBackend):
     @staticmethod
     def get_name() -> str:
-        return "RG_LRU"
+        return "RECURRENT"
 
     @staticmethod
     def get_builder_cls() -> type["SlotFinder"]:

@@ -43,10 +43,15 @@ class AttentionTile {
         scores_{take_floats(task, rows_ * kScoresStride), kScoresStride},
         bounds_(reinterpret_cast<Bounds*>(take_floats(task, 2 * rows_))),
         total_(result_at(task.scratch, 0)),
-        span_(result_at(task.scratch, 1)) {}
+        span_(result_at(task.scratch, 1)),
+        value_size_(call.latent_size ? call.latent_size : call.cache.head_size),
+        spare_(task.scratch + 2 * shape_.result_bytes(rows_)) {}
 
   void compute(std::byte* partials) {
     for (int64_t r = 0; r < rows_; ++r) start(r);
+    if (call_.latent_size) {
+      latent_.emplace(queries_, rows_, call_.cache.head_size, Task{.scratch = spare_});
+    }
     if (item_.parts == 1) {
       for (int64_t span = item_.spans.begin; span < item_.spans.end; ++span) {
         attend(span, span_);
@@ -118,7 +123,7 @@ class AttentionTile {
     const Range keys{std::max(origin, keys_.begin), std::min(origin + kSpan, keys_.end)};
     const Range padded{keys.begin / kBlockSizeStep * kBlockSizeStep,
                        round_up(keys.end, kBlockSizeStep)};
-    score(origin, padded);
+    latent_ ? score_latents(origin, keys) : score(origin, padded);
     if (kInt8) copy_scales(origin, padded);
     // In two passes, no row waits for its own largest score.
     for (int64_t r = 0; r < rows_; ++r) result.largest[r] = adjust(r, origin, padded);
@@ -143,6 +148,13 @@ class AttentionTile {
                             scores_.from(r, keys.begin - origin));
       });
     }
+  }
+
+  void score_latents(int64_t origin, Range keys) {
+    for_each_block(keys, [&](int64_t block, int64_t offset, int64_t position, int64_t count) {
+      latent_->score(latent_rows(call_.cache, block).slice(offset, count),
+                     scores_.from(0, position - origin));
+    });
   }
 
   void copy_scales(int64_t origin, Range keys) {
@@ -205,13 +217,13 @@ class AttentionTile {
     const KvCache& cache = call_.cache;
     std::fill_n(result.values[0], rows_ * shape_.padded_head, 0.f);
     for_each_block(keys, [&](int64_t block, int64_t offset, int64_t position, int64_t count) {
-      T* values = cache.values<T>(block, kv_head_);
+      T* values = latent_ ? cache.keys<T>(block, 0) : cache.values<T>(block, kv_head_);
       const int64_t next = position + kSpan;
       const int64_t ahead =
           next < keys_.end ? cache.keys<T>(blocks_[next / cache.block_size], kv_head_) - values : 0;
       multiply<true>(scores_.from(0, position - origin),
                      Strided<T>{values + offset * cache.head_size, cache.head_size}, result.values,
-                     rows_, count, cache.head_size, ahead);
+                     rows_, count, value_size_, ahead);
     });
   }
 
@@ -236,7 +248,7 @@ class AttentionTile {
   }
 
   void finish(int64_t r) {
-    const int64_t size = call_.cache.head_size;
+    const int64_t size = value_size_;
     float* values = total_.values[r];
     const float sum = keys_.size() > 0 ? total_.sum[r] : 1;
     for (int64_t i = 0; i < size; i += kLanes) store(values + i, load(values + i) / sum);
@@ -253,6 +265,9 @@ class AttentionTile {
   const Strided<float> queries_, scores_;
   Bounds* const bounds_;
   const Result total_, span_;
+  const int64_t value_size_;
+  std::byte* const spare_;
+  std::optional<LatentScorer> latent_;
   float key_scales_[kSpan], value_scales_[kSpan];
 };
 

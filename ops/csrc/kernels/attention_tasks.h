@@ -2,6 +2,7 @@
 // sequence, or a part of one token's keys; each KV head of each item is a task.
 #pragma once
 
+#include "kernels/latent.h"
 #include "kernels/multiply.h"
 #include "kernels/tasks.h"
 
@@ -23,7 +24,7 @@ struct AttentionShape {
 
   explicit AttentionShape(const AttentionCall& call)
       : group(call.query.cols / call.cache.head_size / call.cache.heads),
-        most_tokens(std::max<int64_t>(1, 8 * kMultiplyTileRows / group)),
+        most_tokens(std::max<int64_t>(1, (call.latent_size ? 64 : 8 * kMultiplyTileRows) / group)),
         padded_head(round_up(call.cache.head_size, kLanes)) {}
 
   // What is known of some keys: for each row, a weighted sum of values, and its softmax's state.
@@ -52,7 +53,10 @@ inline Range visible_keys(const AttentionCall& call, int64_t sequence, int64_t p
     const int64_t prefix = std::min(call.prefix_lens[sequence], call.seq_lens[sequence]);
     return {0, std::max(prefix, position + 1)};
   }
-  return {call.window ? std::max<int64_t>(0, position + 1 - call.window) : 0, position + 1};
+  const int64_t token = call.query_starts[sequence + 1] - call.seq_lens[sequence] + position;
+  const bool looks_ahead = !call.lookaheads.empty() && token >= call.query_starts[sequence];
+  return {call.window ? std::max<int64_t>(0, position + 1 - call.window) : 0,
+          position + 1 + (looks_ahead ? call.lookaheads[token] : 0)};
 }
 
 // Calls f(item), the largest of a prefill first. Returns the bytes for partial results.
@@ -111,7 +115,8 @@ inline Plan plan(const AttentionCall& call, int threads) {
   const int64_t all_partials = for_each_item(call, threads, [&](const AttentionItem&) { ++items; });
   return {items * call.cache.heads,
           float_bytes(rows * shape.padded_head) + float_bytes(rows * kScoresStride) +
-              float_bytes(2 * rows) + 2 * shape.result_bytes(rows),
+              float_bytes(2 * rows) + 2 * shape.result_bytes(rows) +
+              (call.latent_size ? LatentScorer::bytes(rows, call.cache.head_size) : 0),
           AttentionTasks::bytes(items) + all_partials};
 }
 

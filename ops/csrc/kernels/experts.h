@@ -1,4 +1,4 @@
-// Routing, and the steps of the experts op: sort the tokens' choices by expert, run the ordinary
+// The steps of the experts op: sort the tokens' choices by expert, run the ordinary
 // kernels on each chosen expert's rows, and sum each token's results in the order of its choices.
 // Each format has a `part` that narrows its calls to one expert, and is included before this file.
 #pragma once
@@ -7,32 +7,6 @@
 #include "kernels/rows.h"
 
 namespace vbp::VBP_ISA {
-
-inline Plan plan(const RouteCall& call, int threads) {
-  return {row_tasks(call.scores, threads), 2 * float_bytes(call.scores.cols)};
-}
-
-inline void run(const RouteCall& call, Task task) {
-  const int64_t experts = call.scores.cols, top_k = call.expert_ids.cols;
-  float* scores = take_floats(task, experts);
-  auto* order = reinterpret_cast<int32_t*>(take_floats(task, experts));
-  for_each_row(call.scores, task, [&](int64_t token) {
-    read_floats(call.scores, token, 0, experts, scores);
-    for (int32_t e = 0; e < experts; ++e) order[e] = e;
-    for (int32_t* next = order; next < order + top_k; ++next) {
-      int32_t* best = std::max_element(next, order + experts,
-                                       [&](int32_t a, int32_t b) { return scores[a] < scores[b]; });
-      std::rotate(next, best, best + 1);  // the rest stay in order, so a tie goes to the first
-    }
-    std::copy_n(order, top_k, call.expert_ids.row<int32_t>(token));
-
-    const auto weight = [&](int64_t rank) { return exp(scores[order[rank]] - scores[order[0]]); };
-    double total = 0;
-    for (int64_t i = 0; i < (call.renormalize ? top_k : experts); ++i) total += weight(i);
-    for (int64_t i = 0; i < top_k; ++i)
-      call.expert_weights.row<float>(token)[i] = weight(i) / total;
-  });
-}
 
 inline Plan plan(const GroupCall& call, int) { return {1, float_bytes(call.experts)}; }
 

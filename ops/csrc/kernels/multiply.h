@@ -16,6 +16,11 @@ struct Strided {
   Strided from(int64_t row, int64_t col) const { return {(*this)[row] + col, stride}; }
 };
 
+inline Strided<float> take_rows(Task& task, int64_t rows, int64_t width) {
+  const int64_t stride = float_bytes(width) / sizeof(float);
+  return {take_floats(task, rows * stride), stride};
+}
+
 constexpr int kMultiplyTileRows = 6;
 
 // The vectors of sums that a tile can keep in registers.

@@ -11,11 +11,17 @@ void require_query_starts(std::span<const int32_t> starts, int64_t tokens) {
 
 namespace {
 
-KvCache kv_cache(Object object, bool int8) {
+enum class Rows { floats, int8, latents };
+
+constexpr Rows rows_of(bool int8) { return int8 ? Rows::int8 : Rows::floats; }
+
+KvCache kv_cache(Object object, Rows rows) {
   static constexpr DTypes kInt8 = {DType::i8};
-  const Tensor cache("kv_cache", object, int8 ? kInt8 : kFloats, {kAny, kAny, kAny, kAny});
+  const bool int8 = rows == Rows::int8, latent = rows == Rows::latents;
+  const Tensor cache("kv_cache", object, int8 ? kInt8 : kFloats,
+                     {kAny, latent ? 1 : kAny, kAny, kAny});
   const auto [blocks, heads, block_size, stored] = cache.sizes;
-  const int64_t width = stored - int8 * 2 * sizeof(float);
+  const int64_t width = latent ? 2 * stored : stored - int8 * 2 * sizeof(float);
   require(heads > 0 && width > 0 && width % 2 == 0,
           "kv_cache must have shape [blocks, KV heads, block size, 2 * head size",
           int8 ? " + 8]" : "]");
@@ -52,7 +58,7 @@ void submit_write(const RotaryCacheWriteCall& call) {
 template <bool Int8>
 void cache_write(Object key, Object value, Object cache, Object slots) {
   RotaryCacheWriteCall call{};
-  call.cache = kv_cache(cache, Int8);
+  call.cache = kv_cache(cache, rows_of(Int8));
   set_keys_and_values(call, key, value, slots, kAny);
   submit_write(call);
 }
@@ -63,7 +69,7 @@ void rotary_cache_write(Object out, Object query, Object key, Object value, Obje
                         Object query_norm, Object key_norm, float norm_eps,
                         bool norm_after_rotary) {
   RotaryCacheWriteCall call{};
-  call.cache = kv_cache(cache, Int8);
+  call.cache = kv_cache(cache, rows_of(Int8));
   call.query = heads("query", query, kAny, kAny, call.cache.head_size);
   require_whole_groups(call.query.rows, call.cache);
   const int64_t tokens = call.query.rows.rows, head_size = call.cache.head_size;
@@ -98,20 +104,25 @@ void check_sequences(const AttentionCall& call) {
             " blocks, but block_table has ", call.block_table.cols, " columns");
     require_indices("block_table", std::span(call.block_table.row<int32_t>(i), blocks), 0,
                     call.cache.blocks);
+    for (int64_t t = starts[i]; !call.lookaheads.empty() && t < starts[i + 1]; ++t) {
+      const int64_t most = t + 1 < starts[i + 1] ? int64_t{call.lookaheads[t + 1]} + 1 : 0;
+      require_indices("lookaheads", call.lookaheads.subspan(t, 1), 0, most + 1);
+    }
   }
 }
 
-template <bool Int8>
-void paged_attention(Object out, Object query, Object cache, Object block_table,
-                     Object query_starts, Object seq_lens, float scale, int64_t window,
-                     float soft_cap, Object sinks, Object alibi_slopes, Object prefix_lens) {
+AttentionCall attention(Object out, Object query, const KvCache& cache, Object block_table,
+                        Object query_starts, Object seq_lens, float scale, int64_t window,
+                        float soft_cap, Object sinks, int64_t latent_size = 0) {
   AttentionCall call{};
-  call.cache = kv_cache(cache, Int8);
+  call.cache = cache;
+  call.latent_size = latent_size;
   call.query = matrix("query", query, kFloats, {kAny, kAny});
   require_whole_groups(call.query, call.cache);
-  call.out = matrix("out", out, kFloats, {call.query.rows, call.query.cols});
   call.seq_lens = vector<const int32_t>("seq_lens", seq_lens, kAny);
   const int64_t sequences = call.seq_lens.size(), heads = call.query.cols / call.cache.head_size;
+  call.out = matrix("out", out, kFloats,
+                    {call.query.rows, latent_size ? heads * latent_size : call.query.cols});
   call.query_starts = vector<const int32_t>("query_starts", query_starts, sequences + 1);
   call.block_table = matrix("block_table", block_table, {DType::i32}, {sequences, kAny});
   require(window >= 0 && soft_cap >= 0, "window and soft_cap must not be negative; 0 means none");
@@ -119,11 +130,52 @@ void paged_attention(Object out, Object query, Object cache, Object block_table,
   call.window = window;
   call.soft_cap = soft_cap;
   call.sinks = optional_vector<const float>("sinks", sinks, heads);
+  return call;
+}
+
+void submit_attention(const AttentionCall& call) {
+  submit(call, [=] { check_sequences(call); });
+}
+
+template <bool Int8>
+void paged_attention(Object out, Object query, Object cache, Object block_table,
+                     Object query_starts, Object seq_lens, float scale, int64_t window,
+                     float soft_cap, Object sinks, Object alibi_slopes, Object prefix_lens) {
+  AttentionCall call = attention(out, query, kv_cache(cache, rows_of(Int8)), block_table,
+                                 query_starts, seq_lens, scale, window, soft_cap, sinks);
+  const int64_t sequences = call.seq_lens.size(), heads = call.query.cols / call.cache.head_size;
   call.alibi_slopes = optional_vector<const float>("alibi_slopes", alibi_slopes, heads);
   call.prefix_lens = optional_vector<const int32_t>("prefix_lens", prefix_lens, sequences);
   require(prefix_lens.is_none() || (window == 0 && alibi_slopes.is_none()),
           "prefix_lens must not be given with a window or with alibi_slopes");
-  submit(call, [=] { check_sequences(call); });
+  submit_attention(call);
+}
+
+void span_attention(Object out, Object query, Object cache, Object block_table, Object query_starts,
+                    Object seq_lens, Object lookaheads, float scale, int64_t window, float soft_cap,
+                    Object sinks) {
+  static constexpr DTypes kAll = {DType::f32, DType::bf16, DType::f16, DType::i8};
+  const bool int8 = Tensor("kv_cache", cache, kAll, {kAny, kAny, kAny, kAny}).dtype == DType::i8;
+  AttentionCall call = attention(out, query, kv_cache(cache, rows_of(int8)), block_table,
+                                 query_starts, seq_lens, scale, window, soft_cap, sinks);
+  call.lookaheads = vector<const int32_t>("lookaheads", lookaheads, call.query.rows);
+  submit_attention(call);
+}
+
+void latent_cache_write(Object input, Object object, Object slots) {
+  const KvCache cache = kv_cache(object, Rows::latents);
+  const Matrix x = matrix("x", input, kFloats, {kAny, cache.head_size});
+  const LatentWriteCall call{x, cache, vector<const int64_t>("slots", slots, x.rows)};
+  submit(call, [=] { require_indices("slots", call.slots, -1, cache.blocks * cache.block_size); });
+}
+
+void latent_attention(Object out, Object query, Object object, int64_t latent_size,
+                      Object block_table, Object query_starts, Object seq_lens, float scale) {
+  const KvCache cache = kv_cache(object, Rows::latents);
+  require(latent_size > 0 && latent_size <= cache.head_size,
+          "latent_size must be from 1 to the cache's width ", cache.head_size);
+  submit_attention(attention(out, query, cache, block_table, query_starts, seq_lens, scale, 0, 0,
+                             nb::none(), latent_size));
 }
 
 const Kernel kKernels[] = {{"cache_write", cache_write<false>},
@@ -131,7 +183,10 @@ const Kernel kKernels[] = {{"cache_write", cache_write<false>},
                            {"paged_attention", paged_attention<false>},
                            {"int8_cache_write", cache_write<true>},
                            {"rotary_int8_cache_write", rotary_cache_write<true>},
-                           {"int8_paged_attention", paged_attention<true>}};
+                           {"int8_paged_attention", paged_attention<true>},
+                           {"span_attention", span_attention},
+                           {"latent_cache_write", latent_cache_write},
+                           {"latent_attention", latent_attention}};
 
 }  // namespace
 

@@ -23,14 +23,33 @@ StackedLinear bind(std::string_view format, ExpertRows& rows, const StackedWeigh
   return bind(rows, weight);
 }
 
-void route(Object expert_ids, Object expert_weights, Object logits, int64_t top_k,
-           bool renormalize) {
+RouteCall routing(Object expert_ids, Object expert_weights, Object logits, int64_t top_k,
+                  bool renormalize) {
   const Matrix scores = matrix("logits", logits, kFloats, {kAny, kAny});
   require(top_k > 0 && top_k <= scores.cols, "top_k must be from 1 to the ", scores.cols,
           " experts, not ", top_k);
-  submit(RouteCall{scores, renormalize,
-                   matrix("expert_ids", expert_ids, {DType::i32}, {scores.rows, top_k}),
-                   matrix("expert_weights", expert_weights, {DType::f32}, {scores.rows, top_k})});
+  return {scores, renormalize, matrix("expert_ids", expert_ids, {DType::i32}, {scores.rows, top_k}),
+          matrix("expert_weights", expert_weights, {DType::f32}, {scores.rows, top_k})};
+}
+
+void route(Object expert_ids, Object expert_weights, Object logits, int64_t top_k,
+           bool renormalize) {
+  submit(routing(expert_ids, expert_weights, logits, top_k, renormalize));
+}
+
+void grouped_route(Object expert_ids, Object expert_weights, Object logits, int64_t top_k,
+                   bool renormalize, std::string_view scoring, Object bias, int64_t groups,
+                   int64_t top_groups, Object scales) {
+  const RouteCall route = routing(expert_ids, expert_weights, logits, top_k, renormalize);
+  const int64_t experts = route.scores.cols;
+  require(scoring == "softmax" || scoring == "sigmoid", "scoring must be softmax or sigmoid, not ",
+          scoring);
+  require(top_groups > 0 && top_groups <= groups && experts % groups == 0 &&
+              experts / groups * top_groups >= top_k,
+          "groups must divide the experts, and top_groups of them must hold top_k");
+  submit(GroupedRouteCall{
+      route, scoring == "sigmoid", optional_matrix("bias", bias, kFloats, {experts}),
+      optional_matrix("scales", scales, kFloats, {experts}), groups, top_groups});
 }
 
 void stacked_experts(Object out, Object input, Object expert_ids, Object expert_weights,
@@ -83,6 +102,7 @@ void int8_experts(Object out, Object x, Object expert_ids, Object expert_weights
 }
 
 const Kernel kKernels[] = {{"route", route},
+                           {"grouped_route", grouped_route},
                            {"stacked_experts", stacked_experts},
                            {"experts", experts},
                            {"int8_experts", int8_experts}};

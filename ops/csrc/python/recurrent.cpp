@@ -82,8 +82,61 @@ void rg_lru(Object out, Object input, Object input_gate, Object recurrent_gate, 
   submit(call, checking(call.sequences, x.rows, call.state.rows));
 }
 
-const Kernel kKernels[] = {
-    {"grouped_linear", grouped_linear}, {"causal_conv", causal_conv}, {"rg_lru", rg_lru}};
+// It leaves out what only one of the scans has.
+std::pair<ScanCall, Check> scan(Object out, Object query, Object key, Object value,
+                                Object time_steps, Object step_bias, Object decay_rates,
+                                Object states, const Sequences& all) {
+  ScanCall call{};
+  call.query = Tensor("query", query, kFloats, {kAny, kAny, kAny}).heads();
+  const int64_t tokens = call.query.rows.rows, key_heads = call.query.count;
+  call.key = Tensor("key", key, kFloats, {tokens, key_heads, call.query.size}).heads();
+  call.value = Tensor("value", value, kFloats, {tokens, key_heads, kAny}).heads();
+  call.time_steps = Tensor("time_steps", time_steps, kFloats, {tokens, key_heads, kAny}).heads();
+  const int64_t heads = key_heads * call.time_steps.size;
+  require(heads > 0 && call.key.size > 0 && call.value.size > 0 &&
+              call.value.size % call.time_steps.size == 0,
+          "value must have a head for each of time_steps, and no head may be empty");
+  call.step_bias = vector<const float>("step_bias", step_bias, heads);
+  call.decay_rates = vector<const float>("decay_rates", decay_rates, heads);
+  const Tensor state("state", states, {DType::f32},
+                     {kAny, heads, call.key.size, call.value_size()});
+  require(state.dense_from(1), "state must be contiguous in each slot");
+  const int64_t slots = state.sizes[0], size = heads * call.key.size * call.value_size();
+  writable("state", {state.data, DType::f32, slots, size, state.strides[0]});
+  call.state = reinterpret_cast<float*>(state.data);
+  call.slot_stride = state.strides[0];
+  call.sequences = all;
+  call.out = matrix("out", out, kFloats, {tokens, heads * call.value_size()});
+  return {call, checking(all, tokens, slots)};
+}
+
+void gated_delta_rule(Object out, Object query, Object key, Object value, Object time_steps,
+                      Object step_bias, Object decay_rates, Object state, Object slots,
+                      Object query_starts, Object seq_lens, Object write_gates,
+                      float most_written) {
+  auto [call, check] = scan(out, query, key, value, time_steps, step_bias, decay_rates, state,
+                            sequences(slots, query_starts, seq_lens));
+  call.write_gates = Tensor("write_gates", write_gates, kFloats,
+                            {call.out.rows, call.key.count, call.time_steps.size})
+                         .heads();
+  call.most_written = most_written;
+  submit(call, check);
+}
+
+void selective_scan(Object out, Object query, Object key, Object value, Object time_steps,
+                    Object step_bias, Object decay_rates, Object state, Object slots,
+                    Object query_starts, Object seq_lens, Object skip) {
+  auto [call, check] = scan(out, query, key, value, time_steps, step_bias, decay_rates, state,
+                            sequences(slots, query_starts, seq_lens));
+  call.skip = vector<const float>("skip", skip, call.decay_rates.size());
+  submit(call, check);
+}
+
+const Kernel kKernels[] = {{"grouped_linear", grouped_linear},
+                           {"causal_conv", causal_conv},
+                           {"rg_lru", rg_lru},
+                           {"gated_delta_rule", gated_delta_rule},
+                           {"selective_scan", selective_scan}};
 
 }  // namespace
 

@@ -115,6 +115,16 @@ struct ActivationCall {
   RowOutput out;
 };
 
+enum class Gate { none, sigmoid, silu, gelu_tanh };
+
+// Copies each head. On the way it is normed if there is an `eps`, and gated if there are `gates`.
+struct HeadsCall {
+  Heads x, out, gates;
+  Gate gate;
+  Matrix weight;
+  std::optional<float> eps;
+};
+
 struct LinearOutput {
   Matrix values, bias, residual;
 
@@ -242,6 +252,13 @@ struct RouteCall {
   Matrix expert_ids, expert_weights;
 };
 
+struct GroupedRouteCall {
+  RouteCall route;
+  bool sigmoid;
+  Matrix bias, scales;
+  int64_t groups, top_groups;
+};
+
 // The experts op works on one row for each choice of each token, sorted by expert.
 struct Grouping {
   int32_t* count;  // of the experts that were chosen
@@ -316,7 +333,14 @@ struct AttentionCall {
   int64_t window;  // 0: none
   float soft_cap;  // 0: none
   std::span<const float> sinks, alibi_slopes;
-  std::span<const int32_t> prefix_lens;
+  std::span<const int32_t> prefix_lens, lookaheads;
+  int64_t latent_size;  // 0 unless the cache has one row a token, which begins with its value
+};
+
+struct LatentWriteCall {
+  Matrix x;
+  KvCache cache;
+  std::span<const int64_t> slots;
 };
 
 // `weight` is the first group's.
@@ -343,6 +367,19 @@ struct RgLruCall {
   Matrix decay_rates, state;
   Sequences sequences;
   Matrix input_bias, recurrent_bias, output_gate, output_bias, out;
+};
+
+// With `write_gates` it is the delta rule, and else Mamba2's scan.
+struct ScanCall {
+  Heads query, key, value, time_steps, write_gates;
+  std::span<const float> step_bias, decay_rates, skip;
+  float most_written;
+  float* state;
+  int64_t slot_stride;
+  Sequences sequences;
+  Matrix out;
+
+  int64_t value_size() const { return value.size / time_steps.size; }
 };
 
 struct TemperatureCall {
@@ -373,14 +410,16 @@ struct RanksCall {
   std::span<int64_t> out;
 };
 
-using Call = std::variant<
-    QuantizeCall, NormCall, ActivationCall, LinearCall, Int8LinearCall, Int4LinearCall,
-    PerExpert<Int4LinearCall>, Int8EmbeddingCall, AffineQuantizeCall, WeightOnlyCall, ZeroPointCall,
-    RouteCall, GroupCall, PerExpert<QuantizeCall>, PerExpert<ActivationCall>, PerExpert<LinearCall>,
-    PerExpert<Int8LinearCall>, PerExpert<WeightOnlyCall>, PerExpert<AffineQuantizeCall>,
-    PerExpert<ZeroPointCall>, CombineCall, RotaryCacheWriteCall, AttentionCall, ScaledAddCall,
-    GroupedLinearCall, ConvCall, RgLruCall, TemperatureCall, FilterLogitsCall, SampleCall,
-    LogprobsCall, RanksCall, RoundInputsCall, PerExpert<RoundInputsCall>, GroupScaledCall,
-    PerExpert<GroupScaledCall>, GroupScaledEmbeddingCall, Fp8LinearCall, PerExpert<Fp8LinearCall>>;
+using Call =
+    std::variant<QuantizeCall, NormCall, ActivationCall, LinearCall, Int8LinearCall, Int4LinearCall,
+                 PerExpert<Int4LinearCall>, Int8EmbeddingCall, AffineQuantizeCall, WeightOnlyCall,
+                 ZeroPointCall, RouteCall, GroupCall, PerExpert<QuantizeCall>,
+                 PerExpert<ActivationCall>, PerExpert<LinearCall>, PerExpert<Int8LinearCall>,
+                 PerExpert<WeightOnlyCall>, PerExpert<AffineQuantizeCall>, PerExpert<ZeroPointCall>,
+                 CombineCall, RotaryCacheWriteCall, AttentionCall, ScaledAddCall, GroupedLinearCall,
+                 ConvCall, RgLruCall, TemperatureCall, FilterLogitsCall, SampleCall, LogprobsCall,
+                 RanksCall, RoundInputsCall, PerExpert<RoundInputsCall>, GroupScaledCall,
+                 PerExpert<GroupScaledCall>, GroupScaledEmbeddingCall, Fp8LinearCall,
+                 PerExpert<Fp8LinearCall>, HeadsCall, GroupedRouteCall, LatentWriteCall, ScanCall>;
 
 }  // namespace vbp

@@ -130,6 +130,23 @@ def _route(draw: Draw) -> Case:
     return Case({"logits": logits} | choices, sum_roundings(experts))
 
 
+@cases_of("grouped_route")
+def _grouped_route(draw: Draw) -> Case:
+    groups, size = draw.size(8), draw.size(20)
+    top_groups, experts = draw.size(groups), groups * size
+    arguments = {
+        "logits": draw.rows(draw.tokens(), experts, scale=2).round_(),
+        "top_k": draw.size(min(top_groups * size, 8)),
+        "renormalize": draw.choice([False, True]),
+        "scoring": draw.choice(["softmax", "sigmoid"]),
+        "bias": draw.maybe(draw.normal(experts, scale=0.3, dtype=torch.float32)),
+        "groups": groups,
+        "top_groups": top_groups,
+        "scales": draw.maybe(draw.positive(experts)),
+    }
+    return Case(arguments, sum_roundings(experts))
+
+
 def _mixture(draw: Draw) -> tuple[dict[str, Any], int, int, int]:
     tokens, experts, width, inner = (
         draw.tokens(),

@@ -125,3 +125,29 @@ def _token_logprobs(draw: Draw) -> Case:
 def _token_ranks(draw: Draw) -> Case:
     rows, vocabulary = (logits := _logits(draw)).shape
     return Case({"logits": logits, "token_ids": draw.integers(0, vocabulary, rows)})
+
+
+def _heads(draw: Draw) -> torch.Tensor:
+    return draw.rows(draw.tokens(), draw.size(5), draw.size(140))
+
+
+@cases_of("gate")
+def _gate(draw: Draw) -> Case:
+    x, name = _heads(draw), draw.choice(["none", "sigmoid", "silu", "gelu_tanh"])
+    gates = draw.rows(*x.shape[:2], draw.choice([1, x.shape[2]]), scale=3)
+    magnitude = (x.float().abs() * (gates.float().abs() + 1)).flatten(1)
+    return Case({"x": x, "gates": gates, "activation": name}, 16, magnitude)
+
+
+@cases_of("head_norm")
+def _head_norm(draw: Draw) -> Case:
+    x = _heads(draw)
+    weight = draw.choice([draw.rows(*x.shape[1:]), draw.normal(x.shape[2]).expand(x.shape[1:])])
+    arguments = {"x": x, "weight": draw.maybe(weight), "eps": draw.choice([1e-6, 0.1])}
+    return Case(arguments, sum_roundings(x.shape[2]))
+
+
+@cases_of("join_heads")
+def _join_heads(draw: Draw) -> Case:
+    first = _heads(draw)
+    return Case({"first": first, "second": draw.maybe(draw.rows(*first.shape[:2], draw.size(70)))})

@@ -16,9 +16,9 @@ def _int32(values: Any) -> Tensor:
     return torch.tensor(values, dtype=torch.int32)
 
 
-def _batch(draw: Draw, longest: int) -> tuple[dict[str, Any], list[int], int]:
+def _batch(draw: Draw, longest: int, most: int = 20) -> tuple[dict[str, Any], list[int], int]:
     """Prefills, decodes and absent sequences together. Also gives their lengths, and the tokens."""
-    most = draw.tokens()
+    most = draw.tokens(most)
     counts = [draw.choice([0, 1, draw.size(most)]) if most else 0 for _ in range(draw.size(4))]
     counts[0] = most
     lengths = [count + draw.choice([0, draw.size(longest)]) for count in counts]
@@ -109,8 +109,56 @@ cases_of("rotary_int8_cache_write")(lambda draw: _in_int8(_rotary_cache_write(dr
 cases_of("int8_paged_attention")(lambda draw: _in_int8(_paged_attention(draw)))
 
 
+@cases_of("span_attention")
+def _span_attention(draw: Draw) -> Case:
+    case = draw.choice([lambda each: each, _in_int8])(_paged_attention(draw))
+    arguments = {
+        k: v for k, v in case.arguments.items() if k not in ("alibi_slopes", "prefix_lens")
+    }
+    lookaheads: list[int] = []
+    for count in arguments["query_starts"].diff().tolist():
+        while count:
+            count -= (span := draw.size(count))
+            lookaheads += draw.choice([[0] * span, list(reversed(range(span)))])
+    return replace(case, arguments=arguments | {"lookaheads": _int32(lookaheads)})
+
+
+def _latent_cache(draw: Draw, blocks: int) -> Tensor:
+    shape = blocks, 1, draw.choice([16, 32, 48]), draw.size(150)
+    return torch.full(shape, torch.nan, dtype=draw.dtype)
+
+
+@cases_of("latent_cache_write")
+def _latent_cache_write(draw: Draw) -> Case:
+    cache, tokens = _latent_cache(draw, 3), draw.tokens()
+    slots = draw.distinct(3 * cache.shape[2], tokens)
+    slots[1::4] = -1
+    return Case({"x": draw.rows(tokens, cache.shape[3]), "kv_cache": cache, "slots": slots})
+
+
+@cases_of("latent_attention")
+def _latent_attention(draw: Draw) -> Case:
+    arguments, lengths, tokens = _batch(draw, 280)
+    cache = _latent_cache(draw, 19 * len(lengths))
+    _, _, block_size, width = cache.shape
+    table = draw.distinct(len(cache), len(cache)).view(len(lengths), -1)
+    for blocks, length in zip(table, lengths, strict=True):
+        positions = torch.arange(length)
+        cache[blocks[positions // block_size], 0, positions % block_size] = draw.normal(
+            length, width
+        )
+    arguments |= {
+        "query": draw.rows(tokens, draw.size(70) * width),
+        "kv_cache": cache,
+        "latent_size": draw.size(width),
+        "block_table": table.int(),
+        "scale": width**-0.5,
+    }
+    return Case(arguments, 4 * sum_roundings(width) + sum_roundings(300), 4)
+
+
 def _states(draw: Draw, *shape: int, dtype: torch.dtype) -> tuple[dict[str, Any], int]:
-    arguments, lengths, tokens = _batch(draw, 9)
+    arguments, lengths, tokens = _batch(draw, 9, 40)
     slots, state = (
         draw.distinct(6, len(lengths)),
         torch.full((6, 2, *shape), torch.nan, dtype=dtype),
@@ -147,3 +195,31 @@ def _rg_lru(draw: Draw) -> Case:
         "output_bias": None if output_gate is None else draw.maybe(draw.normal(width)),
     }
     return Case(arguments, sum_roundings(20), 16)
+
+
+def _scan(draw: Draw) -> dict[str, Any]:
+    key_heads, group, depth, size = draw.size(2), draw.size(3), draw.size(70), draw.size(70)
+    arguments, tokens = _states(draw, heads := key_heads * group, depth, size, dtype=torch.float32)
+    return arguments | {
+        "query": draw.rows(tokens, key_heads, depth, scale=depth**-0.5),
+        "key": draw.rows(tokens, key_heads, depth, scale=depth**-0.5),
+        "value": draw.rows(tokens, key_heads, group * size),
+        "time_steps": draw.rows(tokens, key_heads, group),
+        "step_bias": draw.normal(heads, dtype=torch.float32),
+        "decay_rates": 10 ** (5 * draw.positive(heads) - 4),
+    }
+
+
+@cases_of("gated_delta_rule")
+def _gated_delta_rule(draw: Draw) -> Case:
+    arguments = _scan(draw)
+    gates = draw.rows(*arguments["time_steps"].shape, scale=draw.choice([1, 50]))
+    own = {"write_gates": gates, "most_written": draw.choice([1.0, 2.0])}
+    return Case(arguments | own, sum_roundings(110), 16)
+
+
+@cases_of("selective_scan")
+def _selective_scan(draw: Draw) -> Case:
+    arguments = _scan(draw)
+    skip = draw.normal(len(arguments["step_bias"]), dtype=torch.float32)
+    return Case(arguments | {"skip": skip}, sum_roundings(110), 32)

@@ -9,12 +9,10 @@ These ops take queries, keys and values as [tokens, heads * head size], or as [t
 head size], in which the heads need not be adjacent.
 """
 
-import math
-from typing import Any
-
 import torch
 from torch import Tensor
 
+from vllm_backend_ops.contracts.heads import flat_heads
 from vllm_backend_ops.contracts.norm import rms_normalize
 from vllm_backend_ops.op import nothing, op
 
@@ -39,10 +37,6 @@ def cache_write(key: Tensor, value: Tensor, kv_cache: Tensor, slots: Tensor) -> 
         cached[where] = new[kept].flatten(1).unflatten(-1, cached.shape[2:]).to(cached.dtype)
 
 
-def _flat_heads(query: Tensor, *_: Any) -> Tensor:
-    return query.new_empty(query.shape[0], math.prod(query.shape[1:]))
-
-
 def _rotary(heads: Tensor, cos_sin: Tensor, interleaved: bool) -> Tensor:
     cos, sin = cos_sin[:, None].chunk(2, dim=-1)
     pairs = torch.arange(cos.shape[-1], device=heads.device)
@@ -53,7 +47,7 @@ def _rotary(heads: Tensor, cos_sin: Tensor, interleaved: bool) -> Tensor:
     return rotated
 
 
-@op(outputs=_flat_heads, mutates=("kv_cache",))
+@op(outputs=flat_heads, mutates=("kv_cache",))
 def rotary_cache_write(
     query: Tensor,
     key: Tensor | None,

@@ -14,7 +14,7 @@ from torch import Tensor
 from vllm_backend_ops.contracts.attention import paged_attention
 from vllm_backend_ops.contracts.cache import cache_write, keys_and_values, rotary_cache_write
 from vllm_backend_ops.contracts.quantize import quantize, rotate
-from vllm_backend_ops.op import like_first, nothing, op
+from vllm_backend_ops.op import Op, like_first, nothing, op
 
 SCALE_BYTES = 8
 
@@ -104,7 +104,7 @@ def int8_paged_attention(
 class CacheOps(NamedTuple):
     write: Callable[..., None]
     rotary_write: Callable[..., Tensor]
-    attend: Callable[..., Tensor]
+    attend: Op[..., Tensor]
 
 
 _FLOAT_OPS = CacheOps(cache_write, rotary_cache_write, paged_attention)

@@ -40,7 +40,7 @@ def grouped_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Ten
     return (y if bias is None else y + bias.float()).flatten(1).to(x.dtype)
 
 
-def _sequences(
+def sequences_in(
     state: Tensor, shape: tuple[int, ...], slots: Tensor, query_starts: Tensor, seq_lens: Tensor
 ) -> Iterator[tuple[slice, Tensor, bool]]:
     """The rows and the state of each sequence that has tokens, and whether it begins with them."""
@@ -69,7 +69,7 @@ def causal_conv(
     `state` [slots, taps - 1, width] holds each sequence's latest inputs, the oldest first.
     """
     y, shape = torch.empty_like(x, dtype=torch.float32), (len(weight) - 1, x.shape[1])
-    for rows, earlier, begins in _sequences(state, shape, slots, query_starts, seq_lens):
+    for rows, earlier, begins in sequences_in(state, shape, slots, query_starts, seq_lens):
         inputs = torch.cat([earlier.new_zeros(shape) if begins else earlier, x[rows].float()])
         y[rows] = (inputs.unfold(0, len(weight), 1) * weight.float().T).sum(dim=-1)
         earlier.copy_(inputs[rows.stop - rows.start :])
@@ -106,7 +106,7 @@ def rg_lru(
     gated = x.float() * _biased(input_gate, input_bias).sigmoid()
     log_a = -decay_rates * _biased(recurrent_gate, recurrent_bias).sigmoid()
     a, y = log_a.exp(), gated * (-torch.expm1(2 * log_a)).sqrt()
-    for rows, kept, begins in _sequences(state, x.shape[1:], slots, query_starts, seq_lens):
+    for rows, kept, begins in sequences_in(state, x.shape[1:], slots, query_starts, seq_lens):
         first = rows.start
         y[first] = gated[first] if begins else y[first] + a[first] * kept
         for token in range(first + 1, rows.stop):

@@ -20,6 +20,7 @@ from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from vllm_backend_plugin.platform.attention_checks import check_attention
+from vllm_backend_plugin.platform.layer_checks import check_layers
 from vllm_backend_plugin.quantization.checkpoints.smoothquant import SmoothQuantConfig
 from vllm_backend_plugin.quantization.loading.start_up import is_to_be_converted
 from vllm_backend_plugin.worker.layers import register_layers
@@ -41,7 +42,8 @@ def build_without_weights(config: VllmConfig) -> None:
         _one_rank(),
         set_default_torch_dtype(trial.model_config.dtype),
     ):
-        check_attention(initialize_model(trial), trial.model_config)
+        check_layers(model := initialize_model(trial), trial.model_config)
+        check_attention(model, trial.model_config)
 
 
 @contextmanager

@@ -16,13 +16,12 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.model_loader.base_loader import get_bound_model_loader
 from vllm.transformers_utils.repo_utils import file_or_path_exists, get_hf_file_to_dict
 
-from vllm_backend_models.families import find_family
 from vllm_backend_models.families.gpt_oss.mxfp4 import is_mxfp4
 from vllm_backend_plugin.evaluation import scoring
 from vllm_backend_plugin.evaluation.texts import Text
 from vllm_backend_plugin.quantization.checkpoints.detection import SIDE_FILE
 from vllm_backend_plugin.quantization.checkpoints.smoothquant import SmoothQuantConfig
-from vllm_backend_plugin.quantization.conversion import weights
+from vllm_backend_plugin.quantization.conversion import kept_float, weights
 from vllm_backend_plugin.quantization.conversion.calibration import calibrate
 from vllm_backend_plugin.quantization.conversion.recipe import Recipe
 from vllm_backend_plugin.quantization.conversion.report import MEASURED
@@ -94,12 +93,11 @@ def write_checkpoint(
     llm: LLM, folder: Path, recipe: Recipe, text: Text | None = None
 ) -> dict[str, Any]:
     """Returns its `quantization_config`."""
-    if family := find_family(llm.model_config.hf_config):
-        encoders = (f"{encoder}.*" for encoder in family.encoders if not family.definition)
-        recipe = replace(recipe, keep_float=(*recipe.keep_float, *encoders))
     (model,) = llm.apply_model(lambda model: model)
-    if not recipe.mlu_layout:  # which cannot say that a layer is float
-        recipe = replace(recipe, keep_float=(*recipe.keep_float, *weights.routers(model)))
+    # vllm-mlu's layout cannot say that a layer is float.
+    steering = [] if recipe.mlu_layout else kept_float.steering(model)
+    encoders = kept_float.encoders(model, llm.model_config)
+    recipe = replace(recipe, keep_float=(*recipe.keep_float, *encoders, *steering))
     layers, loader = weights.layers_to_quantize(model, recipe), get_bound_model_loader(model)
     if tied_table := weights.tied_table(model, layers, recipe):
         layers = {name: each for name, each in layers.items() if not weights.is_table(each)}

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from tqdm import tqdm
-from vllm.model_executor.layers.linear import LinearBase, ReplicatedLinear
+from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
     VocabParallelEmbedding,
@@ -15,6 +15,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 from vllm.model_executor.models.mistral import MistralForCausalLM
 
 from vllm_backend_models.building.model import DefinedModel
+from vllm_backend_models.layers.experts import experts_in
 from vllm_backend_ops.formats.int4 import Int4Weight
 from vllm_backend_plugin.quantization.checkpoints.smoothquant import SmoothQuantConfig
 from vllm_backend_plugin.quantization.conversion.recipe import Recipe
@@ -23,19 +24,6 @@ from vllm_backend_plugin.quantization.loading.tied_table import embeddings
 from vllm_backend_plugin.system.heap import release_free_memory
 
 NamedTensors = Iterator[tuple[str, Tensor]]
-
-_LEAST_INT8_WIDTH = 16
-
-
-def routers(model: nn.Module) -> list[str]:
-    """Names the linears with only a few inputs or outputs, which steer a model and cost nothing."""
-    return [
-        layer.prefix
-        for layer in model.modules()
-        if isinstance(layer, ReplicatedLinear)
-        and layer.quant_config is not None
-        and min(layer.weight.shape) < _LEAST_INT8_WIDTH
-    ]
 
 
 def layers_to_quantize(model: nn.Module, recipe: Recipe) -> dict[str, Any]:
@@ -110,7 +98,8 @@ def quantized_tensors(
         checkpoint = starmap(model.maybe_remap_mistral, checkpoint)
     elif isinstance(model, DefinedModel):
         checkpoint = iter(model.split_linears(checkpoint))
-    pending = dict(layers)
+    pending, mixtures = dict(layers), experts_in(model)
+    stacks = {name.rpartition(".")[0] for name in mixtures}
     float_head = not any(map(is_table, layers.values()))
     # With a quantized head, a second copy of a tied table has no use.
     modules = () if float_head else model.named_modules()
@@ -119,12 +108,22 @@ def quantized_tensors(
         for name, tensor in checkpoint:
             # vLLM renames and fuses tensors. Loading one again tells where it went.
             targets = model.load_weights([(name, tensor)])
+            if any(each.rpartition(".")[0] in stacks for each in targets):
+                continue
             if target := next((each for each in targets if each in layers), None):
                 yield from replaced(name, target, _as_loaded(name, tensor, layers[target]))
                 progress.update(pending.pop(target, None) is not None)
             # vLLM passes over a stored head that it has tied, but expects it at the next load.
             elif set(targets) - heads or (float_head and name.endswith("lm_head.weight")):
                 yield name, tensor
+        # Checkpoints stack experts in many ways, so these are taken from the loaded model.
+        for path, experts in mixtures.items():
+            for own, name, tensor in experts.stored_tensors():
+                if (target := f"{path}.{own}") in layers:
+                    yield from replaced(name, target, tensor)
+                    progress.update(pending.pop(target, None) is not None)
+                else:
+                    yield name, tensor.clone()
         for name, layer in pending.items():
             if not isinstance(layer, ParallelLMHead):
                 raise ValueError(cannot_follow(name))

@@ -13,6 +13,8 @@ from vllm.config import LoadConfig, ModelConfig, get_current_vllm_config
 from vllm.distributed import get_tp_group
 from vllm.logger import init_logger
 
+from vllm_backend_models.layers.experts import experts_in
+from vllm_backend_plugin.quantization.checkpoints.detection import SIDE_FILE
 from vllm_backend_plugin.quantization.loading import cache, packed
 from vllm_backend_plugin.quantization.loading.checksums import CHECKSUMS
 from vllm_backend_plugin.quantization.loading.files import find_checkpoint, is_shard, open_shard
@@ -114,6 +116,9 @@ class QuantizedLoader(CheckpointLoader):
     def track_weights_loading(
         self, model: nn.Module, loaded_weights: set[str] | None, quantized: bool = False
     ) -> None:
+        for path, experts in experts_in(model).items() if loaded_weights is not None else ():
+            whole = dict(experts.named_parameters()).keys() - experts.missing().keys()
+            loaded_weights = {*(loaded_weights or ()), *(f"{path}.{name}" for name in whole)}
         try:
             super().track_weights_loading(model, loaded_weights, quantized)
         except ValueError as error:
@@ -179,5 +184,6 @@ class QuantizedLoader(CheckpointLoader):
             files = [self._entry.folder / CHECKSUMS]
         else:
             files = self.weight_files(model_config.model, model_config.revision)
-            files = [*files, *files[0].parent.glob("config.json")]
+            configs = (files[0].parent / name for name in ("config.json", SIDE_FILE))
+            files = [*files, *filter(Path.exists, configs)]
         return cache.entry_name(f"{short_name(model_config.model)}-packed", files, settings)

@@ -35,16 +35,20 @@ def embeddings(model: nn.Module) -> dict[str, Any]:
 
 
 def quantize_embedding(model: nn.Module, scheme: Scheme) -> QuantizedMethod:
-    """Prepares a model that is yet to be loaded. Many offer their embedding to no config."""
-    method = QuantizedMethod(scheme)
+    """Prepares a model that is yet to be loaded. Many offer their embedding to no config.
+
+    It returns the first table's method. Gemma4 has a second, of each layer's inputs.
+    """
+    methods = []
     for table in embeddings(model).values():
         # Some models read their dtype or device from this.
         table.weight = table._parameters.pop("weight").new_empty(0, table.embedding_dim)
         width, rows = table.embedding_dim, table.output_partition_sizes
         sizes = width, rows, width, table.output_size, table.params_dtype
+        methods.append(method := QuantizedMethod(scheme))
         method.create_weights(table, *sizes, weight_loader=table.weight_loader)
         table.quant_method = method
-    return method
+    return methods[0] if methods else QuantizedMethod(scheme)
 
 
 def tie_head(model: nn.Module, table: QuantizedMethod) -> None:

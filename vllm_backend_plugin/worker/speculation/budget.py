@@ -2,11 +2,16 @@
 
 import time
 from collections.abc import Callable
+from itertools import starmap
 
 import numpy as np
 from vllm.distributed import get_tp_group
 
+from vllm_backend_plugin.worker.graphs import MOST_MIXED_TOKENS
+
 _TIMED_ROWS = 1, 2, 4, 8, 16, 32
+_SAMPLER_SHARE = 0.25
+"""An unrecorded step also samples apart, and its odd rows fill tiles badly. Neither is timed."""
 _CAUTION = 0.9
 """A draft must promise more than it costs, since both are estimates."""
 
@@ -18,18 +23,26 @@ class StepCosts:
         self._rows, self._seconds = rows, np.maximum.accumulate(seconds)
         self.row_seconds = float(self._seconds[-1] / rows[-1])
         """What a token costs in a large step."""
+        self.unrecorded_seconds = 0.0
+        """What Python adds to a step that is too large to be recorded with drafts in it."""
 
     @classmethod
-    def measure(cls, step: Callable[[int], object], most_rows: int) -> "StepCosts":
-        def once(rows: int) -> float:
+    def measure(cls, step: Callable[[int, bool], object], most_rows: int) -> "StepCosts":
+        """`step` takes its number of tokens, and whether it may be replayed."""
+
+        def once(rows: int, replayed: bool) -> float:
             start = time.perf_counter()
-            step(rows)
+            step(rows, replayed)
             return time.perf_counter() - start
 
         rows = [each for each in _TIMED_ROWS if each <= most_rows]
-        # The first round records graphs, and a disturbance seldom hits both of the others.
-        seconds = np.min([list(map(once, rows)) for _ in range(3)], axis=0).tolist()
-        return cls(rows, get_tp_group().broadcast_object(seconds))  # Ranks must decide alike.
+        # The first round records graphs, and a disturbance seldom hits all the others.
+        kinds = [(1, False), *((each, True) for each in rows)]
+        least = np.min([list(starmap(once, kinds)) for _ in range(4)], axis=0).tolist()
+        eager, *seconds = get_tp_group().broadcast_object(least)  # Ranks must decide alike.
+        costs = cls(rows, seconds)
+        costs.unrecorded_seconds = max(eager - seconds[0], 0) + _SAMPLER_SHARE * seconds[0]
+        return costs
 
     def __call__(self, rows: np.ndarray | int) -> np.ndarray:
         beyond = np.maximum(rows - self._rows[-1], 0) * self.row_seconds
@@ -82,5 +95,6 @@ class Budget:
         tokens = requests + _CAUTION * np.append(0, flat[order].cumsum())
         seconds = self._costs(requests + np.arange(len(tokens))) + drafting_seconds
         seconds += self._attention.sum() + np.append(0, self._attention[owners].cumsum())
+        seconds[max(MOST_MIXED_TOKENS - requests, 0) + 1 :] += self._costs.unrecorded_seconds
         count = (rates := tokens / seconds).argmax()
         return np.bincount(owners[:count], minlength=requests), float(rates[count])

@@ -29,7 +29,7 @@ class DraftModel(Drafter):
         self.block_size = groups[index].block_size
 
     def measure(self) -> None:
-        def step(rows: int) -> None:
+        def step(rows: int, _replayed: bool) -> None:
             blocks = np.zeros(rows, np.int32)  # vLLM gives block 0 to no request.
             self._steps([Run(0, 0, np.arange(rows), blocks)])
 

@@ -1,6 +1,7 @@
 """A draft model's steps, which run on the fused decoder with no scheduler or runner of vLLM's."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -91,6 +92,9 @@ class DraftSteps:
     def __call__(self, runs: Sequence[Run]) -> tuple[np.ndarray, np.ndarray]:
         """Returns the token that is drawn after each run, and its probability."""
         batch = self._lay_out(runs)
+        if self.config.model_config.uses_mrope:  # Text has the same position on every axis.
+            batch = replace(batch, positions=batch.positions.expand(3, -1))
+        batch = self._decoder.prepare(batch)
         last = self._starts[1 : len(runs) + 1] - 1
         self._sampler.aim(np.array([run.row for run in runs]), last, self._positions[last])
         step, size = partial(self._step, batch), len(batch.positions)

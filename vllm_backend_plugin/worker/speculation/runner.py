@@ -60,7 +60,8 @@ class SpeculatingRunner(HostModelRunner):
         drafter.measure()
         self._drafter = drafter
 
-    def _dummy_step(self, rows: int) -> None:
+    def _dummy_step(self, rows: int, replayed: bool) -> None:
+        self._step.may_replay = replayed
         # Equal tokens would all choose the same experts.
         hidden_states, _ = self._dummy_run(rows, randomize_inputs=True, num_active_loras=0)
         self.model.compute_logits(hidden_states)
@@ -95,7 +96,8 @@ class SpeculatingRunner(HostModelRunner):
         if len(input_batch.logits_indices) > input_batch.num_reqs:
             self._accept(output, input_batch)
         names = [name for name, count in zip(input_batch.req_ids, sampled, strict=True) if count]
-        self._to_draft_for = names, self._to_draft_for[1]
+        # While a prompt is waiting, steps are full, and a draft would only take its place.
+        self._to_draft_for = names, self._to_draft_for[1] * (len(names) == input_batch.num_reqs)
         return output, output.num_sampled, output.num_rejected
 
     def _accept(self, output: Any, batch: Any) -> None:

@@ -1,0 +1,10 @@
+from vllm_backend_models.families import qwen3_5
+from vllm_backend_models.spec import Family
+
+FAMILY = Family(
+    "Qwen3.5 with images",
+    architectures=("Qwen3_5ForConditionalGeneration", "Qwen3_5MoeForConditionalGeneration"),
+    layer=qwen3_5.FAMILY.layer,
+    encoders=("visual",),
+    decoder="language_model.model",
+)

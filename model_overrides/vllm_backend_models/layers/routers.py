@@ -1,0 +1,45 @@
+"""vLLM's three common routers, on our routing ops."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.fused_moe.router.fused_topk_bias_router import FusedTopKBiasRouter
+from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
+from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import GroupedTopKRouter
+
+from vllm_backend_models.blocks.routing import Routing
+
+
+class Router:
+    def routing(self: Any, scale: float = 1.0) -> Routing:
+        """Each kind has only some of the options. The weights are also multiplied by `scale`."""
+        scale *= getattr(self, "routed_scaling_factor", 1.0)
+        experts = self.global_num_experts
+        return Routing(
+            self.top_k,
+            self.renormalize,
+            self.scoring_func,
+            getattr(self, "e_score_correction_bias", None),
+            getattr(self, "num_expert_group", 1),
+            getattr(self, "topk_group", 1),
+            None if scale == 1 else torch.full((experts,), scale, dtype=torch.float32),
+        )
+
+    def _compute_routing(
+        self, hidden_states: Tensor, router_logits: Tensor, indices_type: Any, **_: Any
+    ) -> tuple[Tensor, Tensor]:
+        expert_ids, weights = self.routing()(router_logits)
+        return weights, expert_ids
+
+
+class TopKRouter(Router, FusedTopKRouter):
+    pass
+
+
+class BiasedRouter(Router, FusedTopKBiasRouter):
+    pass
+
+
+class GroupedRouter(Router, GroupedTopKRouter):
+    pass

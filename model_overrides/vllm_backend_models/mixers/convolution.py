@@ -1,0 +1,68 @@
+"""The short convolution over time that recurrent mixers begin with, and LFM2's mixer of only that."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+from torch import Tensor, nn
+
+from vllm_backend_models.batch import Batch, Pages
+from vllm_backend_models.blocks.linear import Linear, column_linear, row_linear
+from vllm_backend_models.mixers.state import claim_stateful
+from vllm_backend_models.roles import Binder
+from vllm_backend_ops import ops
+from vllm_backend_ops.formats.weight import Int8Input
+
+
+class Convolution(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+
+    @classmethod
+    def of(cls, module: Any, order: Any = slice(None)) -> Self:
+        """Its inputs will come in that `order` of the module's channels."""
+        bias = None if module.bias is None else module.bias[order]
+        return cls(module.weight[order, 0].T.contiguous(), bias)
+
+    def __call__(self, x: Tensor, recent_inputs: Tensor, pages: Pages) -> Tensor:
+        # Only we read the state, so whichever way round vLLM has shaped it is of no account.
+        state = recent_inputs.view(len(recent_inputs), len(self.weight) - 1, x.shape[1])
+        return ops.causal_conv(x, *self, state, *pages.state_sequences)
+
+
+@dataclass(frozen=True)
+class ShortConv:
+    path: str = "short_conv"
+
+    def bind(self, binder: Binder, layer: nn.Module) -> "FusedShortConv":
+        block = claim_stateful(binder, layer, self.path)
+        return FusedShortConv(
+            column_linear(binder.claim(block, "in_proj")),
+            Convolution.of(binder.claim(block, "conv")),
+            row_linear(binder.claim(block, "out_proj")),
+            block,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class FusedShortConv:
+    input: Linear
+    """Gives the gates of the convolution's input and of its output, and then that input."""
+    convolution: Convolution
+    output: Linear
+    block: Any
+
+    @property
+    def int8_input(self) -> Int8Input | None:
+        return self.input.weight.int8_input
+
+    def __call__(
+        self,
+        batch: Batch,
+        hidden_states: Tensor,
+        residual: Tensor | None,
+        smooth_quant_scale: Tensor | None,
+    ) -> Tensor:
+        before, after, x = self.input(hidden_states, smooth_quant_scale)[:, None].chunk(3, dim=2)
+        state = self.block.kv_cache[0], batch.pages[self.block.prefix]
+        y = self.convolution(ops.gate(x, before, "none"), *state)
+        return self.output(ops.gate(y[:, None], after, "none"), None, residual)

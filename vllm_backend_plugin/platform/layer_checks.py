@@ -1,0 +1,29 @@
+"""Refuses a built model that has a layer whose only kernels are for GPUs."""
+
+from torch import nn
+from vllm.config import ModelConfig
+from vllm.model_executor.layers.fused_moe.router.custom_routing_router import CustomRoutingRouter
+from vllm.model_executor.layers.fused_moe.router.fused_moe_router import FusedMoERouter
+from vllm.model_executor.layers.mamba.abstract import MambaBase
+
+from vllm_backend_models.layers.routers import Router
+from vllm_backend_models.mixers.state import OnOurState
+
+
+def check_layers(model: nn.Module, model_config: ModelConfig) -> None:
+    if missing := next(filter(None, map(_what_we_lack, model.modules())), None):
+        raise ValueError(
+            f"vllm-backend-plugin does not support {model_config.model}, which needs {missing}. "
+            "Serve a model from docs/models.md."
+        )
+
+
+def _what_we_lack(layer: nn.Module) -> str | None:
+    if isinstance(layer, MambaBase) and not isinstance(layer, OnOurState):
+        return f"the recurrent layer {type(layer).__name__}"
+    if isinstance(layer, Router):
+        known = layer.scoring_func in ("softmax", "sigmoid")
+        return None if known else f"a router that scores by {layer.scoring_func}"
+    if isinstance(layer, FusedMoERouter) and not isinstance(layer, CustomRoutingRouter):
+        return f"the router {type(layer).__name__}"
+    return None

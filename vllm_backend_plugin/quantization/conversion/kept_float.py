@@ -1,0 +1,49 @@
+"""Finds what every conversion leaves in float."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+from vllm.config import ModelConfig
+from vllm.model_executor.layers.linear import LinearBase, ReplicatedLinear
+
+from vllm_backend_models.families import find_family
+from vllm_backend_models.layers.experts import experts_in
+from vllm_backend_models.layers.mixers import MixerLayer
+
+_LEAST_INT8_WIDTH = 16
+
+
+def encoders(model: nn.Module, model_config: ModelConfig) -> list[str]:
+    """Returns patterns for the linears of images and audio, which text cannot calibrate."""
+    family = find_family(model_config.hf_config)
+    towers = family.encoders if family else ()
+    patterns = []
+    for path in dict.fromkeys((*towers, *getattr(model, "_tower_model_names", ()))):
+        own = [each.prefix for name, each in _offered(model) if f"{name}.".startswith(f"{path}.")]
+        whole = own and all(prefix.startswith(f"{path}.") for prefix in own)
+        patterns += [f"{path}.*"] if whole else own
+    return patterns
+
+
+def steering(model: nn.Module) -> list[str]:
+    """Names the routers and their like. They cost little, and an error in them goes a long way."""
+    widths = {each.moe.num_experts for each in experts_in(model).values()}
+    mixers = (each for each in model.modules() if isinstance(each, MixerLayer))
+    named = {mixer.get_submodule(name) for mixer in mixers for name in mixer.steering}
+
+    def routes(layer: Any) -> bool:
+        return min(layer.weight.shape) < _LEAST_INT8_WIDTH or layer.output_size in widths
+
+    return [
+        part
+        for _, layer in _offered(model)
+        if layer in named or (isinstance(layer, ReplicatedLinear) and routes(layer))
+        for part in layer.quant_config.parts_of(layer.prefix)
+    ]
+
+
+def _offered(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    for name, layer in model.named_modules():
+        if isinstance(layer, LinearBase) and layer.quant_config is not None:
+            yield name, layer
