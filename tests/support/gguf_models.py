@@ -4,6 +4,7 @@ Their weights lie on the grid of the type that stores them, so a file holds its 
 """
 
 import copy
+import math
 import re
 import zlib
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from support.checkpoints import LLAMA3_ROTARY, YARN
-from vllm_backend_ops.formats.grouped_rows import Layout, decode
+from vllm_backend_ops.formats.grouped_rows import HEADER_BYTES, Layout, decode
 from vllm_backend_plugin.quantization.gguf.model import open_model
 from vllm_backend_plugin.quantization.loading.files import open_shard
 
@@ -51,6 +52,59 @@ _LONGROPE = {
 }
 _TIED, _NARROW = {"tie_word_embeddings": True}, {"hidden_size": 32, "head_dim": 16}
 _EXPERTS = {"num_experts_per_tok": 2, "intermediate_size": 64, **_NARROW}
+_GRANITE = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.4,
+    "attention_multiplier": 0.1,
+    "logits_scaling": 2.0,
+}
+_GRANITE4 = {
+    "shared_intermediate_size": 128,
+    "mamba_n_heads": 4,
+    "mamba_d_head": 32,
+    "mamba_d_state": 16,
+    "mamba_chunk_size": 16,
+    **_GRANITE,
+    **_TIED,
+}
+_GROUPED = {
+    "n_routed_experts": 6,
+    "num_experts_per_tok": 2,
+    "n_group": 3,
+    "topk_group": 2,
+    "n_shared_experts": 2,
+    "moe_intermediate_size": 32,
+    "routed_scaling_factor": 1.5,
+    "first_k_dense_replace": 1,
+    "hidden_size": 32,
+}
+_LATENT = {
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 64,
+    "rope_parameters": YARN | {"mscale": 0.707, "mscale_all_dim": 0.707},
+}
+_DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+    **_NARROW,
+}
+_QWEN_EXPERTS = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 64,
+}
+_GEMMA4 = {"sliding_window": 20, "global_head_dim": 32, "intermediate_size": 64, **_NARROW}
+_ALTERNATING = ["sliding_attention", "full_attention"]
+# The plugin keeps these in floats, so their inputs are not rounded.
+_FLOAT_LINEARS = "kv_b_proj", "shared_expert_gate", "per_layer_model_projection", "router.proj"
 
 
 @dataclass(frozen=True)
@@ -65,13 +119,22 @@ class Original:
 
     def model(self):
         model = AutoModelForCausalLM.from_config(self.config(), attn_implementation="eager").eval()
-        for name, parameter in model.named_parameters():
+        for name, parameter in checkpoint_of(model).items():
             if self.model_type == "gpt_oss" and name.endswith("_proj"):  # They have inputs first.
                 values = _values(name, parameter.mT.shape, [0, 1, 2, 3, 4], 6).mT.contiguous()
             else:
                 values = _values(name, parameter.shape, [0, 1, 1, 2, 2, 3, 4, 5, 6, 7], 8)
+            if "kv_b_proj" in name:  # The converter transposes the keys' part, which is square.
+                keys = values.unflatten(0, (model.config.num_attention_heads, -1))[:, :32]
+                keys.copy_(keys.mT.clone())
             parameter.data = values
         return model
+
+
+def checkpoint_of(model):
+    """Returns the parameters, and the buffers that are saved."""
+    saved = model.state_dict().keys()
+    return dict(model.named_parameters()) | {x: y for x, y in model.named_buffers() if x in saved}
 
 
 ORIGINALS = {
@@ -115,6 +178,91 @@ ORIGINALS = {
         {"rope_parameters": YARN | {"truncate": False}, "sliding_window": 20}
         | {"num_local_experts": 4, **_EXPERTS},
     ),
+    "mixtral": Original("mixtral", "sentencepiece", {"num_local_experts": 4, **_EXPERTS}),
+    "ministral3": Original(
+        "ministral3",
+        "tekken",
+        {
+            "rope_parameters": YARN
+            | {"llama_4_scaling_beta": 0.5, "mscale": 1.0, "mscale_all_dim": 1.0}
+        }
+        | _NARROW,
+    ),
+    "smollm3": Original("smollm3", "smaug-bpe", {"no_rope_layer_interval": 2}),
+    "gemma3": Original(
+        "gemma3_text",
+        "sentencepiece",
+        {"num_hidden_layers": 6, "query_pre_attn_scalar": 16, "sliding_window": 20, **_NARROW}
+        | {
+            "rope_parameters": {
+                "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+                "full_attention": {"rope_type": "linear", "rope_theta": 10_000.0, "factor": 8.0},
+            }
+        },
+    ),
+    "gemma4": Original(
+        "gemma4_text",
+        "gemma4",
+        {"num_hidden_layers": 4, "layer_types": _ALTERNATING * 2, "num_kv_shared_layers": 2}
+        | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": TOKENS + 3}
+        | {"use_double_wide_mlp": True, "final_logit_softcapping": 4.0, **_GEMMA4},
+    ),
+    "gemma4-moe": Original(
+        "gemma4_text",
+        "gemma4",
+        {"layer_types": _ALTERNATING, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+        | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
+        | {"moe_intermediate_size": 64, "hidden_size_per_layer_input": 0, **_GEMMA4},
+    ),
+    "granite": Original("granite", "dbrx", _GRANITE | _TIED),
+    "granite-moe": Original(
+        "granitemoe",
+        "smollm",
+        {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 64}
+        | _GRANITE
+        | _TIED,
+    ),
+    "granite4": Original(
+        "granitemoehybrid",
+        "dbrx",
+        {"layer_types": ["mamba", "attention"], "num_local_experts": 0, "num_experts_per_tok": 0}
+        | {"position_embedding_type": "nope", **_GRANITE4},
+    ),
+    "granite4-moe": Original(
+        "granitemoehybrid",
+        "dbrx",
+        {"layer_types": ["mamba", "attention"], "num_local_experts": 4, "num_experts_per_tok": 2}
+        | {"position_embedding_type": "nope", "mamba_n_groups": 2, "intermediate_size": 64}
+        | _GRANITE4,
+    ),
+    "olmo2": Original("olmo2", "dbrx"),
+    "olmo3": Original(
+        "olmo3",
+        "dbrx",
+        {"layer_types": _ALTERNATING, "sliding_window": 20, **_TIED}
+        | {
+            "rope_parameters": {
+                "sliding_attention": {"rope_type": "default", "rope_theta": 10_000.0},
+                "full_attention": YARN | {"attention_factor": 1 + 0.1 * math.log(YARN["factor"])},
+            }
+        },
+    ),
+    "glm4": Original("glm4", "glm4", _NARROW),
+    "glm4-moe": Original(
+        "glm4_moe", "glm4", {"use_qk_norm": True, "attention_bias": True} | _GROUPED | _NARROW
+    ),
+    "deepseek-v2": Original(
+        "deepseek_v2",
+        "deepseek-llm",
+        {"q_lora_rank": None, "topk_method": "group_limited_greedy"} | _LATENT | _GROUPED,
+    ),
+    "deepseek-v3": Original("deepseek_v3", "deepseek-v3", {"q_lora_rank": 64} | _LATENT | _GROUPED),
+    "lfm2": Original(
+        "lfm2", "lfm2", {"full_attn_idxs": [1], "intermediate_size": 160, "block_multiple_of": 64}
+    ),
+    "qwen3-next": Original("qwen3_next", "qwen2", _DELTA_NET | _QWEN_EXPERTS),
+    "qwen3.5": Original("qwen3_5_text", "qwen35", _DELTA_NET | _TIED),
+    "qwen3.5-moe": Original("qwen3_5_moe_text", "qwen35", _DELTA_NET | _QWEN_EXPERTS),
 }
 # Its rows are as long as a k-quant's block, and each of its matrices gets another type.
 EVERY_TYPE = Original(
@@ -125,7 +273,11 @@ EVERY_TYPE = Original(
 
 
 def fixture(name):
-    return min(x for x in FIXTURES.glob("*.gguf") if re.match(f"{name}-(Q4_0|F16|mixed)", x.name))
+    return min(
+        x
+        for x in FIXTURES.glob("*.gguf")
+        if re.match(f"{re.escape(name)}-(Q4_0|F16|mixed)", x.name)
+    )
 
 
 def _values(name, shape, levels, peak):
@@ -133,7 +285,9 @@ def _values(name, shape, levels, peak):
     random = np.random.RandomState(zlib.crc32(name.encode()))  # Its stream never changes.
     if len(shape) == 1 or name.endswith("bias"):
         noise = random.randint(-32, 33, shape) / 64
-        return torch.tensor(noise + name.endswith("weight"), dtype=torch.float32)
+        return torch.tensor(
+            noise + name.endswith(("weight", "scale", "scalar")), dtype=torch.float32
+        )
     blocks = random.choice(levels, (shape.numel() // 32, 32))
     blocks[np.arange(len(blocks)), random.randint(32, size=len(blocks))] = peak
     signed = blocks * random.choice([-1, 1], blocks.shape)
@@ -164,9 +318,11 @@ def with_rounded_inputs(model):
         step = groups.abs().amax(dim=-1, keepdim=True) / 127
         return ((groups / step).round() * step).flatten(-2)
 
-    for layer in model.modules():
+    for name, layer in model.named_modules():
         has_experts = type(layer).__name__.endswith("Experts")
-        if has_experts or isinstance(layer, torch.nn.Linear):
+        if has_experts or (
+            isinstance(layer, torch.nn.Linear) and not name.endswith(_FLOAT_LINEARS)
+        ):
             layer.register_forward_pre_hook(lambda _, inputs: (rounded(inputs[0]), *inputs[1:]))
         if has_experts:
             layer._apply_gate = lambda x, exact=layer._apply_gate: rounded(exact(x))
@@ -198,13 +354,17 @@ def rewritten(source, out, settings=None, tensors=None):
 def stored_weights(path):
     """Yields what the plugin reads from a model, with each quantized matrix decoded."""
     for shard in map(open_shard, open_model(path).parts):
-        for name in shard.headers():
+        names = shard.headers().keys()
+        for name in (name for name in names if not name.endswith(".input_order")):
             tensor = shard.get_tensor(name)
-            is_rows = tensor.dtype == torch.uint8
-            yield name.replace("qweight", "weight"), decoded(tensor) if is_rows else tensor
+            tensor = decoded(tensor) if tensor.dtype == torch.uint8 else tensor
+            if (order := f"{name.rpartition('.')[0]}.input_order") in names:
+                tensor = tensor[:, shard.get_tensor(order).argsort()]
+            yield name.replace("qweight", "weight"), tensor
 
 
 def decoded(rows):
-    """Returns the float32 weights of the grouped format's rows."""
-    layout = Layout.of(rows[0])
-    return decode(layout, layout.body(rows))
+    """Returns the float32 weights of the grouped format's rows, whose layouts may differ."""
+    _, counts = rows[:, :HEADER_BYTES].unique_consecutive(dim=0, return_counts=True)
+    runs = [(Layout.of(run[0]), run) for run in rows.split(counts.tolist())]
+    return torch.cat([decode(layout, layout.body(run)) for layout, run in runs])

@@ -1,6 +1,7 @@
 """What is read from files that llama.cpp wrote is the model that they were made from."""
 
 import json
+import re
 
 import gguf
 import numpy as np
@@ -19,25 +20,42 @@ from support.gguf_models import (
     FIXTURES,
     ORIGINALS,
     TEXTS,
+    checkpoint_of,
     decoded,
     dequantized_llama,
     fixture,
     rewritten,
     stored_weights,
 )
-from vllm_backend_plugin.quantization.gguf import tensors
+from vllm_backend_plugin.quantization.gguf import parameters
 from vllm_backend_plugin.quantization.gguf.blocks import FLOAT_TYPES, QUANTIZED_TYPES, repack
-from vllm_backend_plugin.quantization.gguf.config import generation_config, own_config
+from vllm_backend_plugin.quantization.gguf.config import (
+    adopted_config,
+    generation_config,
+    own_config,
+)
 from vllm_backend_plugin.quantization.gguf.folders import tokenizer_folder
 from vllm_backend_plugin.quantization.gguf.model import open_model
 
 TOKEN_IDS = json.loads((FIXTURES / "token_ids.json").read_text())
 
+# Published checkpoints have other names for these than transformers has in memory.
+RENAMED = {
+    "mixtral": {
+        ".mlp.": ".block_sparse_moe.",
+        "gate_proj": "w1",
+        "up_proj": "w3",
+        "down_proj": "w2",
+    },
+    "granitemoe": {".router.": ".router.layer."},
+    "granitemoehybrid": {".router.": ".router.layer."},
+}
+
 
 def weights_of(model):
     """Takes the stacks of experts apart."""
     weights = {}
-    for name, parameter in model.named_parameters():
+    for name, parameter in checkpoint_of(model).items():
         experts, is_stack, own = name.partition(".experts.")
         if not is_stack:
             weights[name] = parameter.data
@@ -51,6 +69,8 @@ def weights_of(model):
             halves = (values[0::2], values[1::2]) if is_gpt_oss else values.chunk(2)
             parts = {"down": values} if "down" in own else {"gate": halves[0], "up": halves[1]}
             weights |= {f"{experts}.experts.{index}.{x}_proj.{kind}": parts[x] for x in parts}
+    for old, new in RENAMED.get(model.config.model_type, {}).items():
+        weights = {name.replace(old, new): values for name, values in weights.items()}
     return weights
 
 
@@ -77,7 +97,9 @@ def test_any_block_is_repacked_to_the_bits_that_gguf_dequantizes(type_name):
 
 
 def test_every_type_that_llama_cpp_wrote_is_read_exactly(monkeypatch):
-    monkeypatch.setattr(tensors, "_WEIGHTS_AT_A_TIME", 7 * 256)  # Each then takes several pieces.
+    monkeypatch.setattr(
+        parameters, "_WEIGHTS_AT_A_TIME", 7 * 256
+    )  # Each then takes several pieces.
     path = fixture("every-type")
     types = {tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
     assert types == {*QUANTIZED_TYPES, *FLOAT_TYPES}
@@ -101,15 +123,72 @@ def test_the_config_gives_the_originals_answers(name):
         assert error.abs().max() < 1e-4
 
 
-def test_the_largest_gemma2_scales_its_queries_by_their_share_of_the_width(tmp_path):
-    layer = [each for each in gguf.GGUFReader(fixture("gemma2")).tensors if ".0." in each.name]
+@pytest.mark.parametrize("name", ORIGINALS)
+def test_the_originals_config_fits_the_file(name):
+    original = json.loads(ORIGINALS[name].config().to_json_string())
+    for given in original, {"model_type": "with_images", "text_config": original}:
+        adopted = adopted_config(open_model(fixture(name)), given, "original")
+        assert adopted["architectures"] == [type(ORIGINALS[name].model()).__name__]
+
+
+@pytest.mark.parametrize(("name", "layers"), [("gemma2", 46), ("gemma3", 62)])
+def test_the_largest_gemma_scales_its_queries_by_their_share_of_the_width(tmp_path, name, layers):
+    layer = [each for each in gguf.GGUFReader(fixture(name)).tensors if ".0." in each.name]
     more = {
         each.name.replace(".0.", f".{index}."): (each.data, each.tensor_type)
-        for index in range(2, 46)
+        for index in range(2, layers)
         for each in layer
     }
-    path = rewritten(fixture("gemma2"), tmp_path / "27b.gguf", {"gemma2.block_count": 46}, more)
+    path = rewritten(fixture(name), tmp_path / "27b.gguf", {f"{name}.block_count": layers}, more)
     assert own_config(open_model(path))["query_pre_attn_scalar"] == 32 // 4
+
+
+def stored_tensors(name):
+    return {each.name: each for each in gguf.GGUFReader(fixture(name)).tensors}
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "qwen3-next", "deepseek-v3", "granite4"])
+def test_float_matrices_are_restored_as_quantized_ones_are(tmp_path, name):
+    floats = {
+        key: (gguf.dequantize(each.data, each.tensor_type), gguf.GGMLQuantizationType.F32)
+        for key, each in stored_tensors(name).items()
+    }
+    path = rewritten(fixture(name), tmp_path / "floats.gguf", tensors=floats)
+    assert_same(stored_weights(path), weights_of(ORIGINALS[name].model()))
+
+
+def test_an_early_deepseek_file_has_its_expansions_whole(tmp_path):
+    original, kind = ORIGINALS["deepseek-v2"].model(), gguf.GGMLQuantizationType.F32
+    changes = {key: None for key in stored_tensors("deepseek-v2") if re.search("_[kv]_b", key)}
+    for index, layer in enumerate(original.model.layers):
+        changes[f"blk.{index}.attn_kv_b.weight"] = (
+            layer.self_attn.kv_b_proj.weight.data.numpy(),
+            kind,
+        )
+    sizes = {"key_length": 48, "value_length": 64, "key_length_mla": None, "value_length_mla": None}
+    settings = {f"deepseek2.attention.{key}": size for key, size in sizes.items()}
+    path = rewritten(fixture("deepseek-v2"), tmp_path / "early.gguf", settings, changes)
+    assert own_config(open_model(path))["v_head_dim"] == 64
+    assert_same(stored_weights(path), weights_of(original))
+
+
+def test_deepseeks_dtype_holds_the_expansions_that_attention_keeps_in_floats():
+    assert own_config(open_model(fixture("deepseek-v3")))["dtype"] == "float32"
+
+
+def test_a_granite_4_without_mamba2_is_a_granite(tmp_path):
+    settings = {"attention.head_count_kv": [2, 2], "ssm.state_size": 128, "expert_count": 0}
+    settings |= {"feed_forward_length": 7, "expert_shared_feed_forward_length": 96}
+    settings = {f"granite.{key}": value for key, value in settings.items()}
+    path = rewritten(fixture("granite"), tmp_path / "micro.gguf", settings)
+    assert own_config(open_model(path)) == own_config(open_model(fixture("granite")))
+
+
+def test_the_text_of_mistral_small_3_is_a_mistral(tmp_path):
+    stored = open_model(fixture("ministral3")).metadata
+    settings = {key: None for key in stored if "rope.scaling" in key or "temperature" in key}
+    config = own_config(open_model(rewritten(fixture("ministral3"), tmp_path / "s.gguf", settings)))
+    assert (config["architectures"], config["sliding_window"]) == (["MistralForCausalLM"], None)
 
 
 def test_an_early_gpt_oss_file_still_has_its_yarn_untruncated(tmp_path):
@@ -131,7 +210,8 @@ def test_token_ids_and_chats_are_the_originals(name):
     assert chat == expected["chat"]
     assert tokenizer.batch_decode(expected["texts"][:2], skip_special_tokens=True) == TEXTS[:2]
     last = tokenizer.decode(expected["texts"][-1], skip_special_tokens=True)
-    assert ("<think>" in last, "<|im_start|>" in last) == (True, False)
+    is_shown = not name.startswith("gemma4")  # Its original has only special added tokens.
+    assert ("<think>" in last, "<|im_start|>" in last) == (is_shown, False)
 
 
 def test_a_real_vocabulary_gives_its_tokenizers_ids(tmp_path):

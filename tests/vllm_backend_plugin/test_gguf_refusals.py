@@ -131,9 +131,42 @@ def test_settings_that_we_lack_or_that_the_tensors_contradict(tmp_path, settings
 def test_a_tensor_that_is_missing_or_unknown(tmp_path):
     path = rewritten(LLAMA, tmp_path / "short.gguf", tensors={"blk.1.attn_v.weight": None})
     assert_refused(path, "no tensor for model.layers.1.self_attn.v_proj")
-    router = {"blk.0.ffn_gate_inp.weight": (np.zeros((8, 32), np.float32), Type.F32)}
-    path = rewritten(LLAMA, tmp_path / "mixtral.gguf", tensors=router)
-    assert_refused(path, "holds blk.0.ffn_gate_inp.weight, which")
+    expert = {"blk.0.ffn_gate.0.weight": (np.zeros((96, 32), np.float32), Type.F32)}
+    path = rewritten(LLAMA, tmp_path / "early-mixtral.gguf", tensors=expert)
+    assert_refused(path, "holds blk.0.ffn_gate.0.weight, which")
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "message"),
+    [
+        ("glm4", {"glm4.rope.dimension_sections": [2, 1, 1, 0]}, r"sections to \[2, 1, 1, 0\]"),
+        ("glm4-moe", {"glm4moe.expert_gating_func": 1}, "sets glm4moe.expert_gating_func"),
+        ("glm4-moe", {"glm4moe.nextn_predict_layers": 3}, "sets glm4moe.nextn_predict_layers"),
+        ("granite", {"granite.rope.scaling.finetuned": False}, "finetuned to False"),
+        ("granite4", {"granitehybrid.ssm.state_size": 1 << 30}, "shape of blk.0.ssm_in.weight"),
+        ("lfm2", {"lfm2.attention.head_count_kv": [2]}, r"head_count_kv to \[2\]"),
+        ("lfm2", {"lfm2.attention.head_count_kv": [2, 0]}, "no tensor for .*0.self_attn.q_proj"),
+        ("olmo3", {"olmo2.rope.scaling.yarn_attn_factor": 0.9}, "yarn_attn_factor to 0.9"),
+        ("gemma3", {"gemma3.block_count": 1 << 30}, "no tensor for model.layers.6"),
+        ("qwen3.5", {"qwen35.ssm.inner_size": 1 << 30}, "shape of blk.0.attn_qkv_gate.weight"),
+        ("qwen3.5", {"prism.hadamard.version": 1}, "a Hadamard rotation"),
+    ],
+)
+def test_settings_of_other_families(tmp_path, name, settings, message):
+    assert_refused(rewritten(fixture(name), tmp_path / "model.gguf", settings), message)
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "shape", "message"),
+    [
+        ("qwen3-next", "blk.0.attn_gate", (192, 32), "keeps only one of them in floats"),
+        ("deepseek-v3", "blk.0.attn_v_b", (2, 64, 64), "attn_k_b.weight does not fit"),
+        ("gemma4", "per_layer_token_embd", (403, 128), "one of its two embeddings in floats"),
+    ],
+)
+def test_tensors_that_cannot_be_joined(tmp_path, name, tensor, shape, message):
+    changed = {f"{tensor}.weight": (np.zeros(shape, np.float32), Type.F32)}
+    assert_refused(rewritten(fixture(name), tmp_path / "model.gguf", tensors=changed), message)
 
 
 def test_options_that_do_not_fit(tmp_path):

@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from itertools import product
 
 import huggingface_hub
 import pytest
@@ -35,10 +36,17 @@ from support.gguf_models import (
 from support.hub import hub
 from vllm_backend_plugin import cli
 from vllm_backend_plugin.platform.launch.arguments import checked_config
-from vllm_backend_plugin.quantization.gguf import tensors
+from vllm_backend_plugin.quantization.gguf import parameters
+from vllm_backend_plugin.quantization.gguf.locating import find_gguf
 
 PARTS = sorted(FIXTURES.glob("*-of-*"))
 QUANTIZED = [name for name in ORIGINALS if name != "mistral"]
+# The default run starts the first families, and the most different of the rest.
+QUICK = {"llama", "qwen2", "qwen3", "qwen3-moe", "phi3", "gemma2", "gpt-oss"}
+QUICK |= {"olmo3", "qwen3.5", "granite4-moe", "deepseek-v3", "gemma4"}
+SPLITS = "tensor_parallel_size", "pipeline_parallel_size"
+# From any checkpoint, Gemma4's per-layer inputs need one stage, and one quantized group one rank.
+REFUSED_SPLITS = {("gemma4", "pipeline_parallel_size"), ("granite4", "tensor_parallel_size")}
 WORST_KL = 0.004
 # Transformers takes LongRoPE's long factors only for long prompts, and vLLM for all.
 PROMPTS = random_prompts((40, 70, 150))
@@ -47,9 +55,19 @@ PROMPTS = random_prompts((40, 70, 150))
 def options_and_oracle(name):
     """Every expert is used, since a rounding could otherwise tip a token to another."""
     original, options = ORIGINALS[name], {"dtype": "float32", "max_model_len": 256}
-    if "num_experts_per_tok" in original.options:
-        options["hf_overrides"] = {"num_experts_per_tok": 4}
-        original = replace(original, options=original.options | options["hf_overrides"])
+    own = original.options
+    if (
+        experts := own.get("n_routed_experts")
+        or own.get("num_experts")
+        or own.get("num_local_experts")
+    ):
+        every = {
+            "num_experts_per_tok": experts,
+            "top_k_experts": experts,
+            "topk_group": own.get("n_group"),
+        }
+        options["hf_overrides"] = {key: count for key, count in every.items() if key in own}
+        original = replace(original, options=own | options["hf_overrides"])
     return options, with_rounded_inputs(original.model())
 
 
@@ -67,15 +85,17 @@ def run(capsys):
     return run
 
 
-@pytest.mark.parametrize("name", QUANTIZED)
+@pytest.mark.parametrize(
+    "name", [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in QUANTIZED]
+)
 def test_each_family_answers_as_its_original_on_the_fused_decoder(name, backend):
     options, oracle = options_and_oracle(name)
     with engine(fixture(name), **options) as llm:
         scored = run_scored(llm, PROMPTS)
         functions, counts = one_step(llm, backend)
     assert token_kl(scored, oracle).max() < WORST_KL
-    assert functions.count("decoder_layer_forward_base") == 2
-    assert counts["group_scaled_embedding"] == 1
+    assert functions.count("decoder_layer_forward_base") == oracle.config.num_hidden_layers
+    assert counts["group_scaled_embedding"] == (2 if name == "gemma4" else 1)
 
 
 def test_a_float_file_is_a_float_model():
@@ -89,13 +109,14 @@ def test_every_type_is_served_and_a_later_start_repacks_nothing(monkeypatch):
     path = fixture("every-type")
     scored = scores(path, dtype="float32")
     assert token_kl(scored, dequantized_llama(path, EVERY_TYPE.config())).max() < WORST_KL
-    monkeypatch.delattr(tensors, "repack")
+    monkeypatch.delattr(parameters, "repack")
     assert_identical(scores(path, dtype="float32", max_num_seqs=1), scored)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("split", ["tensor_parallel_size", "pipeline_parallel_size"])
-@pytest.mark.parametrize("name", QUANTIZED)
+@pytest.mark.parametrize(
+    ("name", "split"), [each for each in product(QUANTIZED, SPLITS) if each not in REFUSED_SPLITS]
+)
 def test_two_workers(name, split):
     options, oracle = options_and_oracle(name)
     scored = scores(fixture(name), PROMPTS, **options, **{split: 2})
@@ -120,6 +141,13 @@ def test_a_folder_a_tag_any_part_and_a_blob_all_name_the_model(tmp_path):
     assert config_of(shutil.copy(fixture("phi3"), tmp_path / "sha256-0")).architecture.startswith(
         "Phi3"
     )
+
+
+def test_a_model_that_is_both_whole_and_in_parts_is_taken_whole(tmp_path):
+    for part in PARTS:
+        shutil.copy(part, tmp_path)
+    whole = shutil.copy(fixture("qwen2"), tmp_path / "qwen3-Q4_0.gguf")
+    assert find_gguf(str(tmp_path)) == find_gguf(f"{tmp_path}:Q4_0") == whole
 
 
 def test_a_gguf_beside_a_checkpoint_is_passed_over(tmp_path):

@@ -1,7 +1,6 @@
 """GGUF's quantized tensors, which `quantization.gguf` has already turned into grouped rows."""
 
 import re
-from collections.abc import Iterable
 from typing import Any, Self
 
 from torch import nn
@@ -10,20 +9,34 @@ from vllm_backend_ops.formats.grouped import GroupedWeight
 from vllm_backend_plugin.quantization.checkpoints.config import QuantizedConfig
 from vllm_backend_plugin.quantization.loading.parameters import Scheme
 
+# From the names that vLLM gives to linears to those of the checkpoint.
+_RENAMED = {r"(?<=\.experts)\.\d+": "", r"\.mixer\.": ".mamba.", r"\.short_conv\.": ".conv."}
+
 
 class GgufConfig(QuantizedConfig):
-    def __init__(self, quantized_modules: Iterable[str], weight_bits: int) -> None:
+    def __init__(self, settings: dict[str, Any]) -> None:
         """One name without an index stands for the same projection of all a layer's experts."""
         super().__init__()
-        self._quantized, self.weight_bits = frozenset(quantized_modules), weight_bits
+        self.weight_bits = settings["bits"]
+        self._quantized = frozenset(settings["quantized_modules"])
+        self._reordered = frozenset(settings["reordered_modules"])
+        self._stored = self._quantized.union(settings["float_modules"])
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        return cls(config["quantized_modules"], config["bits"])
+        return cls(config)
 
     def scheme_of(self, name: str, is_head: bool, fused_name: str | None = None) -> Scheme | None:
-        stored_as = re.sub(r"(?<=\.experts)\.\d+", "", name)
-        return Scheme(GroupedWeight) if stored_as in self._quantized else None
+        if (module := _stored_name(name)) not in self._quantized:
+            return None
+        return Scheme(
+            GroupedWeight, frozenset(["input_order"] if module in self._reordered else [])
+        )
+
+    def parts_of(self, prefix: str) -> list[str]:
+        """Names those that are stored. GLM-4's are fused already, and Gemma4 may lack one."""
+        parts = super().parts_of(prefix)
+        return [part for part in parts if _stored_name(part) in self._stored] or [prefix]
 
     def table_scheme(self) -> Scheme | None:
         return self.scheme_of("model.embed_tokens", is_head=False)
@@ -36,3 +49,9 @@ class GgufConfig(QuantizedConfig):
                 f"{' and '.join(self.parts_of(prefix))} run as one linear, but the GGUF file keeps "
                 "only some of them in floats. Serve another of the model's files, such as Q8_0."
             ) from None
+
+
+def _stored_name(name: str) -> str:
+    for pattern, replacement in _RENAMED.items():
+        name = re.sub(pattern, replacement, name)
+    return name

@@ -1,17 +1,29 @@
 """Gives the config.json and the generation_config.json of a GGUF model."""
 
+import json
 import math
 from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-from vllm_backend_plugin.quantization.gguf.architectures import Config, architecture_of
-from vllm_backend_plugin.quantization.gguf.blocks import FLOAT_TYPES, QUANTIZED_TYPES
+from transformers import AutoConfig
+
+from vllm_backend_plugin.quantization.gguf.architectures import architecture_of
+from vllm_backend_plugin.quantization.gguf.architectures.common import (
+    EMBEDDING,
+    HEAD,
+    Config,
+    layer_count,
+)
+from vllm_backend_plugin.quantization.gguf.blocks import QUANTIZED_TYPES
 from vllm_backend_plugin.quantization.gguf.header import DamagedFileError
 from vllm_backend_plugin.quantization.gguf.model import GgufModel
-from vllm_backend_plugin.quantization.gguf.rotary import rope_parameters
+from vllm_backend_plugin.quantization.gguf.parameters import Parameters
 from vllm_backend_plugin.quantization.gguf.settings import ModelSettings
 from vllm_backend_plugin.quantization.gguf.shapes import shape_fault
-from vllm_backend_plugin.quantization.gguf.tensors import EMBEDDING, HEAD, module_tensors
+from vllm_backend_plugin.quantization.gguf.tensors import original_parameters
 from vllm_backend_plugin.quantization.gguf.vocabulary import special_ids, stop_ids
 
 _SAMPLING = {
@@ -24,21 +36,26 @@ _SAMPLING = {
 
 
 def own_config(model: GgufModel) -> Config:
-    config = _architecture_config(model) | _storage_config(model)
+    parameters = original_parameters(model)
+    config = _storage_config(model, parameters) | _architecture_config(model, parameters)
     if fault := shape_fault(model, config):
         raise DamagedFileError(model.path, fault)
     return config
 
 
 def adopted_config(model: GgufModel, original: Config, source: str) -> Config:
-    """Takes the `original` model's config, but for what it says of how the weights are stored."""
+    """Takes the `original` model's config, but for what it says of how the weights are stored.
+
+    Of an image model it takes the text's config, since the file holds no more than that part.
+    """
     dropped = "quantization_config", "torch_dtype", "transformers_weights", "auto_map"
-    config = {key: original[key] for key in original if key not in dropped} | _storage_config(model)
-    try:
-        fits = config["model_type"] in architecture_of(model).model_types
-        fault = shape_fault(model, config) if fits else f"its model_type is {config['model_type']}"
-    except KeyError as error:
-        fault = f"it lacks {error}"
+    text, classes = original.get("text_config", original), architecture_of(model).classes
+    config = {key: text[key] for key in text if key not in dropped}
+    config |= _storage_config(model, original_parameters(model))
+    fault: str | None = f"its model_type is {config.get('model_type')}"
+    if model_class := classes.get(config.get("model_type", "")):
+        config["architectures"] = [model_class]
+        fault = shape_fault(model, _with_defaults(config))
     if fault:
         raise ValueError(
             f"The config of {source} does not fit {model.path}: {fault}. Name the model that the "
@@ -56,59 +73,61 @@ def generation_config(model: GgufModel) -> Config:
     return config | _token_ids(model) | {"eos_token_id": stop_ids(model) or None}
 
 
-def _architecture_config(model: GgufModel) -> Config:
+def _with_defaults(config: Config) -> Config:
+    """A published config may leave out the sizes that are its class's defaults."""
+    with TemporaryDirectory() as folder:  # Transformers decodes infinities only from a file.
+        Path(folder, "config.json").write_text(json.dumps(config))
+        return AutoConfig.from_pretrained(folder).to_dict()
+
+
+def _architecture_config(model: GgufModel, parameters: Parameters) -> Config:
     architecture, settings = architecture_of(model), ModelSettings(model)
-    if not (table := module_tensors(model).get((EMBEDDING, "weight"))):
-        raise ValueError(f"{model.path} holds no weights of a whole model. Name the model's file.")
-    width, heads = settings.size("embedding_length"), settings.size("attention.head_count")
-    head_size = settings.size("attention.key_length", width // heads)
-    context = settings.size("context_length")
-    config = {
-        "architectures": [architecture.model_class],
-        "model_type": architecture.model_types[0],
-        "vocab_size": table.shape[0],
-        "hidden_size": width,
-        "intermediate_size": settings.size("feed_forward_length"),
-        "num_hidden_layers": settings.size("block_count"),
-        "num_attention_heads": heads,
-        "num_key_value_heads": settings.size("attention.head_count_kv", heads),
-        "head_dim": head_size,
-        "rms_norm_eps": settings.take("attention.layer_norm_rms_epsilon", float),
-        "max_position_embeddings": context,
-        "rope_parameters": rope_parameters(
-            settings, head_size, context, architecture.yarn_defaults
-        ),
-        **_token_ids(model),
-    }
-    config |= architecture.own_config(settings, config)
-    if architecture.interleaves_rotary and "partial_rotary_factor" in config["rope_parameters"]:
-        raise settings.refusal("rope.dimension_count")
+    # Some settings become lists with an entry for each layer, so their count is checked first.
+    layers = {name.split(".")[2] for name in parameters if name.startswith("model.layers.")}
+    if layer_count(settings) > len(layers):
+        lacking = next(index for index in range(len(layers) + 1) if str(index) not in layers)
+        raise DamagedFileError(model.path, f"there is no tensor for model.layers.{lacking}")
+    config = {"model_type": next(iter(architecture.classes))} | architecture.config(settings)
     if not settings.take("attention.causal", bool, True):
         raise settings.refusal("attention.causal")
     settings.require_all_taken()
-    return config
+    model_class = architecture.classes[config["model_type"]]
+    return {"architectures": [model_class], **config, **_token_ids(model)}
 
 
-def _storage_config(model: GgufModel) -> Config:
-    tensors, weights, quantized = module_tensors(model), Counter[str](), []
-    for (module, _), tensor in tensors.items():
-        weights[tensor.type_name] += math.prod(tensor.shape)
-        if tensor.type_name in QUANTIZED_TYPES:
-            quantized.append(module)
+def _storage_config(model: GgufModel, parameters: Parameters) -> Config:
+    if not (table := parameters.get(f"{EMBEDDING}.weight")):
+        raise ValueError(f"{model.path} holds no weights of a whole model. Name the model's file.")
+    weights = Counter[str]()
+    for parameter in parameters.values():
+        weights[parameter.type_name] += math.prod(parameter.shape)
     # The dtype is one that holds the float matrices as they are. Norms are always in float32.
-    if "F16" in weights and not architecture_of(model).overflows_float16:
+    if weights.keys() == {"F32"} or any(each.is_widened for each in parameters.values()):
+        dtype = "float32"
+    elif "F16" in weights and not architecture_of(model).overflows_float16:
         dtype = "float16"
     else:
-        dtype = "float32" if weights.keys() == {"F32"} else "bfloat16"
-    config: Config = {"dtype": dtype, "tie_word_embeddings": (HEAD, "weight") not in tensors}
-    if types := [name for name, _ in weights.most_common() if name not in FLOAT_TYPES]:
+        dtype = "bfloat16"
+    config: Config = {
+        "dtype": dtype,
+        "vocab_size": table.shape[0],  # The converter may drop rows that no token has.
+        "tie_word_embeddings": f"{HEAD}.weight" not in parameters,
+    }
+    if types := [name for name, _ in weights.most_common() if name in QUANTIZED_TYPES]:
+        matrices = {name: each for name, each in parameters.items() if len(each.shape) > 1}
         config["quantization_config"] = {
             "quant_method": "gguf",
             "gguf_types": types,
             "bits": QUANTIZED_TYPES[types[0]].bits,
-            "quantized_modules": quantized,
+            "quantized_modules": _modules(x for x in matrices if matrices[x].is_quantized),
+            "float_modules": _modules(x for x in matrices if not matrices[x].is_quantized),
+            "reordered_modules": _modules(parameters.matching(r"\.input_order")),
         }
     return config
+
+
+def _modules(names: Iterable[str]) -> list[str]:
+    return [name.rpartition(".")[0] for name in names]
 
 
 def _token_ids(model: GgufModel) -> dict[str, Any]:

@@ -92,16 +92,17 @@ def _files_under(folder: Path) -> list[PurePath]:
 
 def _choose(place: str, files: Iterable[PurePath], tag: str | None = None) -> PurePath:
     """A `tag` is how the name of one model ends. An image projector beside it is no model."""
+    # Of one model's files, the last here is kept: the whole one, or else the first part.
     models = {
-        parts_of(file)[0]: file
-        for file in sorted(files, reverse=True)
+        (file.parent, model_name(file)): file
+        for file in sorted(files, key=lambda file: (len(parts_of(file)), file), reverse=True)
         if has_gguf_suffix(file) and "mmproj" not in file.name.lower() and file.name[0] != "."
     }
     ending = re.compile(rf"(^|[-._]){re.escape(tag or '')}(\.gguf)?$", re.IGNORECASE)
     named = [x for x in models.values() if not tag or ending.search(f"{model_name(x)}.gguf")]
     if len(named) == 1:
         return named[0]
-    listed = ", ".join(sorted(map(model_name, named or models))) or "none"
+    listed = ", ".join(sorted(map(model_name, named or models.values()))) or "none"
     raise ValueError(
         f"{place} has {len(named) or 'no'} GGUF models{f' for {tag}' if tag else ''}. Put the end "
         f"of one's name after a colon, as in :Q4_K_M. It has {listed}."

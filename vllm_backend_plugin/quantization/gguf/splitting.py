@@ -1,5 +1,6 @@
 """How each byte-level tokenizer cuts text into words. A GGUF file holds only a name for that."""
 
+import re
 from typing import NamedTuple
 
 
@@ -20,8 +21,14 @@ _SPACES = r"\s+(?!\S)|\s+"
 _GPT2 = rf"{_ENDINGS}| ?\p{{L}}+| ?\p{{N}}+|{_SIGNS}|{_SPACES}"
 
 
-def _by_letters(number: str) -> str:
-    return rf"(?i:{_ENDINGS})|{_LEAD}\p{{L}}+|{number}|{_SIGNS}[\r\n]*|\s*[\r\n]+|{_SPACES}"
+def _by_letters(number: str, letters: str = r"\p{L}") -> str:
+    words, signs = f"{_LEAD}[{letters}]+", rf" ?[^\s{letters}\p{{N}}]+"
+    return rf"(?i:{_ENDINGS})|{words}|{number}|{signs}[\r\n]*|\s*[\r\n]+|{_SPACES}"
+
+
+def _one_of(code_points: str) -> str:
+    """Takes hexadecimal code points, and ranges of them."""
+    return "[" + re.sub(r"(\w+) ?", r"\\x{\1}", code_points) + "]"
 
 
 def _by_case(number: str, ending: str = "") -> str:
@@ -29,16 +36,39 @@ def _by_case(number: str, ending: str = "") -> str:
     return rf"{words}|{number}|{_SIGNS}[\r\n/]*|\s*[\r\n]+|{_SPACES}"
 
 
+# DeepSeek-V2's tokenizer lists the letters that have a case. No Unicode class is quite the same.
+_CASED = _one_of(
+    "41-5A 61-7A B5 C0-D6 D8-F6 F8-1BA 1BC-1BF 1C4-293 295-2AF 370-373 376 377 37B-37D 37F 386 "
+    "388-38A 38C 38E-3A1 3A3-3F5 3F7-481 48A-52F 531-556 10A0-10C5 13A0-13F5 13F8-13FD 1C90-1CBA "
+    "1CBD-1CBF 1D00-1D2B 1D6B-1D77 1D79-1D9A 1E00-1F15 1F18-1F1D 1F20-1F45 1F48-1F4D 1F50-1F57 "
+    "1F59 1F5B 1F5D 1F5F-1F7D 1F80-1FB4 1FB6-1FBC 1FBE 1FC2-1FC4 1FC6-1FCC 1FD0-1FD3 1FD6-1FDB "
+    "1FE0-1FEC 1FF2-1FF4 1FF6-1FFC 2102 2107 210A-2113 2115 2119-211D 2124 2126 2128 212A-212D "
+    "212F-2134 2139 213C-213F 2145-2149 214E 2183 2184 2C00-2C7B 2C7E-2CE4 2CEB-2CEE 2CF2 2CF3 "
+    "A640-A66D A680-A69B A722-A76F A771-A787 A78B-A78E AB70-ABBF FB00-FB06 FB13-FB17 FF21-FF3A "
+    "FF41-FF5A 10400-1044F 104B0-104D3 104D8-104FB 10C80-10CB2 10CC0-10CF2 118A0-118DF "
+    "1E900-1E943"
+)
+_CJK = "[\u0800-\u9fa5\uac00-\ud7ff]+"
+_DEEPSEEK_V2_SIGNS = _one_of("21-2F 3A-7E FF01-FF0F FF1A-FF5E 2018-201F 3000-3002")
+_DEEPSEEK_V3_WORDS = (
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*"
+    rf"|\s*[\r\n]+|{_SPACES}"
+)
+
 _NAMES = {
     "gpt-2": Splitting((_GPT2,)),
     "smollm starcoder refact": Splitting((_DIGIT, _GPT2)),
-    "llama-bpe llama3 llama-v3": Splitting((_by_letters(_DIGITS),), True, adds_bos=True),
-    "dbrx smaug-bpe": Splitting((_by_letters(_DIGITS),)),
+    "llama-bpe llama3 llama-v3 lfm2": Splitting((_by_letters(_DIGITS),), True, adds_bos=True),
+    "dbrx smaug-bpe chatglm-bpe": Splitting((_by_letters(_DIGITS),)),
+    "glm4": Splitting((_by_letters(_DIGITS),), True),
     "qwen2 deepseek-r1-qwen": Splitting((_by_letters(_DIGIT),), composes_unicode=True),
+    "qwen35": Splitting((_by_letters(_DIGIT, r"\p{L}\p{M}"),), composes_unicode=True),
     "tekken pixtral": Splitting((_by_case(_DIGIT),), True, adds_bos=True),
     "gpt-4o": Splitting((_by_case(_DIGITS, f"(?i:{_ENDINGS})?"),), True),
-    "deepseek-coder": Splitting(
-        (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", _DIGIT)
+    "deepseek-coder": Splitting((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, _DIGIT)),
+    "deepseek-llm": Splitting(
+        (r"[\r\n]", rf"\s?{_CASED}+", rf"\s?{_DEEPSEEK_V2_SIGNS}+", r"\s+$", _CJK, f"{_DIGIT}+")
     ),
+    "deepseek-v3": Splitting((_DIGITS, "[\u4e00-\u9fa5\u3040-\u30ff]+", _DEEPSEEK_V3_WORDS)),
 }
 SPLITTINGS = {name: splitting for names, splitting in _NAMES.items() for name in names.split()}

@@ -1,97 +1,71 @@
-"""Reads a GGUF model's tensors under the names, and in the order of rows, that transformers has."""
+"""Reads a GGUF model's tensors under the names, and in the order of rows, that its original has."""
 
-import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from vllm_backend_plugin.quantization.gguf.architectures import architecture_of
-from vllm_backend_plugin.quantization.gguf.blocks import FLOAT_TYPES, repack
-from vllm_backend_plugin.quantization.gguf.header import DamagedFileError, StoredTensor
+from vllm_backend_plugin.quantization.gguf.architectures.common import layer_count
 from vllm_backend_plugin.quantization.gguf.model import GgufModel, open_model
+from vllm_backend_plugin.quantization.gguf.parameters import Parameter, Parameters
+from vllm_backend_plugin.quantization.gguf.rotary import ROTARY_FACTORS
+from vllm_backend_plugin.quantization.gguf.settings import ModelSettings
 
-EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
-ROTARY_FACTORS = {f"rope_{kind}.weight" for kind in ("freqs", "factors_long", "factors_short")}
-
-_OUTER_MODULES = {"token_embd": EMBEDDING, "output_norm": "model.norm", "output": HEAD}
-_NAME = re.compile(r"(?:blk\.(?P<layer>\d+)\.)?(?P<role>\w+)\.(?P<kind>weight|bias)")
-_WEIGHTS_AT_A_TIME = 1 << 20  # Their copies then stay in the processor's cache.
+_IN_LAYER = re.compile(r"blk\.(\d+)\.(.+)")
 
 
-def module_tensors(model: GgufModel) -> dict[tuple[str, str], StoredTensor]:
-    """Finds each module's `weight` and `bias`. A layer's experts are one module, in a stack."""
-    modules, found = architecture_of(model).modules, {}
+def original_parameters(model: GgufModel) -> Parameters:
+    """Undoes what the converter did. A layer's experts stay one module, in a stack."""
+    architecture, settings, found = architecture_of(model), ModelSettings(model), Parameters()
+    # The last layers may only draft further tokens, and are no part of the model's own answer.
+    drafting = range(layer_count(settings), settings.size("block_count"))
     for name, tensor in model.tensors.items():
         if name in ROTARY_FACTORS:  # They go in the config.
             continue
-        parsed = _NAME.fullmatch(name)
-        known = modules if parsed and parsed["layer"] else _OUTER_MODULES
-        if not parsed or parsed["role"] not in known:
+        if not (in_layer := _IN_LAYER.fullmatch(name)):
+            parent, own = "", _original_name(name, architecture.outer_names)
+        elif (layer := int(in_layer[1])) in drafting:
+            continue
+        else:
+            parent, own = f"model.layers.{layer}.", _original_name(in_layer[2], architecture.names)
+        if own is None:
             raise ValueError(
                 f"{tensor.path} holds {name}, which vllm-backend-plugin cannot read from GGUF for "
                 "this architecture. Serve the model's Hugging Face checkpoint."
             )
-        layer = f"model.layers.{parsed['layer']}." if parsed["layer"] else ""
-        found[layer + known[parsed["role"]], parsed["kind"]] = tensor
+        found[parent + own] = Parameter.of(tensor)
+    found.split("experts.gate_up_proj", "experts.gate_proj", "experts.up_proj")
+    architecture.restore(found, settings)
     return found
 
 
-def read_rows(tensor: StoredTensor, rows: range) -> Tensor:
-    """Returns floats as they are stored, and blocks as the grouped format's rows."""
-    with tensor.path.open("rb") as file:  # Mapping it would hold its pages beside the model's copy.
-        file.seek(tensor.offset + rows.start * tensor.row_bytes)
-
-        def take(count: int) -> np.ndarray:
-            stored = np.empty((count, tensor.row_bytes), np.uint8)
-            if file.readinto(stored.data) < stored.nbytes:
-                raise DamagedFileError(tensor.path, f"it ends inside {tensor.name}")
-            return stored
-
-        if dtype := FLOAT_TYPES.get(tensor.type_name):
-            return torch.from_numpy(take(len(rows))).view(dtype)
-        step, result = max(1, _WEIGHTS_AT_A_TIME // tensor.shape[-1]), torch.empty(0)
-        for first in range(0, len(rows), step):
-            stored = take(min(step, len(rows) - first))
-            try:
-                piece = repack(tensor.type_name, stored)
-            except FloatingPointError:
-                cause = f"the scales of {tensor.name} are not finite"
-                raise DamagedFileError(tensor.path, cause) from None
-            result = result if first else piece.new_empty(len(rows), piece.shape[1])
-            result[first : first + step] = piece
-        return result
+def _original_name(name: str, known: Mapping[str, str]) -> str | None:
+    module, _, kind = name.rpartition(".")
+    if name not in known and module in known and kind in ("weight", "bias"):
+        return f"{known[module]}.{kind}"
+    return known.get(name)
 
 
 @dataclass(frozen=True)
 class _Slice:
     """One tensor of the original checkpoint, which may be one expert's share of a stack."""
 
-    stored: StoredTensor
-    index: int
-    shape: tuple[int, ...]
-    interleaved_heads: int
-    offset: float
+    parameter: Parameter
+    expert: int | None = None
 
     def get_dtype(self) -> str:
-        return self.stored.type_name if self.stored.type_name in FLOAT_TYPES else "U8"
+        return "U8" if self.parameter.is_quantized else self.parameter.type_name
 
     def get_shape(self) -> list[int]:
-        in_bytes = self.get_dtype() == "U8"
-        return [*self.shape[:-1], self.stored.row_bytes if in_bytes else self.shape[-1]]
+        *leading, width = self.parameter.shape[self.expert is not None :]
+        return [*leading, self.parameter.stored.row_bytes if self.get_dtype() == "U8" else width]
 
     def read(self) -> Tensor:
-        count = math.prod(self.shape[:-1])
-        tensor = read_rows(self.stored, range(self.index * count, (self.index + 1) * count))
-        tensor = tensor.view(*self.shape[:-1], -1)
-        if heads := self.interleaved_heads:
-            tensor = tensor.unflatten(0, (heads, -1, 2)).transpose(1, 2).flatten(0, 2)
-        return tensor - self.offset if self.offset else tensor
+        return self.parameter.read(self.expert)
 
 
 class GgufShard:
@@ -99,7 +73,7 @@ class GgufShard:
 
     def __init__(self, path: Path) -> None:
         slices = _slices(open_model(path))
-        self._slices = {name: each for name, each in slices if each.stored.path == path}
+        self._slices = {name: each for name, each in slices if each.parameter.stored.path == path}
 
     def __enter__(self) -> Self:
         return self
@@ -122,21 +96,12 @@ class GgufShard:
 
 
 def _slices(model: GgufModel) -> Iterator[tuple[str, _Slice]]:
-    architecture, heads = architecture_of(model), {}
-    if architecture.interleaves_rotary:
-        key = f"{model.metadata['general.architecture']}.attention.head_count"
-        queries = model.setting(key, int)
-        heads = {"q_proj": queries, "k_proj": model.setting(f"{key}_kv", int, queries)}
-    for (module, kind), stored in module_tensors(model).items():
-        parent, _, own = module.rpartition(".")
-        kind = kind if stored.type_name in FLOAT_TYPES else f"q{kind}"
-        if parent.endswith(".experts"):
-            for index in range(stored.shape[0]):
-                yield (
-                    f"{parent}.{index}.{own}.{kind}",
-                    _Slice(stored, index, stored.shape[1:], 0, 0),
-                )
-            continue
-        offset = architecture.norm_offset if own.endswith("norm") else 0
-        name = module if own == "sinks" else f"{module}.{kind}"  # They are a bare parameter.
-        yield name, _Slice(stored, 0, stored.shape, heads.get(own, 0), offset)
+    for name, parameter in original_parameters(model).items():
+        module, _, kind = name.rpartition(".")
+        name = f"{module}.q{kind}" if parameter.is_quantized else name
+        parent, is_stack, own = name.partition(".experts.")
+        if is_stack:
+            for expert in range(parameter.shape[0]):
+                yield f"{parent}.experts.{expert}.{own}", _Slice(parameter, expert)
+        else:
+            yield name, _Slice(parameter)

@@ -29,17 +29,19 @@ _SPECIAL = TokenType.CONTROL, TokenType.UNKNOWN
 _KEEP_SPACE_IN_PHI3 = "<unk>", "<s>", "<|endoftext|>"
 
 Entries = list[tuple[str, int]]
+Merges = list[tuple[str, str]]
 
 
 def write_tokenizer(model: GgufModel, folder: Path) -> None:
     kind = model.setting(f"{PREFIX}model", str, "none")
-    if kind not in ("gpt2", "llama"):
+    builders = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _merged_characters}
+    if kind not in builders:
         raise _refusal(model, f"the tokenizer {kind}")
     entries = tokens_and_types(model)
     named = {role: (entries[index][0], index) for role, index in special_ids(model).items()}
     while entries and entries[-1][1] == TokenType.UNUSED:  # The converter pads the vocabulary.
         entries.pop()
-    tokenizer, adds_bos = (_byte_level if kind == "gpt2" else _sentencepiece)(model, entries)
+    tokenizer, adds_bos = builders[kind](model, entries)
     tokenizer.add_tokens(_whole_tokens(entries, kind == "llama" and _is_phi3(model)))
 
     def added(role: str, by_default: bool) -> list[str]:
@@ -72,12 +74,7 @@ def _byte_level(model: GgufModel, entries: Entries) -> tuple[Tokenizer, bool]:
     name = model.setting(f"{PREFIX}pre", str, "default")
     if not (splitting := SPLITTINGS.get(name)):
         raise _refusal(model, f"the pre-tokenizer {name}")
-    vocabulary, merges = _ids(entries), []
-    for merge in model.setting(f"{PREFIX}merges", Strings).read():
-        left, _, right = merge.partition(" ")
-        if not (left in vocabulary and right in vocabulary and left + right in vocabulary):
-            raise DamagedFileError(model.path, f"its merge {merge!r} is not of its tokens")
-        merges.append((left, right))
+    merges = _merges(model, vocabulary := _ids(entries))
     tokenizer = Tokenizer(BPE(vocabulary, merges, ignore_merges=splitting.prefers_whole_words))
     if model.setting(f"{PREFIX}normalizer.nfc", bool, splitting.composes_unicode):
         tokenizer.normalizer = normalizers.NFC()
@@ -99,9 +96,18 @@ def _sentencepiece(model: GgufModel, entries: Entries) -> tuple[Tokenizer, bool]
     if len(set(pieces.values())) == 1:  # It was made from a tokenizer.json, which has no scores.
         pieces = {token: -vocabulary[token] for token in pieces}
     merges = generate_merges({token: vocabulary[token] for token in pieces}, pieces)
+    return _on_characters(model, entries, merges), True
+
+
+def _merged_characters(model: GgufModel, entries: Entries) -> tuple[Tokenizer, bool]:
+    """It is SentencePiece's BPE, of which the file lists the merges in place of scores."""
+    return _on_characters(model, entries, _merges(model, _ids(entries))), True
+
+
+def _on_characters(model: GgufModel, entries: Entries, merges: Merges) -> Tokenizer:
     unknown = next((token for token, kind in entries if kind == TokenType.UNKNOWN), None)
     tokenizer = Tokenizer(
-        BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+        BPE(_ids(entries), merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     )
     has_prefix = model.setting(f"{PREFIX}add_space_prefix", bool, True)
     if has_prefix and _is_phi3(model):  # Each stretch of its text gets one, even before a space.
@@ -113,7 +119,17 @@ def _sentencepiece(model: GgufModel, entries: Entries) -> tuple[Tokenizer, bool]
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, scheme, split=False)
     restoring = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     tokenizer.decoder = decoders.Sequence([*restoring, *[decoders.Strip(" ", 1)] * has_prefix])
-    return tokenizer, True
+    return tokenizer
+
+
+def _merges(model: GgufModel, vocabulary: dict[str, int]) -> Merges:
+    merges = []
+    for merge in model.setting(f"{PREFIX}merges", Strings).read():
+        left, _, right = merge.partition(" ")
+        if not (left in vocabulary and right in vocabulary and left + right in vocabulary):
+            raise DamagedFileError(model.path, f"its merge {merge!r} is not of its tokens")
+        merges.append((left, right))
+    return merges
 
 
 def _ids(entries: Entries) -> dict[str, int]:

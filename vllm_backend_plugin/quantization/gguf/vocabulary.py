@@ -20,6 +20,7 @@ _SENTENCEPIECE_IDS = {"unk": 0, "bos": 1, "eos": 2}
 _ENDS = {
     *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>"),
     *("<end_of_turn>", "<|end|>", "<|return|>", "<|call|>"),
+    *("<eos>", "<turn|>", "<|tool_response>", "<|observation|>"),
 }
 
 

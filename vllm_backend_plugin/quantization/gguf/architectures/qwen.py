@@ -1,0 +1,54 @@
+"""Qwen2, Qwen3 and Qwen3-MoE."""
+
+from vllm_backend_plugin.quantization.gguf.architectures.common import (
+    ATTENTION,
+    EXPERTS,
+    HEAD_NORMS,
+    MLP,
+    NORMS,
+    Architecture,
+    Config,
+    Shapes,
+    attention_shapes,
+    expert_counts,
+    expert_shapes,
+    norm_shapes,
+    usual_config,
+    usual_shapes,
+)
+from vllm_backend_plugin.quantization.gguf.settings import ModelSettings
+
+
+def experts_config(settings: ModelSettings) -> Config:
+    inner = settings.size("expert_feed_forward_length")
+    counts = expert_counts(settings, "num_experts")
+    return counts | {"moe_intermediate_size": inner, "norm_topk_prob": True}
+
+
+def routed_shapes(config: Config) -> Shapes:
+    count = config.get("num_experts") or config["num_local_experts"]  # Transformers saves either.
+    return expert_shapes(config, count, config["moe_intermediate_size"])
+
+
+def _moe_shapes(config: Config, _: int) -> Shapes:
+    attention = attention_shapes(config, head_norms=True)
+    return norm_shapes(config, *NORMS.values()) | attention | routed_shapes(config)
+
+
+ARCHITECTURES = {
+    "qwen2": Architecture(
+        {"qwen2": "Qwen2ForCausalLM"}, NORMS | ATTENTION | MLP, usual_config, usual_shapes
+    ),
+    "qwen3": Architecture(
+        {"qwen3": "Qwen3ForCausalLM"},
+        NORMS | ATTENTION | HEAD_NORMS | MLP,
+        usual_config,
+        lambda config, _: usual_shapes(config) | attention_shapes(config, head_norms=True),
+    ),
+    "qwen3moe": Architecture(
+        {"qwen3_moe": "Qwen3MoeForCausalLM"},
+        NORMS | ATTENTION | HEAD_NORMS | EXPERTS,
+        lambda settings: usual_config(settings) | experts_config(settings),
+        _moe_shapes,
+    ),
+}
