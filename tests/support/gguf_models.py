@@ -58,10 +58,14 @@ _GRANITE = {
     "attention_multiplier": 0.1,
     "logits_scaling": 2.0,
 }
+# A hybrid has both kinds of layer on each of two stages.
 _GRANITE4 = {
-    "shared_intermediate_size": 128,
+    "num_hidden_layers": 4,
+    "layer_types": ["mamba", "attention"] * 2,
+    "hidden_size": 32,
+    "shared_intermediate_size": 64,
     "mamba_n_heads": 4,
-    "mamba_d_head": 32,
+    "mamba_d_head": 16,
     "mamba_d_state": 16,
     "mamba_chunk_size": 16,
     **_GRANITE,
@@ -88,15 +92,17 @@ _LATENT = {
     "rope_parameters": YARN | {"mscale": 0.707, "mscale_all_dim": 0.707},
 }
 _DELTA_NET = {
-    "layer_types": ["linear_attention", "full_attention"],
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "full_attention"] * 2,
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 6,
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 32,
+    "intermediate_size": 64,
     **_NARROW,
 }
 _QWEN_EXPERTS = {
-    "num_experts": 4,
+    "num_experts": 3,
     "num_experts_per_tok": 2,
     "moe_intermediate_size": 64,
     "shared_expert_intermediate_size": 64,
@@ -194,10 +200,11 @@ ORIGINALS = {
         "sentencepiece",
         {"num_hidden_layers": 6, "query_pre_attn_scalar": 16, "sliding_window": 20, **_NARROW}
         | {
+            "intermediate_size": 64,
             "rope_parameters": {
                 "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
                 "full_attention": {"rope_type": "linear", "rope_theta": 10_000.0, "factor": 8.0},
-            }
+            },
         },
     ),
     "gemma4": Original(
@@ -225,13 +232,13 @@ ORIGINALS = {
     "granite4": Original(
         "granitemoehybrid",
         "dbrx",
-        {"layer_types": ["mamba", "attention"], "num_local_experts": 0, "num_experts_per_tok": 0}
+        {"num_local_experts": 0, "num_experts_per_tok": 0}
         | {"position_embedding_type": "nope", **_GRANITE4},
     ),
     "granite4-moe": Original(
         "granitemoehybrid",
         "dbrx",
-        {"layer_types": ["mamba", "attention"], "num_local_experts": 4, "num_experts_per_tok": 2}
+        {"num_local_experts": 4, "num_experts_per_tok": 2}
         | {"position_embedding_type": "nope", "mamba_n_groups": 2, "intermediate_size": 64}
         | _GRANITE4,
     ),
@@ -249,7 +256,9 @@ ORIGINALS = {
     ),
     "glm4": Original("glm4", "glm4", _NARROW),
     "glm4-moe": Original(
-        "glm4_moe", "glm4", {"use_qk_norm": True, "attention_bias": True} | _GROUPED | _NARROW
+        "glm4_moe",
+        "glm4",
+        {"num_hidden_layers": 3, "use_qk_norm": True, "attention_bias": True} | _GROUPED | _NARROW,
     ),
     "deepseek-v2": Original(
         "deepseek_v2",
@@ -258,7 +267,10 @@ ORIGINALS = {
     ),
     "deepseek-v3": Original("deepseek_v3", "deepseek-v3", {"q_lora_rank": 64} | _LATENT | _GROUPED),
     "lfm2": Original(
-        "lfm2", "lfm2", {"full_attn_idxs": [1], "intermediate_size": 160, "block_multiple_of": 64}
+        "lfm2",
+        "lfm2",
+        {"num_hidden_layers": 4, "full_attn_idxs": [1, 3], "hidden_size": 32}
+        | {"intermediate_size": 80, "block_multiple_of": 64},
     ),
     "qwen3-next": Original("qwen3_next", "qwen2", _DELTA_NET | _QWEN_EXPERTS),
     "qwen3.5": Original("qwen3_5_text", "qwen35", _DELTA_NET | _TIED),

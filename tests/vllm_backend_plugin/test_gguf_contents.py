@@ -172,8 +172,9 @@ def test_an_early_deepseek_file_has_its_expansions_whole(tmp_path):
     assert_same(stored_weights(path), weights_of(original))
 
 
-def test_deepseeks_dtype_holds_the_expansions_that_attention_keeps_in_floats():
-    assert own_config(open_model(fixture("deepseek-v3")))["dtype"] == "float32"
+@pytest.mark.parametrize("name", ["deepseek-v3", "qwen3-next"])
+def test_the_dtype_holds_a_quantized_matrix_that_is_served_in_floats(name):
+    assert own_config(open_model(fixture(name)))["dtype"] == "float32"
 
 
 def test_a_granite_4_without_mamba2_is_a_granite(tmp_path):
@@ -229,6 +230,15 @@ def test_a_real_vocabulary_gives_its_tokenizers_ids(tmp_path):
     ours = AutoTokenizer.from_pretrained(tokenizer_folder(open_model(path)))
     texts = [*TEXTS, (FIXTURES.parent / "write_gguf.py").read_text()]
     assert ours(texts).input_ids == original(texts).input_ids
+
+
+def test_smollm3_takes_a_word_of_its_vocabulary_whole(tmp_path):
+    path = rewritten(
+        fixture("smollm3"), tmp_path / "unmerged.gguf", {"tokenizer.ggml.merges": ["h e"]}
+    )
+    tokenizer = served_tokenizer(path)
+    word = next(x for x in tokenizer.get_vocab() if len(x) > 2 and x.isascii() and x.isalpha())
+    assert tokenizer.tokenize(word) == [word]
 
 
 def test_a_template_for_tools_is_kept_beside_the_usual_one(tmp_path):

@@ -141,11 +141,15 @@ def test_a_tensor_that_is_missing_or_unknown(tmp_path):
     [
         ("glm4", {"glm4.rope.dimension_sections": [2, 1, 1, 0]}, r"sections to \[2, 1, 1, 0\]"),
         ("glm4-moe", {"glm4moe.expert_gating_func": 1}, "sets glm4moe.expert_gating_func"),
-        ("glm4-moe", {"glm4moe.nextn_predict_layers": 3}, "sets glm4moe.nextn_predict_layers"),
+        ("glm4-moe", {"glm4moe.nextn_predict_layers": 4}, "sets glm4moe.nextn_predict_layers"),
         ("granite", {"granite.rope.scaling.finetuned": False}, "finetuned to False"),
         ("granite4", {"granitehybrid.ssm.state_size": 1 << 30}, "shape of blk.0.ssm_in.weight"),
         ("lfm2", {"lfm2.attention.head_count_kv": [2]}, r"head_count_kv to \[2\]"),
-        ("lfm2", {"lfm2.attention.head_count_kv": [2, 0]}, "no tensor for .*0.self_attn.q_proj"),
+        (
+            "lfm2",
+            {"lfm2.attention.head_count_kv": [2, 0, 2, 0]},
+            "no tensor for .*0.self_attn.q_proj",
+        ),
         ("olmo3", {"olmo2.rope.scaling.yarn_attn_factor": 0.9}, "yarn_attn_factor to 0.9"),
         ("gemma3", {"gemma3.block_count": 1 << 30}, "no tensor for model.layers.6"),
         ("qwen3.5", {"qwen35.ssm.inner_size": 1 << 30}, "shape of blk.0.attn_qkv_gate.weight"),

@@ -8,6 +8,7 @@ from itertools import product
 import huggingface_hub
 import pytest
 import torch
+from vllm.distributed import destroy_model_parallel
 from vllm.engine.arg_utils import EngineArgs
 from vllm.transformers_utils.repo_utils import hf_api
 
@@ -90,12 +91,20 @@ def run(capsys):
 )
 def test_each_family_answers_as_its_original_on_the_fused_decoder(name, backend):
     options, oracle = options_and_oracle(name)
+    destroy_model_parallel()  # vLLM would keep a dense model's groups, which lack that of experts.
     with engine(fixture(name), **options) as llm:
         scored = run_scored(llm, PROMPTS)
         functions, counts = one_step(llm, backend)
     assert token_kl(scored, oracle).max() < WORST_KL
     assert functions.count("decoder_layer_forward_base") == oracle.config.num_hidden_layers
     assert counts["group_scaled_embedding"] == (2 if name == "gemma4" else 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_a_later_start_in_the_default_dtype_answers_as_the_first(name):
+    destroy_model_parallel()
+    assert_identical(*(scores(fixture(name), PROMPTS[:1], max_model_len=256) for _ in range(2)))
 
 
 def test_a_float_file_is_a_float_model():

@@ -88,6 +88,9 @@ class Parameter:
     def flattened(self) -> "Parameter":
         return self.reshaped(math.prod(self.shape))
 
+    def in_floats(self) -> "Parameter":
+        return self.widened() if self.is_quantized else self
+
     def widened(self) -> "Parameter":
         """Gives the same weights in float32."""
 

@@ -75,7 +75,9 @@ def _byte_level(model: GgufModel, entries: Entries) -> tuple[Tokenizer, bool]:
     if not (splitting := SPLITTINGS.get(name)):
         raise _refusal(model, f"the pre-tokenizer {name}")
     merges = _merges(model, vocabulary := _ids(entries))
-    tokenizer = Tokenizer(BPE(vocabulary, merges, ignore_merges=splitting.prefers_whole_words))
+    # SmolLM3 prefers whole words, though the converter gives it the name of one that does not.
+    whole = splitting.prefers_whole_words or model.setting("general.architecture", str) == "smollm3"
+    tokenizer = Tokenizer(BPE(vocabulary, merges, ignore_merges=whole))
     if model.setting(f"{PREFIX}normalizer.nfc", bool, splitting.composes_unicode):
         tokenizer.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]

@@ -118,7 +118,7 @@ def _shapes(config: Config, index: int) -> Shapes:
 def _restore(parameters: Parameters, _: ModelSettings) -> None:
     parameters.join("k_b_proj", "v_b_proj", "kv_b_proj", _joined_expansions)
     # Attention keeps this matrix in floats, however it is stored.
-    parameters.change(r"\.kv_b_proj\.weight", lambda x: x.widened() if x.is_quantized else x)
+    parameters.change(r"\.kv_b_proj\.weight", Parameter.in_floats)
 
 
 def _joined_expansions(keys: Parameter, values: Parameter) -> Parameter:
