@@ -10,9 +10,9 @@ from vllm.sequence import IntermediateTensors
 from vllm.v1.attention.backend import AttentionMetadataBuilder
 
 
-@dataclass(slots=True)
+@dataclass
 class Pages:
-    """Says where the requests lie in one cache. vLLM's cross-attention sets these names itself."""
+    """Says where the requests lie in one cache. Some of vLLM's layers set attributes of it."""
 
     slot_mapping: Tensor
     block_table_tensor: Tensor
@@ -26,6 +26,9 @@ class Pages:
     def state_sequences(self) -> tuple[Tensor, Tensor, Tensor]:
         """Describes the requests to an op that carries a state."""
         return self.slot_mapping, self.query_start_loc, self.seq_lens
+
+
+_COMMON_FIELDS = Pages.__match_args__[:-1]
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +63,7 @@ class PagesBuilder(AttentionMetadataBuilder):
     def build(
         self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
     ) -> Pages:
-        pages = Pages(*(getattr(common_attn_metadata, name) for name in Pages.__slots__[:-1]))
+        pages = Pages(*(getattr(common_attn_metadata, name) for name in _COMMON_FIELDS))
         if (spans := common_attn_metadata.mm_req_doc_ranges) and pages.max_query_len > 1:
             pages.mm_prefix_range_tensor = _lookaheads(pages, spans)
         return pages

@@ -3,6 +3,7 @@
 import argparse
 import multiprocessing
 import os
+import signal
 import sys
 from collections import Counter, defaultdict
 from multiprocessing.connection import wait
@@ -20,10 +21,11 @@ from census.architectures import architectures
 from census.trial import FAILS, FAULTS, REFUSED, SERVED, UNBUILT, Outcome, try_out
 from vllm_backend_plugin.patches import patch_sets
 
-HEADING = "## The census\n"
+HEADING, MOST_SECONDS = "## Verdicts\n", 300
 
 
 def _in_child(architecture, log, results):
+    signal.alarm(MOST_SECONDS)
     with log.open("w") as file, TemporaryDirectory() as folder:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(file.fileno(), stream.fileno())
@@ -45,7 +47,7 @@ def take_census(names, logs):
             try:
                 outcomes[name] = receiver.recv()
             except EOFError:
-                outcomes[name] = Outcome(FAILS, "Its process ended.")
+                outcomes[name] = Outcome(FAILS, "Its process ended, or took too long.")
             child.join()
             print(name, *outcomes[name], sep=" | ", flush=True)
     return outcomes

@@ -55,11 +55,12 @@ def _serve(folder, oracle):
     with ExitStack() as stack:
         try:
             options = {"dtype": "float32", "max_model_len": 128, "language_model_only": True}
+            options["max_num_batched_tokens"] = 128  # Some models take only whole prompts.
             llm = stack.enter_context(engine(folder, **options))
         except Exception as error:
             return Outcome(REFUSED, _cause(error, folder))
         try:
-            scored = run_scored(llm, random_prompts([1, 7, 70]))
+            scored = run_scored(llm, random_prompts([1, 7, 70, 100]))
         except Exception as error:
             return Outcome(FAILS, _cause(error, folder))
         (fused,) = llm.collective_rpc(lambda worker: bool(worker.model_runner._patches))
@@ -73,4 +74,6 @@ def _cause(error, folder):
     message = " ".join(str(error).replace(str(folder), "it").split())
     if found := re.search(r"(?:which needs|because|does not support(?! it)) (.*?)\.( |$)", message):
         return found[1]
-    return f"{type(error).__name__}: {message[:160]}"
+    if isinstance(error, ModuleNotFoundError):
+        return "vLLM's code for it imports a package for GPUs"
+    return "vLLM cannot build it from transformers' default config, or without its own tokenizer"

@@ -28,7 +28,7 @@ shows, slow = pytest.mark.shows, pytest.mark.slow
 each_family = pytest.mark.parametrize("family", FAMILIES)
 
 
-HEADS_OUTSIDE_THE_GRAPH = "Gemma2", "MiniCPM", "RecurrentGemma"
+HEADS_OUTSIDE_THE_GRAPH = "Gemma2", "Gemma4", "MiniCPM", "RecurrentGemma"
 
 
 def fused_ops(llm, backend, family):
@@ -37,7 +37,8 @@ def fused_ops(llm, backend, family):
     assert functions.count("decoder_model_forward_base_pp") == 1
     assert functions.count("decoder_layer_forward_base") == FAMILIES[family].layers
     if backend.name == "cpu":
-        assert_decoding_is_replayed(llm, backend, 5 if family in HEADS_OUTSIDE_THE_GRAPH else 1)
+        samplings = 5 if family in HEADS_OUTSIDE_THE_GRAPH else 1
+        assert_decoding_is_replayed(llm, backend, samplings, lookups=1 + (family == "Gemma4"))
     return counts
 
 
@@ -100,11 +101,15 @@ def test_int8(family, backend, tmp_path):
     oracle = tiny.save(tmp_path)
     with engine(quantize(tmp_path, tmp_path / "int8", calibration_tokens=2048)) as llm:
         counts = fused_ops(llm, backend, family)
+        counts["route"] += counts["grouped_route"]
         # Any rounding sends a few tokens to another expert, which spoils the rest of their prompts.
-        scored = run_scored(llm, random_prompts([4] * 32) if counts["route"] else random_prompts())
+        lengths = [4] * 96 if counts["route"] else [1, 7, 70, 150, *[40] * 8]
+        scored = run_scored(llm, random_prompts(lengths))
         if counts["route"]:
             assert_worst_routed_token_near_plain_int8(llm, oracle, random_prompts([16] * 3))
-    assert_no_worse_than_plain_int8(scored, oracle, torch.median if counts["route"] else torch.mean)
+    # A delta net norms a head that is all but zero, whose sign any rounding may then turn.
+    jumps = counts["route"] or counts["gated_delta_rule"]
+    assert_no_worse_than_plain_int8(scored, oracle, torch.median if jumps else torch.mean)
 
     unfused = "rms_norm", "layer_norm", "linear", "activation", "gated_activation", "experts"
     last_norm = "layer_norm" if counts["layer_norm_quant"] else "rms_norm"

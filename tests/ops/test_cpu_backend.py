@@ -51,7 +51,11 @@ ANY_WIDTH = {
     ("group_scaled_embedding", "token_ids"),
     ("int8_embedding", "token_ids"),
     ("int8_paged_attention", "block_table"),
+    ("join_heads", "first"),
+    ("join_heads", "second"),
+    ("latent_attention", "block_table"),
     ("paged_attention", "block_table"),
+    ("span_attention", "block_table"),
     ("token_logprobs", "token_ids"),
     ("zero_point_terms", "x"),
 }

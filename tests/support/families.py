@@ -1,7 +1,7 @@
 """A small random checkpoint of each family, with the options that are hardest to get right."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from support.checkpoints import LLAMA3_ROTARY, VOCABULARY, YARN, save_tiny
@@ -24,6 +24,20 @@ def of_transformers(model_type, layers=3, unfused=None, **options):
     return Tiny(save, layers=layers, unfused=unfused or {})
 
 
+def with_outliers(tiny):
+    """With no norm before them, linears would see even noise, which no scheme rounds better."""
+
+    def save(folder, **options):
+        oracle = tiny.save(folder, **options)
+        for name, parameter in oracle.named_parameters():
+            if name.endswith("layernorm.weight"):
+                parameter.data[::32] *= 4
+        oracle.save_pretrained(folder)
+        return oracle
+
+    return replace(tiny, save=save)
+
+
 def routers(count):
     return {"rms_norm": count, "linear": count}
 
@@ -36,7 +50,12 @@ GRANITE = {
     "attention_multiplier": 0.1,
     "logits_scaling": 2.0,
 }
-GEMMA4 = {"head_dim": 32, "global_head_dim": 64, "final_logit_softcapping": 4.0, "layer_types": ["sliding_attention", "full_attention"] * 3}
+GEMMA4 = {
+    "head_dim": 32,
+    "global_head_dim": 64,
+    "final_logit_softcapping": 4.0,
+    "layer_types": ["sliding_attention", "full_attention"] * 3,
+}
 LOCAL_EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
 GROUPED_EXPERTS = {
     "n_routed_experts": 12,
@@ -162,15 +181,17 @@ FAMILIES = {
         **LOCAL_EXPERTS,
     ),
     "SmolLM3": of_transformers("smollm3", no_rope_layer_interval=2, **TIED),
-    "OLMo 2": of_transformers("olmo2", unfused={"rms_norm": 12}),
-    "OLMo 3": of_transformers(
-        "olmo3",
-        rope_parameters={
-            "sliding_attention": {"rope_type": "default", "rope_theta": 10_000.0},
-            "full_attention": YARN,
-        },
-        unfused={"rms_norm": 24},
-        **ALTERNATING,
+    "OLMo 2": with_outliers(of_transformers("olmo2", unfused={"rms_norm": 12})),
+    "OLMo 3": with_outliers(
+        of_transformers(
+            "olmo3",
+            rope_parameters={
+                "sliding_attention": {"rope_type": "default", "rope_theta": 10_000.0},
+                "full_attention": YARN,
+            },
+            unfused={"rms_norm": 24},
+            **ALTERNATING,
+        )
     ),
     "GLM-4": of_transformers("glm4", head_dim=32, unfused={"rms_norm": 6}),
     "GLM-4-MoE": of_transformers(
@@ -186,13 +207,15 @@ FAMILIES = {
         scoring_func="sigmoid",
         unfused={"rms_norm": 2 + 3, "linear": 2},
     ),
-    "LFM2": of_transformers("lfm2", layers=4, full_attn_idxs=[1, 3], conv_bias=True, conv_dim=128, block_dim=128),
+    "LFM2": of_transformers(
+        "lfm2", layers=4, full_attn_idxs=[1, 3], conv_bias=True, conv_dim=128, block_dim=128
+    ),
     "Qwen3-Next": of_transformers(
         "qwen3_next",
         **DELTA_NET,
         **QWEN_EXPERTS,
         mlp_only_layers=[1],
-        unfused={"rms_norm": 2 + 3, "linear": 2 + 2 * 3, "activation": 2},
+        unfused={"rms_norm": 2 + 3, "linear": 2 + 2 * 3 + 1, "activation": 2},
     ),
     "Qwen3.5": of_transformers(
         "qwen3_5_text", **DELTA_NET, **TIED, unfused=routers(2) | {"activation": 2}

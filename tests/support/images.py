@@ -3,6 +3,7 @@
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
 
 from support.checkpoints import TINY, VOCABULARY, random_values, save_tokenizer
@@ -31,6 +32,10 @@ def _save(folder, config, processor):
         parameter.data = parameter.data.bfloat16().float()
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
+    if config.model_type in ("gemma3", "llava"):  # The published ones have these longer names.
+        tensors = load_file(file := folder / "model.safetensors")
+        longer = "vision_tower.", "vision_tower.vision_model."
+        save_file({name.replace(*longer): tensor for name, tensor in tensors.items()}, file)
     return model, processor
 
 
@@ -118,7 +123,8 @@ def _with_roles(folder, **marks):
 def save_gemma3(folder):
     marks = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>"}
     tokenizer, ids = _with_roles(folder, **marks, image_token="<image_soft_token>")
-    text = {"vocab_size": VOCABULARY + 3, "head_dim": 32, "sliding_window": 20}
+    tokenizer.add_tokens(["\n" * count for count in range(1, 5)])  # vLLM looks these up.
+    text = {"vocab_size": VOCABULARY + 7, "head_dim": 32, "sliding_window": 20}
     text["layer_types"] = ["sliding_attention", "full_attention", "sliding_attention"]
     config = AutoConfig.for_model(
         "gemma3",

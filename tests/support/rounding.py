@@ -1,5 +1,7 @@
 """Bounds on every token of an int8 model, where one rounding may change all that follows it."""
 
+from functools import partial
+
 import torch
 from torch.overrides import TorchFunctionMode
 
@@ -34,12 +36,14 @@ def assert_rounds_as(scored, oracle, share=0.75, tolerance=1e-6):
 class _Routed(TorchFunctionMode):
     """Makes an oracle choose the experts that the engine chose, given as [layers, tokens, k]."""
 
-    def __init__(self, choices):
+    def __init__(self, choices, experts):
         super().__init__()
+        self._experts = experts
         self._by_layer, self._by_token = iter(choices), iter(choices.transpose(0, 1).flatten(0, 1))
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        if function in (torch.topk, torch.Tensor.topk):
+        # A grouped router also ranks its groups, and the experts within each.
+        if function in (torch.topk, torch.Tensor.topk) and args[0].shape[-1] == self._experts:
             chosen = next(self._by_token if args[0].ndim == 1 else self._by_layer)
             return args[0].gather(-1, chosen), chosen
         return function(*args, **kwargs or {})
@@ -55,12 +59,20 @@ def assert_worst_routed_token_near_plain_int8(llm, oracle, prompts):
     """
     plain, ours, theirs = with_plain_int8(oracle), [], []
     for prompt in prompts:
-        choices = []
-        with ops.route.observed(lambda logits, k, _, seen=choices: seen.append(logits.topk(k)[1])):
+        choices, widths = [], set()
+
+        def note(op, logits, *options, seen=choices, widths=widths):
+            seen.append(op.reference(logits, *options)[0].long())
+            widths.add(logits.shape[1])
+
+        with (
+            ops.route.observed(partial(note, ops.route)),
+            ops.grouped_route.observed(partial(note, ops.grouped_route)),
+        ):
             ((tokens, logprobs),) = run_scored(llm, [prompt], new_tokens=1)
-        with _Routed(torch.stack(choices)):
+        with _Routed(torch.stack(choices), *widths):
             simulated = oracle_logprobs(plain, tokens)
         for errors, scores in ((ours, logprobs), (theirs, simulated)):
-            with _Routed(torch.stack(choices)):
+            with _Routed(torch.stack(choices), *widths):
                 errors.append(token_kl([(tokens, scores)], oracle).max())
     assert max(ours) <= 4 * max(theirs), (max(ours), max(theirs))

@@ -10,12 +10,13 @@ from transformers import AutoConfig
 from support.checkpoints import VOCABULARY, random_values, randomize_buffers, save_tokenizer
 
 LAYERS, MOST_PARAMETERS = 4, 60e6
+_DEPTHS = "num_hidden_layers n_layer n_layers num_layers"
 _TEXT = {
     "vocab_size vocab_size_per_layer_input unpadded_vocab_size": VOCABULARY + 61,
     "hidden_size n_embd d_model word_embed_proj_dim block_dim conv_dim lru_width": 128,
     "intermediate_size ffn_dim n_inner ffn_hidden_size intermediate_size_mlp block_ff_dim": 192,
     "dense_intermediate_size prefix_dense_intermediate_size mlp_intermediate_size": 192,
-    "num_hidden_layers n_layer n_layers num_layers": LAYERS,
+    _DEPTHS: LAYERS,
     "num_attention_heads n_head n_heads swa_num_attention_heads": 4,
     "num_key_value_heads num_global_key_value_heads swa_num_key_value_heads": 2,
     "head_dim v_head_dim hidden_size_per_layer_input swa_head_dim kv_channels": 32,
@@ -37,7 +38,7 @@ _TEXT = {
 }
 _ENCODER = {
     "hidden_size embed_dim d_model intermediate_size encoder_ffn_dim": 64,
-    "out_hidden_size output_dim projection_dim": 128,
+    "out_hidden_size text_hidden_size output_dim projection_dim": 128,
     "num_hidden_layers depth encoder_layers num_layers": 2,
     "num_attention_heads num_heads encoder_attention_heads num_key_value_heads": 2,
     "head_dim": 32,
@@ -56,12 +57,6 @@ def shrunk(config):
             config[key] = shrunk(value) if key in texts else _resized(value, _ENCODER)
     if texts:
         return config | {key: own for key, own in _TOKENS.items() if key in config}
-    names = "num_hidden_layers", "n_layer", "n_layers", "num_layers"
-    layers = next((config[key] for key in names if config.get(key)), None)
-    for key, value in config.items():
-        if isinstance(value, list) and len(value) == layers:  # It keeps a layer of each kind.
-            kinds = [each for index, each in enumerate(value) if each not in value[:index]]
-            config[key] = (kinds * LAYERS)[:LAYERS]
     small = _resized(config, _TEXT) | _TOKENS
     if config.get("num_key_value_heads", 0) == config.get("num_attention_heads"):
         small["num_key_value_heads"] = small["num_attention_heads"]
@@ -85,7 +80,13 @@ def _resized(config, table):
             return [resized(key, each) for each in value]
         return min(value, sizes[key]) if type(value) is int else value
 
-    return {key: resized(key, value) if key in sizes else value for key, value in config.items()}
+    small = {key: resized(key, value) if key in sizes else value for key, value in config.items()}
+    depth = next((key for key in _DEPTHS.split() if config.get(key)), None)
+    for key, value in small.items():
+        if depth and isinstance(value, list) and len(value) == config[depth] > small[depth]:
+            kinds = [each for index, each in enumerate(value) if each not in value[:index]]
+            small[key] = (kinds * LAYERS)[: small[depth]]  # It keeps a layer of each kind.
+    return small
 
 
 def save_random(folder, architecture, config):

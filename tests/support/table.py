@@ -7,12 +7,7 @@ from support.families import FAMILIES
 
 COLUMNS = "Float", "Int8", "TP", "PP"
 ORACLES = {"transformers": "transformers", "plain": "Plain", "answers": "Its answers"}
-OTHER_ORACLES = {
-    "ChatGLM-6B": "plain",
-    "Mllama": "transformers",
-    "Qwen2-VL": "transformers",
-    "SmolVLM": "answers",
-}
+OTHER_ORACLES = {"ChatGLM-6B": "plain", "SmolVLM": "answers"}
 
 
 class SupportTable:
@@ -44,11 +39,8 @@ class SupportTable:
 
         rows = [["Family", "Architectures", *COLUMNS, "Oracle"], ["---"] * (len(COLUMNS) + 3)]
         for family in DESCRIBED:
-            oracle = (
-                FAMILIES[family.name].oracle
-                if family.name in FAMILIES
-                else OTHER_ORACLES[family.name]
-            )
+            other = OTHER_ORACLES.get(family.name, "transformers")
+            oracle = FAMILIES[family.name].oracle if family.name in FAMILIES else other
             architectures = ", ".join(f"`{each}`" for each in family.architectures)
             cells = [self.cell(family.name, column) for column in COLUMNS]
             rows.append([family.name, architectures, *cells, ORACLES[oracle]])

@@ -34,7 +34,9 @@ v1.worker.cpu.standalone_model_runner:StandaloneCPUModelRunner._dummy_sampler_ru
 # A subclass of vLLM's has these public methods for our own use. Any other must be one of its hooks:
 # were that renamed there, ours would just never run.
 OWN_METHODS = {
-    "HostModelRunner": {"warm_up"},
+    "HostModelRunner": {"warm_up", "own_share", "_lay_out"},
+    "SpeculatingRunner": {"take_draft_token_ids"},
+    "LinearExperts": {"missing", "stored_tensors"},
     "WindowExecutor": {"of"},
     "QuantizedMethod": {"pack", "use_packed", "loaded_weight"},
     "CheckpointLoader": {"weight_files"},

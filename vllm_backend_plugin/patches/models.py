@@ -1,5 +1,6 @@
 """Mends what vLLM would compute wrongly for particular models."""
 
+from copy import copy
 from typing import Any
 
 from torch import Tensor
@@ -18,6 +19,28 @@ def _add_per_layer_embeddings(
     embeddings = self.model.get_per_layer_input_embeddings(input_ids)
     kwargs["per_layer_inputs"] = embeddings.unflatten(-1, (self.config.num_hidden_layers, -1))
     return original(self, input_ids, positions, **kwargs)
+
+
+COHERE_PATCHES = PatchSet(
+    "Unlike transformers, vLLM widens Cohere's windows by a token, and scales the logits of its "
+    "model with images."
+)
+_MODELS = "vllm.model_executor.models"
+
+
+@COHERE_PATCHES.wraps(f"{_MODELS}.commandr.CohereAttention.__init__")
+@COHERE_PATCHES.wraps(f"{_MODELS}.cohere2_moe.Cohere2MoeAttention.__init__")
+def _narrow_the_window(original: Method, self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+    if getattr(config, "sliding_window", None):
+        config = copy(config)
+        config.sliding_window -= 1
+    original(self, config, *args, **kwargs)
+
+
+@COHERE_PATCHES.wraps(f"{_MODELS}.cohere2_vision.Cohere2VisionForConditionalGeneration.__init__")
+def _leave_logits_unscaled(original: Method, self: Any, *args: Any, **kwargs: Any) -> None:
+    original(self, *args, **kwargs)
+    self.language_model.logits_processor.scale = 1.0
 
 
 ADAPTER_PATCHES = PatchSet(

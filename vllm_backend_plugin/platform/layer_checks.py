@@ -2,6 +2,9 @@
 
 from torch import nn
 from vllm.config import ModelConfig
+from vllm.model_executor.layers.attention.prefill_prefix_lm_attention import (
+    PrefillPrefixLMAttention,
+)
 from vllm.model_executor.layers.fused_moe.router.custom_routing_router import CustomRoutingRouter
 from vllm.model_executor.layers.fused_moe.router.fused_moe_router import FusedMoERouter
 from vllm.model_executor.layers.mamba.abstract import MambaBase
@@ -21,6 +24,8 @@ def check_layers(model: nn.Module, model_config: ModelConfig) -> None:
 def _what_we_lack(layer: nn.Module) -> str | None:
     if isinstance(layer, MambaBase) and not isinstance(layer, OnOurState):
         return f"the recurrent layer {type(layer).__name__}"
+    if isinstance(layer, PrefillPrefixLMAttention):
+        return "a prompt whose tokens all see each other"
     if isinstance(layer, Router):
         known = layer.scoring_func in ("softmax", "sigmoid")
         return None if known else f"a router that scores by {layer.scoring_func}"

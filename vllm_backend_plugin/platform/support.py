@@ -12,6 +12,9 @@ from vllm_backend_plugin.platform.speculation import unsupported_speculation
 from vllm_backend_plugin.quantization.loading.loader import LOAD_FORMAT
 from vllm_backend_plugin.worker.attention import BLOCK_SIZE_STEP, PagedAttentionBackend
 
+# These build, and then call those kernels outside any layer that we could replace.
+_WRITTEN_IN_TRITON = ("BeamForCausalLM",)
+
 
 def check_supported(config: VllmConfig) -> None:
     faults = [
@@ -74,6 +77,7 @@ def _unsupported_model(model: ModelConfig) -> Iterator[str]:
         yield from _unsupported_config(model, family)
     needs = {
         "an encoder with cross-attention": model.is_encoder_decoder and family is None,
+        "Triton kernels of its own": model.architecture in _WRITTEN_IN_TRITON,
         "sparse attention": getattr(model.hf_text_config, "index_topk", None),
     }
     if missing := [feature for feature, needed in needs.items() if needed]:

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from vllm.model_executor.custom_op import CustomOp
-from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
+from vllm.model_executor.layers.activation import XIELU, GeluAndMul, SiluAndMul
 from vllm.model_executor.layers.attention import MMEncoderAttention
 from vllm.model_executor.layers.conv import Conv2dLayer, Conv3dLayer, ConvLayerBase
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, LayerNorm, RMSNorm
@@ -68,6 +69,14 @@ def _forward_gelu_and_mul(self: GeluAndMul, x: Tensor) -> Tensor:
     return on_rows(ops.gated_activation, x, "gelu_tanh" if self.approximate == "tanh" else "gelu")
 
 
+def _forward_xielu(self: XIELU, x: Tensor) -> Tensor:
+    """vLLM's own works out its two slopes in bfloat16, whatever the model's dtype."""
+    above, below = (functional.softplus(each.float()) for each in (self.alpha_p, self.alpha_n))
+    wide, beta = x.float(), self.beta.float()
+    negative = (wide.minimum(self.eps).expm1() - wide) * (beta + below)
+    return (torch.where(wide > 0, above * wide * wide, negative) + beta * wide).to(x.dtype)
+
+
 def _forward_patches(self: ConvLayerBase, x: Tensor) -> Tensor:
     if not self.enable_linear:  # its patches overlap
         return self.forward_native(x)
@@ -104,6 +113,7 @@ _FORWARDS: dict[type[CustomOp], Callable[..., Any]] = {
     LayerNorm: _forward_layer_norm,
     SiluAndMul: _forward_silu_and_mul,
     GeluAndMul: _forward_gelu_and_mul,
+    XIELU: _forward_xielu,
     Conv2dLayer: _forward_patches,
     Conv3dLayer: _forward_patches,
     MMEncoderAttention: _forward_vision_attention,

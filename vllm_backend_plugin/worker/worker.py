@@ -15,6 +15,7 @@ from vllm_backend_plugin.patches import apply_patches
 from vllm_backend_plugin.platform.launch.verdict import prepare_weights
 from vllm_backend_plugin.settings import Settings
 from vllm_backend_plugin.system import host
+from vllm_backend_plugin.worker.distributed.groups import drop_groups_without_experts
 from vllm_backend_plugin.worker.distributed.heartbeat import Heartbeat
 from vllm_backend_plugin.worker.kv_memory import kv_cache_bytes
 from vllm_backend_plugin.worker.layers import register_layers
@@ -41,6 +42,7 @@ class HostWorker(Worker):
         register_layers()
         apply_patches("worker")
 
+        drop_groups_without_experts(self.vllm_config)
         init_worker_distributed_environment(
             self.vllm_config,
             self.rank,

@@ -23,6 +23,7 @@ from vllm_backend_plugin.platform.attention_checks import check_attention
 from vllm_backend_plugin.platform.layer_checks import check_layers
 from vllm_backend_plugin.quantization.checkpoints.smoothquant import SmoothQuantConfig
 from vllm_backend_plugin.quantization.loading.start_up import is_to_be_converted
+from vllm_backend_plugin.worker.distributed.groups import drop_groups_without_experts
 from vllm_backend_plugin.worker.layers import register_layers
 
 
@@ -39,7 +40,7 @@ def build_without_weights(config: VllmConfig) -> None:
     with (
         torch.random.fork_rng(devices=[]),
         set_current_vllm_config(trial),
-        _one_rank(),
+        _one_rank(trial),
         set_default_torch_dtype(trial.model_config.dtype),
     ):
         check_layers(model := initialize_model(trial), trial.model_config)
@@ -47,8 +48,11 @@ def build_without_weights(config: VllmConfig) -> None:
 
 
 @contextmanager
-def _one_rank() -> Iterator[None]:
+def _one_rank(config: VllmConfig) -> Iterator[None]:
     if model_parallel_is_initialized():  # an engine is running in this process
+        if torch.distributed.get_world_size() == 1:
+            drop_groups_without_experts(config)
+            ensure_model_parallel_initialized(1, 1)
         yield
         return
     hook = sys.excepthook  # torch would leave one that writes a rank before each line.

@@ -1,5 +1,6 @@
 """Has vLLM read the files that our rule finds, and no others."""
 
+import math
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,6 +9,7 @@ from pathlib import Path
 from torch import Tensor, nn
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 from vllm.config import LoadConfig, ModelConfig
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 from vllm_backend_plugin.quantization.gguf.naming import is_gguf
@@ -41,6 +43,23 @@ class CheckpointLoader(DefaultModelLoader):
                 hub.checkpoint_on_disk(*place) or hub.download_checkpoint(*place)
             ).files
         return self._files[model]
+
+    def load_weights(self, model: nn.Module, model_config: ModelConfig) -> None:
+        """vLLM would serve a float head that it never loaded, with whatever its memory held."""
+        layers = model.modules() if model_config.runner_type == "generate" else ()
+        heads = [
+            x.weight.data
+            for x in layers
+            if isinstance(x, ParallelLMHead) and "weight" in x._parameters
+        ]
+        for head in heads:
+            head[:1, :1] = math.nan
+        super().load_weights(model, model_config)
+        if any(head[:1, :1].isnan().any() for head in heads):
+            raise ValueError(
+                f"{model_config.model} has no tensor for lm_head. If its head is its embedding, "
+                "set tie_word_embeddings in config.json, and in its text_config too."
+            )
 
     def get_all_weights(
         self, model_config: ModelConfig, model: nn.Module

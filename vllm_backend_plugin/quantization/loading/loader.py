@@ -23,7 +23,11 @@ from vllm_backend_plugin.quantization.loading.hub import short_name
 from vllm_backend_plugin.quantization.loading.method import QuantizedMethod
 from vllm_backend_plugin.quantization.loading.on_disk import DiskMemory, move_to_disk
 from vllm_backend_plugin.quantization.loading.parameters import require_finite
-from vllm_backend_plugin.quantization.loading.tied_table import quantize_embedding, tie_head
+from vllm_backend_plugin.quantization.loading.tied_table import (
+    quantize_embedding,
+    quantize_heads,
+    tie_head,
+)
 from vllm_backend_plugin.system.heap import release_free_memory
 
 logger = init_logger(f"vllm.{__name__}")
@@ -60,10 +64,13 @@ class QuantizedLoader(CheckpointLoader):
         return self._entry.files if self._entry else super().weight_files(model, revision)
 
     def load_weights(self, model: nn.Module, model_config: ModelConfig) -> None:
-        if scheme := get_current_vllm_config().quant_config.table_scheme():
+        config = get_current_vllm_config().quant_config
+        if scheme := config.table_scheme():
             table = quantize_embedding(model, scheme)
             if model_config.hf_text_config.tie_word_embeddings:
                 tie_head(model, table)
+            elif scheme := config.scheme_of("lm_head", is_head=True):
+                quantize_heads(model, scheme)
         layers = {
             name: layer
             for name, layer in model.named_modules()

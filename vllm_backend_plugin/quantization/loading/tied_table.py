@@ -39,16 +39,25 @@ def quantize_embedding(model: nn.Module, scheme: Scheme) -> QuantizedMethod:
 
     It returns the first table's method. Gemma4 has a second, of each layer's inputs.
     """
-    methods = []
-    for table in embeddings(model).values():
-        # Some models read their dtype or device from this.
-        table.weight = table._parameters.pop("weight").new_empty(0, table.embedding_dim)
-        width, rows = table.embedding_dim, table.output_partition_sizes
-        sizes = width, rows, width, table.output_size, table.params_dtype
-        methods.append(method := QuantizedMethod(scheme))
-        method.create_weights(table, *sizes, weight_loader=table.weight_loader)
-        table.quant_method = method
+    methods = [_quantize_table(table, scheme) for table in embeddings(model).values()]
     return methods[0] if methods else QuantizedMethod(scheme)
+
+
+def quantize_heads(model: nn.Module, scheme: Scheme) -> None:
+    """Some models, such as Qwen3-Next, offer their head to no config either."""
+    for head in model.modules():
+        if isinstance(head, ParallelLMHead) and not isinstance(head.quant_method, QuantizedMethod):
+            _quantize_table(head, scheme)
+
+
+def _quantize_table(table: Any, scheme: Scheme) -> QuantizedMethod:
+    # Some models read their dtype or device from this.
+    table.weight = table._parameters.pop("weight").new_empty(0, table.embedding_dim)
+    width, rows = table.embedding_dim, table.output_partition_sizes
+    sizes = width, rows, width, table.output_size, table.params_dtype
+    table.quant_method = method = QuantizedMethod(scheme)
+    method.create_weights(table, *sizes, weight_loader=table.weight_loader)
+    return method
 
 
 def tie_head(model: nn.Module, table: QuantizedMethod) -> None:
