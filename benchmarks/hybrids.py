@@ -1,4 +1,4 @@
-"""Each recurrent mixer over a long context, in a few made-up layers of a published model's sizes."""
+"""Each recurrent mixer over a long context, in made-up layers of a published model's sizes."""
 
 import argparse
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The text-generating architectures that both vLLM and transformers know, and their tiny configs."""
+"""The text-generating architectures that vLLM and transformers know, and their tiny configs."""
 
 import json
 

@@ -207,7 +207,7 @@ def test_mxfp4_without_its_scales(tmp_path):
         ("ChatGLM2/3", {"pre_seq_len": 8}, "its config sets pre_seq_len"),
         ("ChatGLM2/3", {"rope_ratio": 16}, "chatglm2_rope_ratio"),
         ("Gemma2", {"use_bidirectional_attention": True}, "bidirectional"),
-        ("MiniCPM", {"num_experts": 4}, "expert layers"),
+        ("MiniCPM", {"num_experts": 4}, "its config sets num_experts"),
     ],
 )
 def test_what_no_forward_would_get_right_is_refused(family, options, message, tmp_path):

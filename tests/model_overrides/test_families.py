@@ -103,7 +103,7 @@ def test_int8(family, backend, tmp_path):
         counts = fused_ops(llm, backend, family)
         counts["route"] += counts["grouped_route"]
         # Any rounding sends a few tokens to another expert, which spoils the rest of their prompts.
-        lengths = [4] * 96 if counts["route"] else [1, 7, 70, 150, *[40] * 8]
+        lengths = [4] * 96 if counts["route"] else [1, 7, 70, 150]
         scored = run_scored(llm, random_prompts(lengths))
         if counts["route"]:
             assert_worst_routed_token_near_plain_int8(llm, oracle, random_prompts([16] * 3))

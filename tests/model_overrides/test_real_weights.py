@@ -1,5 +1,6 @@
 """Published checkpoints, against transformers in float32."""
 
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,13 @@ from support.engines import assert_identical, largest_error, mean_kl, quantize, 
 
 shows = pytest.mark.shows
 pytestmark = pytest.mark.slow
-MODELS = {"Llama": SMOLLM, "GPT-NeoX": "EleutherAI/pythia-160m"}
+LARGER = {
+    "GraniteMoE": "ibm-granite/granite-3.1-1b-a400m-instruct",
+    "OLMo 2": "allenai/OLMo-2-0425-1B-Instruct",
+    "Phi": "microsoft/phi-1_5",
+    "SmolLM3": "HuggingFaceTB/SmolLM3-3B",
+}
+MODELS = {"Llama": SMOLLM, "GPT-NeoX": "EleutherAI/pythia-160m", **LARGER}
 TEXT = (
     "A lock keeper opens the lower gates only when the water on both sides stands level. Until "
     "then the weight of the river holds them shut, and no number of people could push them apart."
@@ -20,10 +27,11 @@ TEXT = (
 
 
 def published(family):
+    """The oracle is loaded on demand, so that it and an engine need not fit in memory together."""
     files = ["*.json", "*.safetensors", "*.txt"]
     folder = Path(snapshot_download(MODELS[family], allow_patterns=files))
     tokens = AutoTokenizer.from_pretrained(folder).encode(TEXT)
-    oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    oracle = partial(AutoModelForCausalLM.from_pretrained, folder, dtype=torch.float32)
     return folder, [tokens, tokens[20:25]], oracle
 
 
@@ -31,14 +39,26 @@ def published(family):
 @pytest.mark.parametrize("family", MODELS)
 def test_int8_needs_no_warning(family, tmp_path):
     folder, prompts, oracle = published(family)
-    assert mean_kl(scores(quantize(folder, tmp_path / "int8"), prompts), oracle) < 0.01
+    assert (
+        mean_kl(scores(quantize(folder, tmp_path / "int8"), prompts, max_model_len=128), oracle())
+        < 0.01
+    )
+
+
+@shows("Float", real=True)
+@pytest.mark.parametrize("family", LARGER)
+def test_float32(family):
+    folder, prompts, oracle = published(family)
+    scored = scores(folder, prompts, dtype="float32", max_model_len=128)
+    assert largest_error(scored, oracle()) < 2e-3
 
 
 @shows("Float", family="GPT-NeoX", real=True)
 @shows("TP", family="GPT-NeoX", real=True)
 @shows("PP", family="GPT-NeoX", real=True)
 def test_pythia_in_float32():
-    folder, prompts, oracle = published("GPT-NeoX")
+    folder, prompts, load_oracle = published("GPT-NeoX")
+    oracle = load_oracle()
     whole = scores(folder, prompts, dtype="float32")
     ranks = scores(folder, prompts, dtype="float32", tensor_parallel_size=2)
     # Its logits are in the thousands, so float32 itself is the limit: transformers' too.

@@ -25,7 +25,7 @@ def of_transformers(model_type, layers=3, unfused=None, **options):
 
 
 def with_outliers(tiny):
-    """With no norm before them, linears would see even noise, which no scheme rounds better."""
+    """Gives it large channels, as real models have. No scheme rounds even noise better."""
 
     def save(folder, **options):
         oracle = tiny.save(folder, **options)

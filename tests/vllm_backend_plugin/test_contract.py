@@ -132,7 +132,11 @@ def test_every_hook_is_still_one():
                 and not theirs
                 and f".{method}" in source.replace(f"super().{method}", "")
             )
-            if not inspect.isroutine(function) or method.startswith("__") or helper:
+            if (
+                not (callable(function) and inspect.isroutine(function))
+                or method.startswith("__")
+                or helper
+            ):
                 continue
             taken = inspect.signature(function).parameters
             given = inspect.signature(theirs).parameters if theirs else {"it is gone": None}

@@ -84,12 +84,14 @@ def test_models_that_cannot_be_served(doctor, llama, tmp_path):
     assert "divisible" in doctor(llama[0], "--tensor-parallel-size", "3")["errors"][0]
     save_tiny(tmp_path, "llama")
     (tmp_path / "quantize_config.json").write_text('{"quant_mode": "WeightOnly", "bits": 3}')
-    assert "bits 3" in doctor(str(tmp_path))["errors"][0]
+    assert "3-bit int weights" in doctor(str(tmp_path))["errors"][0]
     for name in ("quantize_config.json", "model.safetensors"):
         (tmp_path / name).unlink()
     assert "holds no weights" in doctor(str(tmp_path))["errors"][0]
-    AutoConfig.for_model("mamba2", architectures=["Mamba2ForCausalLM"]).save_pretrained(tmp_path)
-    assert "Mamba" in doctor(str(tmp_path))["errors"][0]
+    AutoConfig.for_model("deepseek_v32", architectures=["DeepseekV32ForCausalLM"]).save_pretrained(
+        tmp_path
+    )
+    assert "sparse attention" in doctor(str(tmp_path))["errors"][0]
 
 
 def test_two_workers_with_dockers_default_shared_memory(doctor, llama, monkeypatch):

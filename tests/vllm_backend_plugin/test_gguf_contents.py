@@ -172,7 +172,7 @@ def test_an_early_deepseek_file_has_its_expansions_whole(tmp_path):
     assert_same(stored_weights(path), weights_of(original))
 
 
-@pytest.mark.parametrize("name", ["deepseek-v3", "qwen3-next"])
+@pytest.mark.parametrize("name", ["deepseek-v3"])
 def test_the_dtype_holds_a_quantized_matrix_that_is_served_in_floats(name):
     assert own_config(open_model(fixture(name)))["dtype"] == "float32"
 

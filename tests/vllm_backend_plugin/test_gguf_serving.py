@@ -8,7 +8,6 @@ from itertools import product
 import huggingface_hub
 import pytest
 import torch
-from vllm.distributed import destroy_model_parallel
 from vllm.engine.arg_utils import EngineArgs
 from vllm.transformers_utils.repo_utils import hf_api
 
@@ -91,7 +90,6 @@ def run(capsys):
 )
 def test_each_family_answers_as_its_original_on_the_fused_decoder(name, backend):
     options, oracle = options_and_oracle(name)
-    destroy_model_parallel()  # vLLM would keep a dense model's groups, which lack that of experts.
     with engine(fixture(name), **options) as llm:
         scored = run_scored(llm, PROMPTS)
         functions, counts = one_step(llm, backend)
@@ -103,7 +101,6 @@ def test_each_family_answers_as_its_original_on_the_fused_decoder(name, backend)
 @pytest.mark.slow
 @pytest.mark.parametrize("name", QUANTIZED)
 def test_a_later_start_in_the_default_dtype_answers_as_the_first(name):
-    destroy_model_parallel()
     assert_identical(*(scores(fixture(name), PROMPTS[:1], max_model_len=256) for _ in range(2)))
 
 

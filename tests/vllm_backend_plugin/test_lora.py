@@ -116,6 +116,25 @@ def test_a_family_that_the_plugin_builds(family, tmp_path):
         assert oracle is base or largest_error(scored, base) > 0.1
 
 
+BESIDE_OUR_LAYERS = {
+    "Mixtral": (QUERY_AND_VALUE, ("k_proj", "o_proj")),
+    "Qwen3.5": (("in_proj_qkv", "in_proj_z", "out_proj"), (*QUERY_AND_VALUE, "in_proj_b")),
+    "DeepSeek-V2/V3": (("q_b_proj", "o_proj"), ("q_a_proj", "shared_experts.down_proj")),
+}
+
+
+@pytest.mark.parametrize("family", BESIDE_OUR_LAYERS)
+def test_beside_experts_and_other_mixers(family, tmp_path):
+    base = FAMILIES[family].save(tmp_path)
+    targets = zip("ab", BESIDE_OUR_LAYERS[family], strict=True)
+    oracles = base, *(save_adapter(tmp_path / name, base, each) for name, each in targets)
+    with engine(tmp_path, **LORA, dtype="float32") as llm:
+        served = served_together(llm, tmp_path)
+    for scored, oracle in zip(served, oracles, strict=True):
+        assert largest_error(scored, oracle) < 2e-3
+        assert oracle is base or largest_error(scored, base) > 0.1
+
+
 def test_an_adapter_of_routed_experts_is_refused_by_name(tmp_path):
     base = FAMILIES["Hunyuan"].save(tmp_path)
     save_adapter(tmp_path / "a", base, ("down_proj",))

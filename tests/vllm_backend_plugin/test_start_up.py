@@ -44,11 +44,14 @@ def test_unsupported_options(llama, options, message):
 
 @pytest.mark.parametrize(
     ("model_type", "architecture", "need"),
-    [("mamba2", "Mamba2ForCausalLM", "Mamba"), ("deepseek_v3", "DeepseekV3ForCausalLM", "MLA")],
+    [
+        ("deepseek_v32", "DeepseekV32ForCausalLM", "sparse attention"),
+        ("beam", "BeamForCausalLM", "Triton kernels"),
+    ],
 )
 def test_a_model_that_needs_an_op_we_lack(model_type, architecture, need, tmp_path):
     AutoConfig.for_model(model_type, architectures=[architecture]).save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=rf"which needs .*\({need}\)"):
+    with pytest.raises(ValueError, match=f"which needs {need}"):
         EngineArgs(str(tmp_path), skip_tokenizer_init=True).create_engine_config()
 
 

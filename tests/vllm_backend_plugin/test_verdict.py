@@ -174,13 +174,6 @@ def test_gemma4_is_not_blamed_for_the_backend_that_vllm_picks(tmp_path, doctor_e
     assert doctor_errors(tmp_path) == []
     assert largest_error(scores(tmp_path, dtype="float32"), oracle) < 2e-3
 
-    with_images = AutoConfig.for_model("gemma4", vision_config={})
-    with_images.architectures = ["Gemma4ForConditionalGeneration"]
-    with_images.save_pretrained(tmp_path / "images")
-    save_tokenizer(tmp_path / "images")
-    (error,) = doctor_errors(tmp_path / "images")
-    assert "needs its own image or audio encoder" in error
-
 
 def test_gemma3_serves_text_alone_when_asked(tmp_path, doctor_errors):
     text = TINY | {"head_dim": 32, "sliding_window": 16, "sliding_window_pattern": 3}
@@ -193,7 +186,7 @@ def test_gemma3_serves_text_alone_when_asked(tmp_path, doctor_errors):
     oracle.save_pretrained(tmp_path)
     save_tokenizer(tmp_path)
 
-    assert "Add --language-model-only" in doctor_errors(tmp_path)[0]
+    assert "processor" in doctor_errors(tmp_path)[0]  # The folder has none.
     assert doctor_errors(tmp_path, "--language-model-only") == []
     scored = scores(tmp_path, dtype="float32", language_model_only=True)
     assert largest_error(scored, oracle) < 2e-3

@@ -136,7 +136,10 @@ class Float32LogitsProcessor(LogitsProcessor):
         skip_gather: bool = False,
     ) -> Tensor | None:
         if self.scale == 1 or self.soft_cap is not None or self.logits_as_input:
-            return super().forward(lm_head, hidden_states, embedding_bias, skip_gather)
+            # With LoRA, vLLM calls this on a wrapper that is no subclass.
+            return LogitsProcessor.forward(
+                self, lm_head, hidden_states, embedding_bias, skip_gather
+            )
         # An op scales them, so that a graph can hold the head.
         logits = self._get_logits(hidden_states, lm_head, embedding_bias, skip_gather)
         return None if logits is None else on_rows(ops.scaled_add, logits, self.scale)

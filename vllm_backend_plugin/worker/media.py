@@ -6,7 +6,6 @@ from vllm.config import ModelConfig
 from vllm.config.multimodal import (
     AudioDummyOptions,
     ImageDummyOptions,
-    MultiModalDummyOptions,
     VideoDummyOptions,
 )
 from vllm.multimodal import MULTIMODAL_REGISTRY
@@ -14,11 +13,11 @@ from vllm.multimodal.processing import TimingContext
 
 from vllm_backend_models.families import find_family
 
-_SMALL = MultiModalDummyOptions(
-    image=ImageDummyOptions(width=224, height=224),
-    video=VideoDummyOptions(num_frames=2, width=224, height=224),
-    audio=AudioDummyOptions(length=16_000),
-)
+_SMALL = {
+    "image": ImageDummyOptions(width=224, height=224),
+    "video": VideoDummyOptions(num_frames=2, width=224, height=224),
+    "audio": AudioDummyOptions(length=16_000),
+}
 
 
 def try_encoders(model: ModelConfig, encoder_runner: Any) -> None:

@@ -67,7 +67,7 @@ class FusedExperts:
         """The router sees `routed`, if that is given, in the place of `x`."""
         ranks = get_tp_group()
         residual = None if ranks.rank_in_group else residual
-        rest = {"residual": PerToken(residual), "routed": PerToken(routed)}
+        rest: Any = {"residual": PerToken(residual), "routed": PerToken(routed)}
         return ranks.all_reduce(compute_in_loop(self._chunk, x, self.chunk_tokens, **rest))
 
     def _chunk(self, x: Tensor, residual: Tensor | None, routed: Tensor | None) -> Tensor:

@@ -1,4 +1,4 @@
-"""Gemma4. Its small models embed each token once more for every layer, and its largest has experts."""
+"""Gemma4. Its small models embed each token again for every layer, and one has experts."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

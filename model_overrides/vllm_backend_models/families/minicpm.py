@@ -30,5 +30,5 @@ FAMILY = Family(
     layer=_layer,
     embedding_scale=lambda config: config.scale_emb,
     config_class=MiniCpmConfig,
-    refused_options=("attention_bias", "sparse_config"),
+    refused_options=("attention_bias", "sparse_config", "num_experts"),
 )

@@ -56,7 +56,7 @@ class LinearExperts(UnquantizedFusedMoEMethod):
             w2 = RowParallelLinear(inner, hidden_size, prefix=prefix + down, **options)
             return nn.ModuleDict({"w13": w13, "w2": w2})
 
-        self.each = nn.ModuleList(expert(f"{self._prefix}.{i}.") for i in range(num_experts))
+        self.each: Any = nn.ModuleList(expert(f"{self._prefix}.{i}.") for i in range(num_experts))
         for path in dict.fromkeys(
             name.partition(".")[2] for name, _ in self.each.named_parameters()
         ):
@@ -116,7 +116,7 @@ class LinearExperts(UnquantizedFusedMoEMethod):
 
     @cached_property
     def mix(self) -> Callable[..., Tensor]:
-        """Takes x, the experts' ids and weights, and a residual. It leaves the ranks' sum undone."""
+        """Takes x, the experts' ids and weights, and a residual. It sums over no ranks."""
         linears = [(column_linear(e["w13"]), row_linear(e["w2"], summed=False)) for e in self.each]
         if isinstance(activation := self._activation, str):
             with torch.inference_mode(False):  # Stacking replaces the parameters' data.

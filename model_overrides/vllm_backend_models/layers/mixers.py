@@ -67,6 +67,8 @@ class OurShortConv(OnOurState, MixerLayer, ShortConvLayer):
 
 class OurMamba2(OnOurState, MixerLayer, MambaMixer2):
     spec = Mamba2("")
+    norm: Any
+    tp_size: int
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -128,9 +130,15 @@ class OurLatentAttention(MixerLayer, MultiHeadLatentAttentionWrapper):
     @cached_property
     def expansions(self) -> tuple[Tensor, Tensor]:
         with torch.no_grad():
-            return expansions(self.kv_b_proj, *self._sizes)
+            return expansions(self.get_submodule("kv_b_proj"), *self._sizes)
 
     def forward(
-        self, positions: Tensor, hidden_states: Tensor, llama_4_scaling: Tensor | None = None
+        self,
+        positions: Tensor,
+        hidden_states: Tensor,
+        llama_4_scaling: Tensor | None = None,
+        skip_o_proj: bool = False,
     ) -> Tensor:
+        if skip_o_proj:
+            raise ValueError("vllm-backend-plugin's latent attention always applies its o_proj.")
         return self._mix(hidden_states, positions, query_scales=llama_4_scaling)

@@ -1,4 +1,4 @@
-"""The short convolution over time that recurrent mixers begin with, and LFM2's mixer of only that."""
+"""The short convolution that recurrent mixers begin with, and LFM2's mixer of only that."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self

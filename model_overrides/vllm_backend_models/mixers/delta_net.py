@@ -85,7 +85,8 @@ class FusedDeltaNet:
         )
         query, key, value, writes, steps = (each.view(tokens, self.key_heads, -1) for each in parts)
         scan: Any = self.step_bias, self.decay_rates, matrices(state), *pages.state_sequences
-        y = ops.gated_delta_rule(query, key, value, steps, *scan, writes, block.beta_scale)
+        scan += writes, block.beta_scale
+        y = ops.gated_delta_rule(query, key, value, steps, *scan)
         y = ops.head_norm(y.view(tokens, *self.norm_weight.shape), self.norm_weight, block.norm.eps)
         return self.output(ops.gate(y.view_as(gates), gates, block.norm.activation), None, residual)
 

@@ -47,13 +47,15 @@ class LatentAttention:
         else:
             first, query = column_linear(role("fused_qkv_a_proj")), column_linear(role("q_b_proj"))
             query_norm = norm(block.q_a_layernorm, query.weight.int8_input)
+        to_latent, from_latent = block.expansions
         return FusedLatentAttention(
             first,
             query_norm,
             query,
             norm(block.kv_a_layernorm),
             bind_rotary(binder, block, block.rotary_emb and "rotary_emb", False),
-            *block.expansions,
+            to_latent,
+            from_latent,
             row_linear(role("o_proj")),
             block.cache,
         )

@@ -16,6 +16,8 @@ from vllm.distributed import (
     model_parallel_is_initialized,
 )
 from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.multimodal import MULTIMODAL_REGISTRY
+from vllm.multimodal.encoder_budget import MultiModalBudget
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.utils.torch_utils import set_default_torch_dtype
 
@@ -30,6 +32,8 @@ from vllm_backend_plugin.worker.layers import register_layers
 def build_without_weights(config: VllmConfig) -> None:
     """Its parameters are allocated and never touched, so they take no memory."""
     cached_tokenizer_from_config(config.model_config)
+    if config.model_config.supports_multimodal_inputs:  # This loads its processor.
+        MultiModalBudget(config, MULTIMODAL_REGISTRY, enable_cache=False)
     if torch.distributed.is_initialized() and not model_parallel_is_initialized():
         return  # the user's own process group leaves no room for ours; the worker will tell
     trial = copy.deepcopy(config)

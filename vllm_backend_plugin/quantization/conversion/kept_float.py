@@ -18,7 +18,7 @@ def encoders(model: nn.Module, model_config: ModelConfig) -> list[str]:
     """Returns patterns for the linears of images and audio, which text cannot calibrate."""
     family = find_family(model_config.hf_config)
     towers = family.encoders if family else ()
-    patterns = []
+    patterns: list[str] = []
     for path in dict.fromkeys((*towers, *getattr(model, "_tower_model_names", ()))):
         own = [each.prefix for name, each in _offered(model) if f"{name}.".startswith(f"{path}.")]
         whole = own and all(prefix.startswith(f"{path}.") for prefix in own)

@@ -144,8 +144,6 @@ def _restore_next(parameters: Parameters, settings: ModelSettings) -> None:
 
     _restore_common(parameters)
     parameters.join("in_proj_qkv", "in_proj_z", "in_proj_qkvz", joined)
-    # vLLM builds this model's head in floats, whatever the quantization.
-    parameters.change(r"lm_head\.weight", Parameter.in_floats)
 
 
 def _restore_3_5(parameters: Parameters, settings: ModelSettings) -> None:
