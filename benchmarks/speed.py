@@ -85,7 +85,7 @@ def time_all(args: argparse.Namespace, others: dict[str, peers.Peer]) -> Rates:
                 for name, (server, bits) in servers.items():
                     time_server(server, WARM_UP)  # The peers' programs warm up each time too.
                     engines[name].append(rate := time_server(server, work))
-                    if bits:
+                    if bits and config.model_type == "llama":  # The limit knows no other shape.
                         best = best_rate(work, config, bits, measured[-1])
                         shares[work].setdefault(name, []).append(rate / best)
                 for name, peer in others.items():

@@ -3,6 +3,7 @@
 import json
 
 import transformers
+from safetensors.torch import load_file, save_file
 from transformers.models.auto import modeling_auto
 from vllm.model_executor.models import registry
 
@@ -34,11 +35,13 @@ AMENDMENTS = {
     "glm4_moe_lite": _SIGMOID | {"first_k_dense_replace": 1, "mlp_layer_types": None},
     "glm4v_text": {"attention_bias": True} | _halved(_sections(2, 3, 3)),
     "glm4v_moe_text": _HEAD | {"use_qk_norm": False} | _halved(_sections(2, 3, 3)),
-    "glm_ocr_text": _sections(4, 6, 6),
+    "glm_ocr_text": _HEAD | _sections(4, 6, 6),
     "hunyuan_v1_dense": _HEAD,
     "hunyuan_v1_moe": _HEAD | {"num_experts": 4, "moe_topk": 2},
     "hy_v3": {
         "expert_hidden_dim": 64,
+        "route_norm": True,
+        "qk_norm": True,
         "first_k_dense_replace": 1,
         "mlp_layer_types": ["dense", *["sparse"] * 3],
     },
@@ -49,7 +52,7 @@ AMENDMENTS = {
     "minimax_m2": {"rotary_dim": 32, "scoring_func": "sigmoid", "use_routing_bias": True},
     "nemotron": _KV_HEADS,
     "paddleocr_vl_text": _sections(4, 6, 6),
-    "qwen3_vl_moe_text": {"norm_topk_prob": True},
+    "qwen3_vl_moe_text": {"norm_topk_prob": True, "moe_intermediate_size": 48},
     "qwen2_5_omni_text": _sections(4, 6, 6),
     "qwen2_vl_text": _sections(4, 6, 6),
     "qwen2_5_vl_text": _sections(4, 6, 6),
@@ -68,6 +71,16 @@ def architectures():
         *modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.values(),
     }
     return sorted(vllms & generate)
+
+
+def lay_out_as_published(architecture, folder):
+    """vLLM reads Qwen3-VL-MoE's experts with their inputs first, as its makers store them."""
+    if architecture == "Qwen3VLMoeForConditionalGeneration":
+        tensors = load_file(file := folder / "model.safetensors")
+        stacks = {
+            name: each.mT.contiguous() for name, each in tensors.items() if ".experts." in name
+        }
+        save_file(tensors | stacks, file)
 
 
 def tiny_config(architecture):

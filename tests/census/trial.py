@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, redirect_stdout
 from typing import NamedTuple
 
-from census.architectures import tiny_config
+from census.architectures import lay_out_as_published, tiny_config
 from support.checkpoints import oracle_logprobs
 from support.engines import engine, largest_error, random_prompts, run_scored
 from support.shrinking import save_random
@@ -29,6 +29,7 @@ class Outcome(NamedTuple):
 def try_out(architecture, folder):
     try:
         oracle = save_random(folder, architecture, tiny_config(architecture))
+        lay_out_as_published(architecture, folder)
         if not oracle_logprobs(oracle, random_prompts([40])[0]).isfinite().all():
             raise ValueError("transformers' own scores are not finite")
     except Exception as error:
