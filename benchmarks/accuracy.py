@@ -69,6 +69,16 @@ def simulate_groups_of_32(model: nn.Module) -> None:
         if isinstance(layer, nn.Linear):
             layer.weight = nn.Parameter(in_groups_of_32(layer.weight), requires_grad=False)
             layer.register_forward_pre_hook(lambda _, inputs: in_groups_of_32(inputs[0]))
+        elif type(layer).__name__.endswith("Experts"):
+            _simulate_experts(layer)
+
+
+def _simulate_experts(layer: Any) -> None:
+    for stack in (layer.gate_up_proj, layer.down_proj):
+        stack.data = in_groups_of_32(stack.mT).mT if layer.is_transposed else in_groups_of_32(stack)
+    layer.register_forward_pre_hook(lambda _, given: (in_groups_of_32(given[0]), *given[1:]))
+    activate = layer._apply_gate
+    layer._apply_gate = lambda x: in_groups_of_32(activate(x))
 
 
 def measure(

@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 import torch
+from vllm.engine.arg_utils import EngineArgs
 
 from support.checkpoints import save_tiny
 from support.engines import (
@@ -123,6 +124,10 @@ def test_int8(family, backend, tmp_path):
 @each_family
 def test_two_stages(family, tmp_path):
     FAMILIES[family].save(tmp_path)
+    if family == "Gemma4":  # Only its larger models, which lack these two, can be cut.
+        with pytest.raises(ValueError, match="pipeline stages for a model with num_kv_shared"):
+            EngineArgs(str(tmp_path), pipeline_parallel_size=2).create_engine_config()
+        FAMILIES[family].save(tmp_path, num_kv_shared_layers=0, hidden_size_per_layer_input=0)
     model = quantize(tmp_path, tmp_path / "int8", calibration_tokens=512)
     with engine(model, pipeline_parallel_size=2) as llm:
         assert all(llm.collective_rpc(lambda worker: bool(worker.model_runner._patches)))

@@ -1,11 +1,9 @@
 """Published checkpoints, against transformers in float32."""
 
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from support.checkpoints import SMOLLM, oracle_logprobs
@@ -28,19 +26,18 @@ TEXT = (
 
 def published(family):
     """The oracle is loaded on demand, so that it and an engine need not fit in memory together."""
-    files = ["*.json", "*.safetensors", "*.txt"]
-    folder = Path(snapshot_download(MODELS[family], allow_patterns=files))
-    tokens = AutoTokenizer.from_pretrained(folder).encode(TEXT)
-    oracle = partial(AutoModelForCausalLM.from_pretrained, folder, dtype=torch.float32)
-    return folder, [tokens, tokens[20:25]], oracle
+    name = MODELS[family]
+    tokens = AutoTokenizer.from_pretrained(name).encode(TEXT)
+    oracle = partial(AutoModelForCausalLM.from_pretrained, name, dtype=torch.float32)
+    return name, [tokens, tokens[20:25]], oracle
 
 
 @shows("Int8", real=True)
 @pytest.mark.parametrize("family", MODELS)
 def test_int8_needs_no_warning(family, tmp_path):
-    folder, prompts, oracle = published(family)
+    name, prompts, oracle = published(family)
     assert (
-        mean_kl(scores(quantize(folder, tmp_path / "int8"), prompts, max_model_len=128), oracle())
+        mean_kl(scores(quantize(name, tmp_path / "int8"), prompts, max_model_len=128), oracle())
         < 0.01
     )
 
@@ -48,8 +45,8 @@ def test_int8_needs_no_warning(family, tmp_path):
 @shows("Float", real=True)
 @pytest.mark.parametrize("family", LARGER)
 def test_float32(family):
-    folder, prompts, oracle = published(family)
-    scored = scores(folder, prompts, dtype="float32", max_model_len=128)
+    name, prompts, oracle = published(family)
+    scored = scores(name, prompts, dtype="float32", max_model_len=128)
     assert largest_error(scored, oracle()) < 2e-3
 
 
@@ -57,13 +54,13 @@ def test_float32(family):
 @shows("TP", family="GPT-NeoX", real=True)
 @shows("PP", family="GPT-NeoX", real=True)
 def test_pythia_in_float32():
-    folder, prompts, load_oracle = published("GPT-NeoX")
+    name, prompts, load_oracle = published("GPT-NeoX")
     oracle = load_oracle()
-    whole = scores(folder, prompts, dtype="float32")
-    ranks = scores(folder, prompts, dtype="float32", tensor_parallel_size=2)
+    whole = scores(name, prompts, dtype="float32")
+    ranks = scores(name, prompts, dtype="float32", tensor_parallel_size=2)
     # Its logits are in the thousands, so float32 itself is the limit: transformers' too.
     own = [(tokens, oracle_logprobs(oracle, tokens)) for tokens, _ in whole]
     limit = 2 * largest_error(own, oracle.double())
     assert largest_error(whole, oracle) < limit
     assert largest_error(ranks, oracle) < limit
-    assert_identical(scores(folder, prompts, dtype="float32", pipeline_parallel_size=2), whole)
+    assert_identical(scores(name, prompts, dtype="float32", pipeline_parallel_size=2), whole)
