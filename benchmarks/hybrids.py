@@ -32,7 +32,8 @@ MIXERS: dict[str, dict[str, Any]] = {
     | {"mamba_n_heads": 48, "mamba_d_state": 128},
     "Short convolution": _FEW
     | {"model_type": "lfm2", "layer_types": ["conv"] * 4}
-    | {"hidden_size": 1024, "intermediate_size": 6656, "num_attention_heads": 16},
+    | {"hidden_size": 1024, "intermediate_size": 6656, "num_attention_heads": 16}
+    | {"conv_dim": 1024, "block_dim": 1024},
 }
 
 

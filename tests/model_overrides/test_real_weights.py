@@ -15,7 +15,6 @@ LARGER = {
     "GraniteMoE": "ibm-granite/granite-3.1-1b-a400m-instruct",
     "OLMo 2": "allenai/OLMo-2-0425-1B-Instruct",
     "Phi": "microsoft/phi-1_5",
-    "SmolLM3": "HuggingFaceTB/SmolLM3-3B",
 }
 MODELS = {"Llama": SMOLLM, "GPT-NeoX": "EleutherAI/pythia-160m", **LARGER}
 TEXT = (
