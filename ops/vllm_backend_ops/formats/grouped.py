@@ -130,7 +130,7 @@ def group_scaled_embedding(
 ) -> Tensor:
     """The rows that the int32 `token_ids` name. `weight` is from `pack_rows`, in one layout."""
     [(layout, part)] = _parts(weight)
-    return _weights(layout, part, token_ids).to(out_dtype)
+    return _weights(layout, part, token_ids).to(out_dtype).contiguous()
 
 
 @dataclass(frozen=True)
