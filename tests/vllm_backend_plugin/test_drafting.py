@@ -64,3 +64,12 @@ def test_lookup_stops_while_it_is_wrong_and_resumes_when_it_is_right():
     assert after_a_match[1] > 0
     assert not any(after_a_match[-100:])
     assert drafted_along([5, 6, 7] * 20)[-1] == 4
+
+
+def test_drafts_that_end_recording_must_pay_for_that():
+    costs, chances = StepCosts([1, 32], [1, 1.5]), np.full((16, 1), 0.2)
+    assert Budget(costs, np.ones(16), 2048).best(chances)[0].sum() == 0
+    chances[:2] = 0.9
+    assert Budget(costs, np.ones(16), 2048).best(chances)[0].sum() == 2
+    costs.unrecorded_seconds = 0.5
+    assert Budget(costs, np.ones(16), 2048).best(chances)[0].sum() == 0
