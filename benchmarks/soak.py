@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import json
+import math
 import random
 import sys
 import time
@@ -25,6 +26,7 @@ def varied_requests(count: int) -> list[dict[str, Any]]:
     shared = choose.choices(range(100, 30_000), k=40)
     for seed in range(count):
         own = choose.choices(range(100, 30_000), k=choose.randint(1, 60))
+        own += own[-6:] * 4 * (seed % 4 < 2)  # The model goes on repeating, so lookups are right.
         sampling = {"temperature": 0} if seed % 2 else {"seed": seed, "top_p": 0.9}
         length = {"max_tokens": choose.randint(4, 48), "ignore_eos": True}
         requests.append(
@@ -63,10 +65,13 @@ async def load(
     server: Server, pool: list[tuple[Any, Any]], clients: int, seconds: int
 ) -> Counter[str]:
     outcomes: Counter[str] = Counter()
-    end = time.monotonic() + seconds
+    start = time.monotonic()
 
-    async def client(session: Any, choose: random.Random) -> None:
-        while time.monotonic() < end:
+    async def client(session: Any, number: int) -> None:
+        # The load ebbs in the last third, since drafts are made only for small batches.
+        share = 1 - math.log(1 + number, 1 + clients) / 3
+        choose = random.Random(number)
+        while time.monotonic() < start + share * seconds:
             (how,) = choose.choices(list(BEHAVIOURS), list(BEHAVIOURS.values()))
             try:
                 outcomes[await outcome(session, *choose.choice(pool), how)] += 1
@@ -86,7 +91,7 @@ async def load(
         aiohttp.ClientTimeout(TIMEOUT_SECONDS),
     )
     async with aiohttp.ClientSession(server.url, connector=connector, timeout=timeout) as session:
-        await asyncio.gather(watch(), *(client(session, random.Random(i)) for i in range(clients)))
+        await asyncio.gather(watch(), *(client(session, i) for i in range(clients)))
     return outcomes
 
 
