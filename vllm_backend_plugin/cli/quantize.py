@@ -58,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="with --bits 4, linears that keep 8 bits; may be repeated",
     )
     add("--layout", choices=["own", "mlu"], default="own", help="mlu is vllm-mlu's")
-    add("--tensor-parallel-size", metavar="N", type=positive, default=1, help="that it must suit")
+    add("--tensor-parallel-size", metavar="N", type=positive, help="that it must suit")
     add_loading_arguments(parser)
 
 

@@ -22,13 +22,14 @@ from vllm_backend_plugin.quantization.conversion.transform import (
     InputTransform,
     Trial,
     smoothing,
+    with_random_signs,
 )
 from vllm_backend_plugin.quantization.conversion.weights import is_table, layers_in_4_bits
 from vllm_backend_plugin.quantization.loading.on_disk import DiskMemory
 from vllm_backend_plugin.system.heap import release_free_memory
 
 _SEARCHED_ALPHAS = [tenths / 10 for tenths in range(1, 10)]
-_LEAST_MIXING_ROTATION = 8
+_LEAST_MIXING_ROTATION, _USUAL_ROTATION = 8, 64
 _LEAST_ROWS_TO_SMOOTH = 16  # in fewer, as a rare expert gets, a channel may be quiet by chance
 
 
@@ -77,22 +78,32 @@ def _role(name: str) -> str:
 def _candidates(
     name: str, layer: Any, inputs: Channels | None, recipe: Recipe
 ) -> list[InputTransform]:
-    weight, shards = layer.weight, recipe.ranks if isinstance(layer, RowParallelLinear) else 1
-    weights = Channels(weight)
+    weights = Channels(weight := layer.weight)
     if not all(each is None or each.squares.isfinite().all() for each in (weights, inputs)):
         raise ValueError(
             f"{name}, or its input during calibration, is too large to quantize. Check the "
             "checkpoint; if it is float16, try --dtype bfloat16."
         )
-    rotation = math.gcd(recipe.largest_rotation, weight.shape[1] // shards)
+    rotation = _rotation(layer, recipe)
     if inputs is None or inputs.rows < _LEAST_ROWS_TO_SMOOTH or recipe.alpha == "off":
         ones = torch.ones(weight.shape[1], dtype=torch.float32)
         return [InputTransform(ones, rotation, inputs.mean if inputs else None)]
     alphas = _SEARCHED_ALPHAS if recipe.alpha == "search" else [recipe.alpha]
     mixed = rotation >= _LEAST_MIXING_ROTATION and recipe.activations == "per_token"
-    return [
-        InputTransform(smoothing(weights, inputs, a, mixed), rotation, inputs.mean) for a in alphas
-    ]
+    factors = [smoothing(weights, inputs, alpha, mixed) for alpha in alphas]
+    if mixed and recipe.bits == 8:
+        factors = list(map(with_random_signs, factors))
+    return [InputTransform(each, rotation, inputs.mean) for each in factors]
+
+
+def _rotation(layer: Any, recipe: Recipe) -> int:
+    """After attention or an activation, a token's energy lies in few places, and must go far.
+
+    But a rotation cannot cross ranks, so it is wide only where their number is known.
+    """
+    split = isinstance(layer, RowParallelLinear) and recipe.ranks
+    width = math.gcd(recipe.largest_rotation, layer.weight.shape[1] // (split or 1))
+    return width if split and recipe.bits == 8 else min(width, _USUAL_ROTATION)
 
 
 def _observe(

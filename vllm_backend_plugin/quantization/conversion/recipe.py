@@ -14,11 +14,11 @@ _MORE_TEXT = Path(__file__).with_name("calibration_4_bits.jsonl")
 class Recipe:
     alpha: float | Literal["search", "off"] = 0.5
     activations: smoothquant.Inputs = "per_token"
-    largest_rotation: int = 64
+    largest_rotation: int = 2048
     keep_float: tuple[str, ...] = ()
     mlu_layout: bool = False
-    ranks: int = 1
-    """The tensor-parallel size that the rotation must suit."""
+    ranks: int | None = None
+    """The tensor-parallel size that the rotation must suit, if it is known."""
     calibration_tokens: int = 8192
     bits: int = 8
     keep_int8: tuple[str, ...] = ()

@@ -100,6 +100,12 @@ def smoothing(weights: Channels, inputs: Channels, alpha: float, mixed: bool) ->
     return weights.sizes(mixed) ** (1 - alpha) / inputs.sizes(mixed) ** alpha
 
 
+def with_random_signs(factors: Tensor) -> Tensor:
+    """Or a rotation would gather into one channel what all of them have in common."""
+    flips = torch.randint(2, factors.shape, generator=torch.Generator().manual_seed(0))
+    return factors * (1 - 2 * flips)
+
+
 def _floored(sizes: Tensor) -> Tensor:
     """A channel that was all but silent would get a factor that makes it an outlier later."""
     return sizes.clamp(min=max(sizes.median().item() / 100, 1e-8))
