@@ -1,5 +1,7 @@
 """The families that see images, against transformers, in batches where some requests have none."""
 
+import json
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -10,6 +12,8 @@ from support import images
 from support.checkpoints import update_config, with_plain_int8
 from support.engines import as_tensor, counted_ops, engine, generate, one_step, quantize
 from support.images import picture
+from vllm_backend_models.batch import Batch
+from vllm_backend_models.mixers.rotary import AxisAngles
 
 shows, slow = pytest.mark.shows, pytest.mark.slow
 QWEN = "<|vision_start|><|image_pad|><|vision_end|>"
@@ -207,3 +211,30 @@ def test_a_quantized_decoder_beside_an_encoder_that_no_setting_names(family, tmp
             weight.data = (weight.data * 64).to(torch.float8_e4m3fn).float() / 64
     with engine(tmp_path, dtype="float32") as llm:
         assert largest_error(llm, family, (model, processor)) < 2e-3
+
+
+def test_of_mistrals_two_layouts_the_one_that_can_be_fused_is_read(tmp_path):
+    images.save_mistral3(tmp_path)
+    sizes = {"dim": 64, "hidden_dim": 64, "n_layers": 2, "n_heads": 2, "n_kv_heads": 2}
+    sizes |= {"head_dim": 32, "vocab_size": 300, "norm_eps": 1e-5, "max_position_embeddings": 256}
+    (tmp_path / "params.json").write_text(
+        json.dumps(sizes | {"vision_encoder": {"patch_size": 14}})
+    )
+    save_file({"norm.weight": torch.ones(64)}, tmp_path / "consolidated.safetensors")
+
+    def architecture(**options):
+        return EngineArgs(str(tmp_path), **options).create_model_config().architecture
+
+    assert architecture() == "Mistral3ForConditionalGeneration"
+    assert architecture(config_format="mistral") == "PixtralForConditionalGeneration"
+    (tmp_path / "model.safetensors").unlink()
+    assert architecture() == "PixtralForConditionalGeneration"
+    with pytest.raises(ValueError, match="images in Mistral's own layout"):
+        EngineArgs(str(tmp_path), quantization="smoothquant").create_engine_config()
+
+
+def test_a_videos_positions_may_outrun_the_context():
+    table = torch.randn(50, 6)
+    angles = AxisAngles(table[:10], [0, 1, 2], 4, lambda: table)
+    angles(Batch(None, torch.tensor([[3, 40], [3, 4], [3, 5]]), None, None, {}))
+    assert torch.equal(angles.cos_sin[1], table[[40, 4, 5] * 2, range(6)])

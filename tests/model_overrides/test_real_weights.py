@@ -15,6 +15,7 @@ LARGER = {
     "GraniteMoE": "ibm-granite/granite-3.1-1b-a400m-instruct",
     "OLMo 2": "allenai/OLMo-2-0425-1B-Instruct",
     "Phi": "microsoft/phi-1_5",
+    "SmolLM3": "HuggingFaceTB/SmolLM3-3B",
 }
 MODELS = {"Llama": SMOLLM, "GPT-NeoX": "EleutherAI/pythia-160m", **LARGER}
 TEXT = (
@@ -43,8 +44,10 @@ def test_int8_needs_no_warning(family, tmp_path):
 
 @shows("Float", real=True)
 @pytest.mark.parametrize("family", LARGER)
-def test_float32(family):
+def test_float32(family, monkeypatch):
     name, prompts, oracle = published(family)
+    # In a process of its own, the engine gives all its memory back.
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "1")
     scored = scores(name, prompts, dtype="float32", max_model_len=128)
     assert largest_error(scored, oracle()) < 2e-3
 

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import FineGrainedFP8Config
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.models.qwen3_vl import Qwen3VLForConditionalGeneration
 
 from support.checkpoints import (
     oracle_logprobs,
@@ -38,6 +39,7 @@ from support.repacked import FIXTURES, oracle_of, repacked_weights, rounding_lin
 from support.rounding import assert_rounds_as
 from vllm_backend_plugin import cli
 from vllm_backend_plugin.platform.launch.arguments import checked_config
+from vllm_backend_plugin.quantization.checkpoints.detection import read_settings
 
 # Short, since a value that rounds the other way in float32 changes all the tokens after it.
 PROMPTS = random_prompts(range(1, 9))
@@ -209,6 +211,63 @@ def test_every_family_takes_repacked_rows(family, tmp_path):
         assert worst < 4 * token_kl(simulated, oracle).max()
     else:
         assert worst < 1e-5
+
+
+def save_gemma4_with_keys_as_values(folder):
+    options = {"attention_k_eq_v": True, "num_kv_shared_layers": 0, "num_global_key_value_heads": 2}
+    FAMILIES["Gemma4"].save(folder, **options)
+
+
+def save_granite_with_stacks(folder):
+    FAMILIES["GraniteMoE"].save(folder)
+    assert any("output_linear" in name for name in load_file(folder / "model.safetensors"))
+
+
+@pytest.mark.parametrize(
+    ("save", "quantized"),
+    [(save_gemma4_with_keys_as_values, "mlp.down_proj"), (save_granite_with_stacks, "o_proj")],
+)
+def test_what_a_tool_has_left_in_float_stays_so(save, quantized, tmp_path):
+    (plain := tmp_path / "float").mkdir()
+    save(plain)
+    folder, floats = shutil.copytree(plain, tmp_path / "quantized"), {}
+
+    def rewrite(tensors):
+        for name in [each for each in tensors if each.endswith(f"{quantized}.weight")]:
+            stored, floats[name] = in_fp8_blocks(tensors.pop(name).float())
+            tensors |= {name.replace(".weight", f".{part}"): t for part, t in stored.items()}
+
+    change_tensors(folder, rewrite)
+    change_tensors(plain, lambda tensors: tensors.update(floats))
+    update_config(folder, quantization_config=FP8_BLOCKS)
+    ((_, actual),), ((_, expected),) = (scores(e, PROMPTS[-1:], **OPTIONS) for e in (folder, plain))
+    assert floats
+    assert (actual - expected).abs().max() < 2e-3
+
+
+def test_float_stacks_are_known_by_the_names_that_vllm_gives_them():
+    config = read_settings(FP8_BLOCKS, "config.json")
+    stack = {"shape": [4, 8, 8], "dtype": "BF16"}
+    config.examine({"model.language_model.layers.0.mlp.experts.down_proj": stack})
+    config.apply_vllm_mapper(Qwen3VLForConditionalGeneration.hf_to_vllm_mapper)
+    first, second = (f"language_model.model.layers.{i}.mlp.experts.0.down_proj" for i in (0, 1))
+    assert config.layer_scheme(None, first) is None
+    assert config.layer_scheme(None, second) is not None
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "message"),
+    [
+        ("layers.0.attention.wq.weight", [8, 8], "Mistral's own layout"),
+        ("model.layers.0.block_sparse_moe.output_linear.weight", [4, 8, 8], "stacked in one"),
+        ("model.layers.0.mlp.experts.down_proj", [4, 8, 8], "stacked in one"),
+    ],
+)
+def test_layouts_that_only_floats_can_have_are_refused_by_name(name, shape, message):
+    with pytest.raises(ValueError, match=message):
+        read_settings(FP8_BLOCKS, "config.json").examine(
+            {name: {"shape": shape, "dtype": "F8_E4M3"}}
+        )
 
 
 def rewrite_in_mlu_groups(folder, oracle, settings):

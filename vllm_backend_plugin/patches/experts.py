@@ -1,6 +1,7 @@
 """Removes what keeps some models off our experts."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from vllm.model_executor.models.utils import AutoWeightsLoader
@@ -19,17 +20,12 @@ EXPERT_PATCHES = PatchSet(
 def _load_experts_by_their_layers(
     original: Method, self: Any, weights: Iterable[tuple[str, Any]]
 ) -> set[str]:
-    loaded: set[str] = set()
     loader = AutoWeightsLoader(self)
 
-    def others() -> Iterable[tuple[str, Any]]:
-        for name, tensor in weights:
-            if ".experts." in name:
-                loaded.update(loader.load_weights([(name, tensor)]))
-            else:
-                yield name, tensor
+    def load_expert(name: str, tensor: Any) -> Iterable[str] | None:
+        return loader.load_weights([(name, tensor)]) if ".experts." in name else None
 
-    return original(self, others()) | loaded
+    return _load_some_aside(load_expert, partial(original, self), weights)
 
 
 UNGATED_PATCHES = PatchSet("vLLM refuses experts with no gate, unless it runs on a GPU.")
@@ -51,14 +47,28 @@ BIAS_PATCHES = PatchSet(
 
 @BIAS_PATCHES.wraps("vllm.model_executor.layers.fused_moe.runner.moe_runner.MoERunner.load_weights")
 def _load_routers_bias(original: Method, self: Any, weights: Iterable[tuple[str, Any]]) -> set[str]:
-    loaded = set()
+    def load_bias(name: str, tensor: Any) -> Iterable[str] | None:
+        if name != "e_score_correction_bias":
+            return None
+        self.router.e_score_correction_bias.data.copy_(tensor)
+        return [f"router.{name}"]
 
-    def others() -> Iterable[tuple[str, Any]]:
+    return _load_some_aside(load_bias, partial(original, self), weights)
+
+
+def _load_some_aside(
+    load_one: Callable[[str, Any], Iterable[str] | None],
+    load_rest: Callable[[Iterable[tuple[str, Any]]], Iterable[str]],
+    weights: Iterable[tuple[str, Any]],
+) -> set[str]:
+    """`load_one` names the parameters that it has filled, or gives None to pass a tensor on."""
+    loaded: set[str] = set()
+
+    def rest() -> Iterable[tuple[str, Any]]:
         for name, tensor in weights:
-            if name == "e_score_correction_bias":
-                self.router.e_score_correction_bias.data.copy_(tensor)
-                loaded.add(f"router.{name}")
-            else:
+            if (filled := load_one(name, tensor)) is None:
                 yield name, tensor
+            else:
+                loaded.update(filled)
 
-    return set(original(self, others())) | loaded
+    return set(load_rest(rest())) | loaded

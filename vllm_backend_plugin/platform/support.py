@@ -7,6 +7,7 @@ from vllm.config import CompilationMode, ModelConfig, VllmConfig
 from vllm_backend_models.families import find_family, why_unfused
 from vllm_backend_models.mixers.sharing_groups import share_factor, stage_layers
 from vllm_backend_models.spec import Family
+from vllm_backend_plugin.platform.launch.mistral import PIXTRAL
 from vllm_backend_plugin.platform.launch.verdict import reads_checkpoint
 from vllm_backend_plugin.platform.speculation import unsupported_speculation
 from vllm_backend_plugin.quantization.loading.loader import LOAD_FORMAT
@@ -56,6 +57,8 @@ def _unsupported_options(config: VllmConfig) -> Iterator[str]:
         yield "--enable-lora-embedding-modules on a quantized model. Serve the model in float."
     if config.model_config.quantization and config.model_config.runner_type == "pooling":
         yield "int8 for embedding, scoring or classification. Serve the model in float."
+    if config.model_config.quantization and config.model_config.architecture == PIXTRAL:
+        yield "quantizing a model with images in Mistral's own layout. Use its Hugging Face layout."
     load = config.load_config
     if config.model_config.quantization and load.load_format != LOAD_FORMAT:
         if not reads_checkpoint(load):

@@ -23,6 +23,7 @@ from vllm_backend_models.mixers.rotary import Rotary, bind_rotary
 from vllm_backend_models.roles import Binder, NotExpressibleError, without_lora
 from vllm_backend_ops import ops
 from vllm_backend_ops.formats.floats import FloatWeight
+from vllm_backend_ops.formats.int8 import AffineInt8Weight
 from vllm_backend_ops.formats.weight import Int8Input
 
 
@@ -68,7 +69,10 @@ def expansions(module: nn.Module, heads: int, key_size: int) -> tuple[Tensor, Te
     if isinstance(linear.weight, FloatWeight):
         weight = base.weight
     else:  # A quantized linear shows its weight when it multiplies the identity.
-        weight = linear(torch.eye(base.input_size, dtype=torch.float32)).T.to(base.params_dtype)
+        ones = torch.ones(base.input_size, dtype=torch.float32)
+        if isinstance(own := linear.weight, AffineInt8Weight) and own.static_zero is not None:
+            ones = 1 / own.smooth  # Only a whole step is not rounded.
+        weight = (linear(ones.diag()).T / ones).to(base.params_dtype)
     keys, values = weight.unflatten(0, (heads, -1)).tensor_split([key_size], dim=1)
     return keys.contiguous(), values.mT.contiguous()
 

@@ -1,6 +1,6 @@
 """Float32 rotary tables. The frequencies come from the model's own rotary module."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -25,8 +25,15 @@ class AxisAngles:
     Each step's angles are gathered into `cos_sin`, where a token's position is its row.
     """
 
-    def __init__(self, table: Tensor, axes: Sequence[int], most_tokens: int) -> None:
-        """`axes` says which position turns each pair."""
+    def __init__(
+        self,
+        table: Tensor,
+        axes: Sequence[int],
+        most_tokens: int,
+        longer: Callable[[], Tensor] | None = None,
+    ) -> None:
+        """`axes` says which position turns each pair. `longer` makes a table for later ones."""
+        self._longer = longer
         self._table, self._rows = table, torch.arange(most_tokens, device=table.device)
         self._axes = torch.tensor(axes, device=table.device).repeat(2)
         self.cos_sin = table.new_zeros(most_tokens, table.shape[1])
@@ -34,6 +41,9 @@ class AxisAngles:
     def __call__(self, batch: Batch) -> Batch:
         """Turns positions of [axes, tokens] into the tokens' rows."""
         tokens = batch.positions.shape[1]
+        # A video's positions count its seconds, and so may outrun the context.
+        if self._longer and batch.positions.max() >= len(self._table):
+            self._table = self._longer().float()
         torch.gather(self._table, 0, batch.positions[self._axes].T, out=self.cos_sin[:tokens])
         return replace(batch, positions=self._rows[:tokens])
 
@@ -104,7 +114,7 @@ def _of_vllm(module: Any, binder: Binder) -> Rotary:
     table = module._compute_cos_sin_cache()[: binder.max_positions].float().clone()
     if not sections:
         return Rotary(table, not module.is_neox_style)
-    axes = AxisAngles(table, _axes(module), binder.max_step_tokens)
+    axes = AxisAngles(table, _axes(module), binder.max_step_tokens, module._compute_cos_sin_cache)
     binder.before_step.append(axes)
     return Rotary(axes.cos_sin, not module.is_neox_style)
 

@@ -67,6 +67,7 @@ class CompressedTensorsConfig(QuantizedConfig):
         return cls(targets, min((group["weights"]["num_bits"] for group in groups), default=8))
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
+        super().apply_vllm_mapper(hf_to_vllm_mapper)
         self._renamed_prefixes |= hf_to_vllm_mapper.orig_to_new_prefix
         self.targets = {
             name: plan

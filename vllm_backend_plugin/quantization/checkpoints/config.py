@@ -1,5 +1,6 @@
 """What the `quantization_config` of every kind of checkpoint has in common."""
 
+import re
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -23,6 +24,7 @@ from vllm_backend_plugin.quantization.loading.parameters import Scheme
 
 METHOD, METHOD_4_BITS = "smoothquant", "smoothquant_w4a8"
 METHODS = METHOD, METHOD_4_BITS
+_STACK = re.compile(r"(.*)\.(experts\.down_proj|output_linear\.weight)")
 
 
 class UnsupportedSchemeError(ValueError):
@@ -41,6 +43,8 @@ class QuantizedConfig(QuantizationConfig):
     """What the format calls each tensor of a weight format, where that differs."""
     _float_experts: frozenset[str] = frozenset()
     """The blocks whose experts are stacked in float, as tools leave what is no linear to them."""
+    _modules: frozenset[str] = frozenset()
+    """Those that have a tensor in the checkpoint."""
 
     @abstractmethod
     def scheme_of(self, name: str, is_head: bool, fused_name: str | None = None) -> Scheme | None:
@@ -65,20 +69,34 @@ class QuantizedConfig(QuantizationConfig):
 
     def examine(self, headers: Headers) -> None:
         """Learns what the checkpoint holds, before any worker starts. It refuses half a linear."""
-        self._float_experts = frozenset(
-            name.removesuffix(".experts.down_proj")
-            for name, header in headers.items()
-            if name.endswith(".experts.down_proj") and header["dtype"] in ("F32", "F16", "BF16")
-        )
+        stacks = {}
+        for name, header in headers.items():
+            is_float = header["dtype"] in ("F32", "F16", "BF16")
+            if stack := len(header["shape"]) == 3 and _STACK.fullmatch(name):
+                stacks[f"{stack[1]}.experts.down_proj"] = is_float
+            if name.endswith(".attention.wq.weight") and not is_float:
+                raise ValueError(
+                    "It is quantized in Mistral's own layout, whose rows vLLM reorders only in "
+                    "float. Serve its Hugging Face layout, or the float checkpoint."
+                )
+        if not all(stacks.values()):
+            raise UnsupportedSchemeError("quantized experts that are stacked in one tensor")
+        self._float_experts = _blocks_of(stacks)
         parts = defaultdict(set)
         for module, _, part in (name.rpartition(".") for name in headers):
             parts[module].add(part)
+        self._modules = frozenset(parts)
         for module, storage in self.stored_linears(headers).items():
             if missing := storage.missing(parts[module]):
                 raise ValueError(
                     f"{module} has no tensor for {' or '.join(missing)}. Copy or quantize the "
                     "model again."
                 )
+
+    def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
+        stacks = (f"{block}.experts.down_proj" for block in self._float_experts)
+        self._float_experts = _blocks_of(with_vllm_names(stacks, hf_to_vllm_mapper))
+        self._modules = frozenset(with_vllm_names(self._modules, hf_to_vllm_mapper))
 
     def is_packed(self, name: str, dtype: str) -> bool:
         """Tells whether a stored tensor ends up in a `qweight` alone, which later starts map."""
@@ -111,6 +129,8 @@ class QuantizedConfig(QuantizationConfig):
         if prefix.partition(".experts.")[0] in self._float_experts:
             return None
         is_head, parts = isinstance(layer, ParallelLMHead), self.parts_of(prefix)
+        # Where keys serve as values, as in Gemma4, one part is not stored at all.
+        parts = [part for part in parts if part in self._modules] or parts
         first, *others = (self.scheme_of(part, is_head, prefix) for part in parts)
         if any(scheme != first for scheme in others):
             raise ValueError(
@@ -139,6 +159,10 @@ class QuantizedConfig(QuantizationConfig):
     @staticmethod
     def get_config_filenames() -> list[str]:
         return []  # naming any would make vLLM refuse float checkpoints
+
+
+def _blocks_of(experts: Iterable[str]) -> frozenset[str]:
+    return frozenset(name.partition(".experts.")[0] for name in experts)
 
 
 def require_zeros(tensor: Tensor) -> None:

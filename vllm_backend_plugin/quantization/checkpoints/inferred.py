@@ -21,6 +21,7 @@ class InferredConfig(QuantizedConfig):
         self._schemes |= {name: each.scheme for name, each in self.stored_linears(headers).items()}
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
+        super().apply_vllm_mapper(hf_to_vllm_mapper)
         self._schemes = {
             name: scheme
             for module, scheme in self._schemes.items()

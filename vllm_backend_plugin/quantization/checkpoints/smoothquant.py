@@ -103,6 +103,7 @@ class SmoothQuantConfig(QuantizedConfig):
         }
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
+        super().apply_vllm_mapper(hf_to_vllm_mapper)
         self.float_modules = with_vllm_names(self.float_modules, hf_to_vllm_mapper)
         self.int8_modules = with_vllm_names(self.int8_modules, hf_to_vllm_mapper)
 

@@ -107,7 +107,8 @@ def quantized_tensors(
     with tqdm(desc="Quantizing", total=len(layers), unit="layer", smoothing=0) as progress:
         for name, tensor in checkpoint:
             # vLLM renames and fuses tensors. Loading one again tells where it went.
-            targets = model.load_weights([(name, tensor)])
+            if (targets := model.load_weights([(name, tensor)])) is None:
+                raise ValueError(cannot_follow(name))
             if any(each.rpartition(".")[0] in stacks for each in targets):
                 continue
             if target := next((each for each in targets if each in layers), None):
