@@ -22,6 +22,18 @@ target_include_directories(isa PUBLIC ${csrc})
 target_compile_options(isa PRIVATE ${warnings})
 set(isa_libraries isa)
 
+# Stops or warns, with the cause that the compiler's `output` gives.
+function(leave_out name output required)
+  string(REGEX MATCH "[Ee]rror: [^\n]*" cause "${output}")
+  set(fault "${CMAKE_CXX_COMPILER} cannot build the ${name} kernels (${cause}).")
+  set(remedy "Use GCC 11 with binutils 2.36, or Clang 14, or newer; CXX names the compiler.")
+  if(required OR VBP_STRICT)
+    message(FATAL_ERROR "${fault} ${remedy}")
+  endif()
+  message(WARNING "${fault} They are left out. ${remedy}")
+  set_property(GLOBAL APPEND_STRING PROPERTY left_out "\"${name}\",")
+endfunction()
+
 # Compiles kernels.cpp for one instruction set, with the flags that follow its name. A set that the
 # toolchain cannot build is left out, unless it is REQUIRED. Add sets from the plainest up: the
 # linker keeps the first copy of an inline function that they share.
@@ -36,14 +48,7 @@ function(add_isa name)
     CMAKE_FLAGS "-DINCLUDE_DIRECTORIES=${csrc};${SIMDE_INCLUDE_DIR}"
     COMPILE_DEFINITIONS ${flags} -include isa/${header}.h OUTPUT_VARIABLE output)
   if(NOT builds_${name})
-    string(REGEX MATCH "[Ee]rror: [^\n]*" cause "${output}")
-    set(fault "${CMAKE_CXX_COMPILER} cannot build the ${public_name} kernels (${cause}).")
-    set(remedy "Use GCC 11 with binutils 2.36, or Clang 14, or newer; CXX names the compiler.")
-    if(isa_REQUIRED OR VBP_STRICT)
-      message(FATAL_ERROR "${fault} ${remedy}")
-    endif()
-    message(WARNING "${fault} They are left out. ${remedy}")
-    set(left_out "${left_out}\"${public_name}\"," PARENT_SCOPE)
+    leave_out(${public_name} "${output}" ${isa_REQUIRED})
     return()
   endif()
 
@@ -55,6 +60,21 @@ function(add_isa name)
   target_compile_options(kernels_${name} PRIVATE ${warnings} -ffp-contract=off -fno-math-errno
     ${flags} ${formats})
   set(isa_libraries ${isa_libraries} kernels_${name} PARENT_SCOPE)
+endfunction()
+
+# Compiles the kernel for AMX's tiles, over their instructions or over a model of those.
+function(add_tiles name)
+  set(flags -DVBP_TILE_KERNEL=multiply_on_${name} -include isa/${name}.h)
+  try_compile(builds_${name} ${CMAKE_CURRENT_BINARY_DIR} ${csrc}/isa/probe_tiles.cpp
+    CMAKE_FLAGS "-DINCLUDE_DIRECTORIES=${csrc}" COMPILE_DEFINITIONS ${flags} OUTPUT_VARIABLE output)
+  if(NOT builds_${name})
+    leave_out(${name} "${output}" OFF)
+    return()
+  endif()
+  add_library(${name} OBJECT ${csrc}/tiles.cpp)
+  target_include_directories(${name} PRIVATE ${csrc})
+  target_compile_options(${name} PRIVATE ${warnings} ${flags})
+  set(isa_libraries ${isa_libraries} ${name} PARENT_SCOPE)
 endfunction()
 
 # Sets SIMDE_INCLUDE_DIR, or stops if SIMDe's headers are missing or too old.
@@ -90,6 +110,7 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     add_isa(emulated_neon ${emulated})
     add_isa(emulated_avx_vnni ${emulated} ${avx2})
     add_isa(emulated_avx512_vnni ${emulated} ${avx2})
+    add_tiles(modelled_amx)
   endif()
   add_isa(avx2 ${avx2})
   add_isa(avx_vnni ${avx2} -mavxvnni)
@@ -98,6 +119,8 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     list(APPEND avx512 -Wno-maybe-uninitialized -Wno-uninitialized)  # in GCC 12's own header
   endif()
   add_isa(avx512_vnni ${avx512})
+  add_tiles(amx)
 endif()
 
+get_property(left_out GLOBAL PROPERTY left_out)
 target_compile_definitions(isa PRIVATE VBP_LEFT_OUT=${left_out})

@@ -2,6 +2,7 @@
 #include "kernels/attention.h"
 #include "kernels/experts.h"
 #include "kernels/heads.h"
+#include "kernels/ranks.h"
 #include "kernels/recurrent.h"
 #include "kernels/rotary.h"
 #include "kernels/routing.h"

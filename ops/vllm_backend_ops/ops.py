@@ -15,6 +15,7 @@ from vllm_backend_ops.contracts.latent import *
 from vllm_backend_ops.contracts.linear import *
 from vllm_backend_ops.contracts.norm import *
 from vllm_backend_ops.contracts.quantize import *
+from vllm_backend_ops.contracts.ranks import *
 from vllm_backend_ops.contracts.recurrent import *
 from vllm_backend_ops.contracts.rows import *
 from vllm_backend_ops.contracts.sampling import *

@@ -1,5 +1,6 @@
 """What the C++ kernels promise beyond their contracts."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -35,6 +36,16 @@ print(open("/proc/self/maps").read())
     assert [path.parts[-3] for path in mapped if "omp" in path.name] == ["torch"]
 
 
+def test_a_team_that_is_smaller_than_was_asked_for_does_all_the_work():
+    program = """
+import torch, vllm_backend_ops
+torch.set_num_threads(12)
+print(vllm_backend_ops.ops.linear(torch.ones(300, 64), torch.ones(500, 64)).unique().tolist())
+"""
+    limited = os.environ | {"OMP_THREAD_LIMIT": "3"}
+    assert subprocess.check_output([sys.executable, "-c", program], env=limited) == b"[64.0]\n"
+
+
 DAMAGE = {
     "float64": lambda tensor: tensor.double(),
     "one more dimension": lambda tensor: tensor[None],
@@ -57,6 +68,8 @@ ANY_WIDTH = {
     ("paged_attention", "block_table"),
     ("span_attention", "block_table"),
     ("token_logprobs", "token_ids"),
+    ("gather_ranks", "x"),
+    ("sum_ranks", "x"),
     ("zero_point_terms", "x"),
 }
 
@@ -114,6 +127,8 @@ def test_each_wrong_tensor_raises(name, damage):
         ("paged_attention", {"query_starts": int32([0, 1, 2])}, "must rise"),
         ("paged_attention", {"window": -1}, "negative"),
         ("token_logprobs", {"token_ids": torch.full((3, 1), 10)}, "token_ids holds 10"),
+        ("sum_ranks", {"rank": 2}, "one of the 2, not 2"),
+        ("sum_ranks", {"x": torch.ones(1, 41)}, "from 1 to the 40 elements"),
         ("token_ranks", {"token_ids": torch.tensor([0, 1, -1])}, "token_ids holds -1"),
     ],
 )
@@ -127,7 +142,7 @@ def test_what_is_no_tensor_raises():
         ops.linear(torch.ones(1, 1), torch.ones(1, 1), [1.0])
 
 
-@pytest.mark.parametrize("threads", [1, 3, 8, 64])
+@pytest.mark.parametrize("threads", [1, 3, 8, 9, 64, 70])
 def test_a_token_gets_the_same_bits_in_any_batch_on_any_threads(threads, set_threads):
     tokens, cache = 300, torch.randn(19, 2, 16, 64).bfloat16()
     x, weight = torch.randn(tokens, 192), torch.randn(100, 192).bfloat16()

@@ -9,6 +9,7 @@ import torch
 from support.op_calls import CALLED_OPS, valid_calls
 from vllm_backend_ops import ops
 from vllm_backend_ops.backends.cpu.graphs import Recorder
+from vllm_backend_ops.pauses import between_kernels
 
 pytestmark = pytest.mark.usefixtures("cpu_backend")
 
@@ -105,3 +106,24 @@ def test_a_replay_checks_indices_again(name, index):
     arguments[index] += 10_000
     with pytest.raises(ValueError, match=index):
         graph.replay()
+
+
+def test_a_graph_is_replayed_in_pieces_around_other_work():
+    x, weight, seen = torch.randn(4, 64), torch.randn(64, 64) / 8, []
+
+    def work(y, out):
+        seen.append(len(y))
+        out.copy_(ops.scaled_add(y.flip(0), 0.5))
+
+    def chain():
+        y = x
+        for _ in range(20):
+            between_kernels(work, ops.linear(y, weight), y := y.new_empty(y.shape))
+        return ops.scaled_add(y, 2.0)
+
+    graph, replayed = record(chain)
+    x.normal_()
+    graph.replay()
+    assert seen == [4] * 40
+    assert torch.equal(replayed, chain())
+    assert sum(tensor.dtype == torch.uint8 for tensor in graph.memory) <= 3

@@ -169,6 +169,9 @@ def valid_calls():
         "latent_cache_write": x | latents | {"slots": write["slots"]},
         "latent_attention": dict(list(attention.items())[:-1]) | latents | {"latent_size": 12},
     }
+    exchange = {"terms": torch.randn(2, 2, 40), "turns": int32([[0] * 16, [9] * 16])}
+    for name in ("sum_ranks", "gather_ranks"):
+        calls[name] = x | exchange | {"rank": 0, "timeout_seconds": 1.0}
     int8_cache = {"kv_cache": torch.full((4, 2, 16, 24), 60, dtype=torch.int8)}
     for name in ("int8_cache_write", "rotary_int8_cache_write", "int8_paged_attention"):
         calls[name] = calls[name.replace("int8_", "")] | int8_cache

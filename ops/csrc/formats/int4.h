@@ -155,7 +155,8 @@ void expand_panel(const Work& work, const int8_t* block, int8_t* out) {
 }
 
 // The int8 tiles do the work, and meanwhile prefetch the codes that will be expanded next.
-inline void expand_and_reuse(const Int4Work& work, Range rows, Range cols, int8_t* expanded) {
+inline void expand_and_reuse(const Int4Work& work, Range rows, Range cols, int8_t* expanded,
+                             TileKernel* amx) {
   const Int8LinearCall& all = work.call.product;
   const int64_t depth = work.groups * kInt4Group;
   for (int64_t col = cols.begin; col < cols.end; col += kInt4TileCols) {
@@ -167,7 +168,7 @@ inline void expand_and_reuse(const Int4Work& work, Range rows, Range cols, int8_
                                all.weight_scales.subspan(col, count), all.out.columns(col, count)};
     const Upcoming next{work.panel(col + count),
                         work.panel_bytes() * kPanelWidth / kInt4PanelWidth};
-    reuse_panels(these, work.x, rows, {0, count}, next);
+    reuse_panels(these, work.x, rows, {0, count}, next, amx);
   }
 }
 
@@ -198,7 +199,8 @@ inline void run(const Int4LinearCall& call, Task task) {
   auto* inputs = reinterpret_cast<std::byte*>(expanded + kInt4TileCols * depth);
   const Int4Work work{
       call, tables, copy_inputs<kInt4Bias>(call.product.x, rows, inputs, call.first_input), groups};
-  if (rows.size() > kInt4DirectRows) return expand_and_reuse(work, rows, cols, expanded);
+  if (rows.size() > kInt4DirectRows)
+    return expand_and_reuse(work, rows, cols, expanded, task.tiles);
   stream_int4(work, rows, cols);
 }
 

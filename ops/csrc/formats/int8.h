@@ -10,6 +10,8 @@ namespace vbp::VBP_ISA {
 
 constexpr int kPanelWidth = kPanelVectors * kLanes;
 constexpr int kStepBytes = kPanelWidth * kDepthStep;
+// Up to this many tokens, a tile has the registers to read three panels at once.
+constexpr int kStreamedRows = std::max(kInt8TileRows, kInt8TileRows* kInt8TilePanels / 3);
 
 struct Int8Tile {
   const InputRow* x;
@@ -117,9 +119,35 @@ struct Upcoming {
   int64_t panel_bytes;
 };
 
+// Many tokens on AMX. Its sums are the same integers, and are scaled in the same order.
+inline void tile_panels(const Int8LinearCall& call, const InputRow* x, Range rows, Range cols,
+                        TileKernel* kernel) {
+  constexpr int64_t kRows = 8 * kTileRows;
+  const int64_t depth = round_up(call.x.cols, kDepthStep);
+  Ints sums[kRows][kTilePanels];
+  Floats products[kRows];
+  for (int64_t col = cols.begin; col < cols.end; col += kTilePanels * kLanes) {
+    const int64_t panels = std::min(kTilePanels, ceil_div(cols.end - col, kLanes));
+    for (int64_t first = 0; first < rows.size(); first += kRows) {
+      const int64_t count = std::min(kRows, rows.size() - first), row = rows.begin + first;
+      kernel({x[first].inputs, input_stride(call.x.cols), count, call.packed_weight + col * depth,
+              panels, depth, sums});
+      for (int64_t p = 0, own = col; p < panels; ++p, own += kLanes) {
+        const Floats scales = load(&call.weight_scales[own], call.out.values.cols - own);
+        for (int64_t r = 0; r < count; ++r) {
+          const Ints sum = sums[r][p] + x[first + r].first_sum;
+          products[r] = __builtin_convertvector(sum, Floats) * call.x_scales[row + r] * scales;
+        }
+        finish(call.out, row, own, std::span(products, count));
+      }
+    }
+  }
+}
+
 // Many tokens: each panel serves all of them, and each tile prefetches its share of the next.
 inline void reuse_panels(const Int8LinearCall& call, const InputRow* x, Range rows, Range cols,
-                         Upcoming next) {
+                         Upcoming next, TileKernel* amx) {
+  if (kLanes == kTileRows && amx) return tile_panels(call, x, rows, cols, amx);
   const int64_t depth = round_up(call.x.cols, kDepthStep);
   const int64_t tiles = ceil_div(rows.size(), kInt8TileRows);
   const int64_t share = ceil_div(next.panel_bytes, tiles);
@@ -142,12 +170,12 @@ inline void run(const Int8LinearCall& call, Task task) {
   const Grid tasks = grid(call, task.threads);
   const Range rows = tasks.rows(task), cols = tasks.cols(task);
   const InputRow* x = copy_inputs<kUnsignedWeights ? 128 : 0>(call.x, rows, task.scratch);
-  if (rows.size() > kInt8TileRows) {
+  if (rows.size() > kStreamedRows) {
     const int64_t depth = round_up(call.x.cols, kDepthStep);
     const int8_t* next = call.packed_weight + (cols.begin + kInt8TilePanels * kPanelWidth) * depth;
-    return reuse_panels(call, x, rows, cols, {next, depth * kPanelWidth});
+    return reuse_panels(call, x, rows, cols, {next, depth * kPanelWidth}, task.tiles);
   }
-  with_constant<kInt8TileRows>(
+  with_constant<kStreamedRows>(
       rows.size(), [&](auto tile_rows) { stream_panels<tile_rows>(call, x, rows.begin, cols); });
 }
 

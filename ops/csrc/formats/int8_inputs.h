@@ -24,10 +24,14 @@ constexpr int64_t padded_inputs(int64_t width) {
 
 constexpr int64_t input_row_bytes(int64_t width) { return padded_inputs(width) * sizeof(DotInput); }
 
+// The extra line keeps rows from falling into one set of the cache.
+constexpr int64_t input_stride(int64_t width) { return padded_inputs(width) + kScratchAlignment; }
+
+// Tiles read on past the last row.
 constexpr int64_t input_bytes(int64_t rows, int64_t width) {
   const int64_t halves = padded_inputs(width) / kDepthStep * sizeof(SecondHalf);
   return round_up(rows * sizeof(InputRow), kScratchAlignment) +
-         rows * (input_row_bytes(width) + halves);
+         (rows + kTileRows) * input_stride(width) * sizeof(DotInput) + rows * halves;
 }
 
 // Returns the end of the second halves that it has added.
@@ -58,11 +62,12 @@ inline int32_t sum_of_bytes(const void* inputs, int64_t count) {
 template <int Bias>
 const InputRow* copy_inputs(const Matrix& x, Range rows, std::byte* scratch, int64_t offset = 0) {
   const int64_t width = x.cols, padded = padded_inputs(offset + width);
+  const int64_t stride = input_stride(offset + width);
   auto* copies = reinterpret_cast<InputRow*>(scratch);
   auto* inputs = reinterpret_cast<DotInput*>(
       scratch + round_up(rows.size() * sizeof(InputRow), kScratchAlignment));
-  auto* halves = reinterpret_cast<SecondHalf*>(inputs + rows.size() * padded);
-  for (int64_t r = 0; r < rows.size(); ++r, inputs += padded) {
+  auto* halves = reinterpret_cast<SecondHalf*>(inputs + rows.size() * stride);
+  for (int64_t r = 0; r < rows.size(); ++r, inputs += stride) {
     const int8_t* row = x.row<int8_t>(rows.begin + r);
     std::fill(std::copy_n(row, width, std::fill_n(inputs, offset, 0)), inputs + padded, 0);
     const int32_t sum = Bias ? sum_of_bytes(inputs, padded) : 0;

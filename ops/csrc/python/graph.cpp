@@ -1,3 +1,5 @@
+#include <utility>
+
 #include "python/module.h"
 
 namespace vbp {
@@ -10,14 +12,8 @@ class Graph {
 
   void record(nb::callable function) {
     require(recording == nullptr, "a graph must not be recorded inside another");
-    recording = this;
-    try {
-      function();
-    } catch (...) {
-      recording = nullptr;
-      throw;
-    }
-    recording = nullptr;
+    const Recording own(this);
+    function();
   }
 
   void add(std::span<const Call> calls, const Check& check) {
@@ -25,16 +21,39 @@ class Graph {
     if (check) checks_.push_back(check);
   }
 
+  // The function runs now, unrecorded, and in each replay between the calls before and after it.
+  void call_between(nb::callable function) {
+    pauses_.emplace_back(calls_.size(), function);
+    const Recording none(nullptr);
+    function();
+  }
+
   void replay() const {
     for (const Check& check : checks_) check();
-    nb::gil_scoped_release unlocked;
-    launch(isa_, calls_);
+    size_t done = 0;
+    for (const auto& [end, function] : pauses_) {
+      run(std::exchange(done, end), end);
+      function();
+    }
+    run(done, calls_.size());
   }
 
  private:
+  struct Recording {
+    explicit Recording(Graph* graph) : before(std::exchange(recording, graph)) {}
+    ~Recording() { recording = before; }
+    Graph* before;
+  };
+
+  void run(size_t begin, size_t end) const {
+    nb::gil_scoped_release unlocked;
+    launch(isa_, std::span(calls_).subspan(begin, end - begin));
+  }
+
   const Isa& isa_ = active_isa();
   std::vector<Call> calls_;
   std::vector<Check> checks_;
+  std::vector<std::pair<size_t, nb::callable>> pauses_;
 };
 
 }  // namespace
@@ -51,6 +70,7 @@ void bind_graph(nb::module_& module) {
   nb::class_<Graph>(module, "Graph")
       .def(nb::init())
       .def("record", &Graph::record)
+      .def("call_between", &Graph::call_between)
       .def("replay", &Graph::replay);
 }
 

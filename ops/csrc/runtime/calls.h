@@ -410,6 +410,36 @@ struct RanksCall {
   std::span<int64_t> out;
 };
 
+// Memory that the ranks of one host share. Each counts its turns, and has room for two terms, so
+// that it may post the next while others still read the last.
+struct Exchange {
+  float* terms;
+  Matrix turns;
+  int64_t capacity, rank;
+
+  uint32_t& turn_of(int64_t owner) const { return *turns.row<uint32_t>(owner); }
+  float* term(int64_t owner, uint32_t turn) const {
+    return terms + (2 * owner + turn % 2) * capacity;
+  }
+};
+
+struct PostTermCall {
+  Matrix x;
+  Exchange exchange;
+};
+
+struct AwaitRanksCall {
+  Exchange exchange;
+  float timeout_seconds;
+};
+
+// It sums the terms, or if `out` is wider than they are, puts them side by side.
+struct JoinTermsCall {
+  Exchange exchange;
+  int64_t width;
+  RowOutput out;
+};
+
 using Call =
     std::variant<QuantizeCall, NormCall, ActivationCall, LinearCall, Int8LinearCall, Int4LinearCall,
                  PerExpert<Int4LinearCall>, Int8EmbeddingCall, AffineQuantizeCall, WeightOnlyCall,
@@ -420,6 +450,7 @@ using Call =
                  ConvCall, RgLruCall, TemperatureCall, FilterLogitsCall, SampleCall, LogprobsCall,
                  RanksCall, RoundInputsCall, PerExpert<RoundInputsCall>, GroupScaledCall,
                  PerExpert<GroupScaledCall>, GroupScaledEmbeddingCall, Fp8LinearCall,
-                 PerExpert<Fp8LinearCall>, HeadsCall, GroupedRouteCall, LatentWriteCall, ScanCall>;
+                 PerExpert<Fp8LinearCall>, HeadsCall, GroupedRouteCall, LatentWriteCall, ScanCall,
+                 PostTermCall, AwaitRanksCall, JoinTermsCall>;
 
 }  // namespace vbp

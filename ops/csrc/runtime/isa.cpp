@@ -5,6 +5,8 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #elif defined(__aarch64__)
 #include <sys/auxv.h>
 #endif
@@ -30,6 +32,37 @@ VBP_DECLARE(emulated_neon)
 
 namespace vbp {
 
+[[gnu::weak, gnu::visibility("hidden")]] TileKernel multiply_on_amx, multiply_on_modelled_amx;
+
+namespace {
+
+#ifdef __x86_64__
+// A process must ask Linux for the tiles' registers, which kernels before 5.16 refuse.
+bool may_use_amx() {
+  constexpr unsigned kTilesAndInt8 = 3 << 24;
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  unsigned features = 0, unused;
+  __get_cpuid_count(7, 0, &unused, &unused, &unused, &features);
+  return (features & kTilesAndInt8) == kTilesAndInt8 &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+
+// AMX reads AVX-512's panels, so it is the first such set in `isas`, with a kernel for tiles.
+template <TileKernel* Kernel>
+const Isa* with_tiles(const std::vector<const Isa*>& isas) {
+  const auto base = std::ranges::find_if(
+      isas, [](const Isa* isa) { return isa && isa->name == std::string_view("avx512-vnni"); });
+  TileKernel* const kernel = Kernel;
+  if (base == isas.end() || !kernel) return nullptr;
+  static const Isa kIsa = [&](Isa isa) {
+    return isa.name = "amx", isa.tiles = kernel, isa;
+  }(**base);
+  return &kIsa;
+}
+#endif
+
+}  // namespace
+
 std::vector<const Isa*> supported_isas() {
   std::vector<const Isa*> isas;
 #ifdef __x86_64__
@@ -40,6 +73,7 @@ std::vector<const Isa*> supported_isas() {
   if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
     isas.push_back(&avx512_vnni::kIsa);
+    if (may_use_amx()) isas.insert(isas.begin(), with_tiles<multiply_on_amx>(isas));
   }
   if (has_avx2 && features & bit_AVXVNNI) isas.push_back(&avx_vnni::kIsa);
   if (has_avx2) isas.push_back(&avx2::kIsa);
@@ -50,7 +84,7 @@ std::vector<const Isa*> supported_isas() {
 #ifdef __x86_64__
   // Last, so that each is used only when named, and only if the CPU lacks it.
   if (has_avx2) isas.insert(isas.end(), {&emulated_avx512_vnni::kIsa, &emulated_avx_vnni::kIsa});
-  isas.push_back(&emulated_neon::kIsa);
+  isas.insert(isas.end(), {with_tiles<multiply_on_modelled_amx>(isas), &emulated_neon::kIsa});
 #endif
   std::erase(isas, nullptr);
   return isas;

@@ -5,10 +5,12 @@
 #include <vector>
 
 #include "runtime/calls.h"
+#include "runtime/tiles.h"
 
 namespace vbp {
 
-// A call is cut into tasks that any thread may run, in any order, with the same result.
+// A call is cut into tasks that any thread may run, in any order, with the same result. Only a call
+// of one task may throw.
 struct Plan {
   int64_t tasks;
   int64_t scratch_bytes;     // for each thread
@@ -19,6 +21,7 @@ struct Task {
   int64_t index = 0;
   int threads = 1;  // as given to `plan`
   std::byte *scratch = nullptr, *shared = nullptr;
+  TileKernel* tiles = nullptr;
 };
 
 constexpr int64_t kScratchAlignment = 64;
@@ -31,6 +34,7 @@ struct Isa {
   Plan (*plan)(const Call&, int threads);
   void (*prepare)(const Call&, int threads, std::byte* shared);
   void (*run)(const Call&, Task);
+  TileKernel* tiles = nullptr;  // if set, it takes the int8 products of many rows
 };
 
 // The sets that this build holds and this CPU can run, best first.

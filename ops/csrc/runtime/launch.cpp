@@ -1,8 +1,9 @@
 #include <dlfcn.h>
 #include <sched.h>
 
+#include <algorithm>
 #include <atomic>
-#include <limits>
+#include <exception>
 #include <stdexcept>
 #include <string>
 
@@ -54,7 +55,7 @@ struct Prepared {
 
   void run(int64_t index) const {
     thread_local Buffer scratch;
-    isa->run(*call, {index, threads, scratch.at_least(plan.scratch_bytes), shared});
+    isa->run(*call, {index, threads, scratch.at_least(plan.scratch_bytes), shared, isa->tiles});
   }
 
   const Isa* isa;
@@ -73,61 +74,128 @@ void wait_a_moment(int attempt) {
 #endif
 }
 
-// The tasks of all the calls are numbered in one series, and threads draw those numbers. Whoever
-// ends a call's last task plans the next call, whose tasks may depend on the results so far.
+// Hands out a call's tasks, and tells which thread ends last. Each thread begins with the task of
+// its own number, and a counter belongs to one small group, so neither grows slower with a team.
+class Counters {
+ public:
+  explicit Counters(int threads)
+      : groups_(groups_of(threads)), drawn_(2 * groups_), arrived_(threads) {}
+
+  // Runs tasks beyond the first of each thread: its own group's, then what the others have left.
+  // The whole team must call it, for one call after another, with the `turn` counting those.
+  template <class F>
+  void draw(int64_t thread, int64_t team, int64_t tasks, int64_t turn, F run) {
+    if (thread % kGroup == 0) drawn_[(turn + 1) % 2 * groups_ + thread / kGroup].value = 0;
+    for (int64_t step = 0, groups = groups_of(team); step < groups; ++step) {
+      const int64_t group = (thread / kGroup + step) % groups, size = size_of(group, team);
+      const auto task = [&](int64_t n) {
+        return (1 + n / size) * team + group * kGroup + n % size;
+      };
+      auto& drawn = drawn_[turn % 2 * groups_ + group].value;
+      while (task(drawn) < tasks) {
+        if (const int64_t index = task(drawn++); index < tasks) run(index);
+      }
+    }
+  }
+
+  // The last of each group goes on to meet those of other groups, as in a tree.
+  bool arrives_last(int64_t place, int64_t count) {
+    for (Counter* level = arrived_.data(); count > 1; level += count = groups_of(count)) {
+      place /= kGroup;
+      if (++level[place].value < size_of(place, count)) return false;
+      level[place].value = 0;
+    }
+    return true;
+  }
+
+ private:
+  static constexpr int64_t kGroup = 8;
+  static int64_t groups_of(int64_t count) { return (count + kGroup - 1) / kGroup; }
+  static int64_t size_of(int64_t group, int64_t count) {
+    return std::min(kGroup, count - group * kGroup);
+  }
+
+  struct alignas(kScratchAlignment) Counter {
+    std::atomic<int64_t> value = 0;
+  };
+  int64_t groups_;
+  std::vector<Counter> drawn_, arrived_;
+};
+
+// Whoever ends a call last plans the next one, whose tasks may depend on the results so far.
 class Job {
  public:
   Job(const Isa& isa, std::span<const Call> calls, int threads, Buffer& shared)
-      : isa_(isa), waiting_(calls), threads_(threads), shared_(shared) {
+      : isa_(isa), waiting_(calls), threads_(threads), shared_(shared), counters_(threads) {
     advance();
   }
 
-  bool finished() const { return current_.call == nullptr; }
+  bool finished() const { return opened_.load().tasks == 0; }
+  std::exception_ptr error() const { return error_; }
 
-  void work() {
-    while (true) {
-      const int64_t number = drawn_++;
-      for (int attempt = 0; opened_.load(std::memory_order_acquire) <= number; ++attempt) {
+  // OpenMP may give a `team` of fewer threads than were asked for.
+  void work(int64_t thread, int64_t team) {
+    for (Opened seen{}, now; true; seen = now) {
+      for (int attempt = 0; (now = opened_.load()).number == seen.number; ++attempt) {
         wait_a_moment(attempt);
       }
-      if (finished()) return;
-      const int64_t end = first_ + current_.plan.tasks;
-      current_.run(number - first_);
-      if (++ended_ == end) advance();
+      if (now.tasks == 0) return;
+      if (thread >= now.tasks) continue;  // The call does not wait for it, and may be over already.
+      const auto run = [&](int64_t index) { current_.run(index); };
+      run(thread);
+      if (now.tasks > team) counters_.draw(thread, team, now.tasks, turn_, run);
+      if (counters_.arrives_last(thread, std::min<int64_t>(team, now.tasks))) {
+        turn_ += now.tasks > team;
+        advance();
+      }
     }
   }
 
  private:
-  // Runs the calls that are not worth sharing, and opens the next one that is.
+  struct alignas(8) Opened {
+    int32_t number, tasks;
+  };
+
+  // An exception must not leave a thread of the pool, so it ends the job and is kept.
   void advance() {
+    int32_t tasks = 0;
+    try {
+      tasks = next_shared_call();
+    } catch (...) {
+      error_ = std::current_exception();
+    }
+    opened_ = {opened_.load().number + 1, tasks};
+  }
+
+  // Runs the calls that are not worth sharing. Returns the tasks of the next that is, or else 0.
+  int64_t next_shared_call() {
     while (!waiting_.empty()) {
       current_ = {isa_, waiting_.front(), threads_, shared_};
       waiting_ = waiting_.subspan(1);
       const int64_t tasks = current_.plan.tasks;
-      if (threads_ > 1 && tasks > 1) {
-        first_ = ended_;
-        return opened_.store(first_ + tasks, std::memory_order_release);
-      }
+      if (threads_ > 1 && tasks > 1) return tasks;
       for (int64_t index = 0; index < tasks; ++index) current_.run(index);
     }
-    current_.call = nullptr;
-    opened_.store(std::numeric_limits<int64_t>::max(), std::memory_order_release);
+    return 0;
   }
 
   const Isa& isa_;
   std::span<const Call> waiting_;
   const int threads_;
   Buffer& shared_;
+  Counters counters_;
   Prepared current_;
-  int64_t first_;
-  alignas(kScratchAlignment) std::atomic<int64_t> opened_ = 0;
-  alignas(kScratchAlignment) std::atomic<int64_t> drawn_ = 0, ended_ = 0;
+  int64_t turn_ = 0;
+  std::exception_ptr error_;
+  alignas(kScratchAlignment) std::atomic<Opened> opened_ = Opened{};
 };
 
 }  // namespace
 
 void launch(const Isa& isa, std::span<const Call> calls) {
   static auto* max_threads = torch_openmp<int()>("omp_get_max_threads");
+  static auto* thread = torch_openmp<int()>("omp_get_thread_num");
+  static auto* team = torch_openmp<int()>("omp_get_num_threads");
   static auto* parallel =
       torch_openmp<void(void (*)(void*), void*, unsigned, unsigned)>("GOMP_parallel");
 
@@ -136,8 +204,9 @@ void launch(const Isa& isa, std::span<const Call> calls) {
   const int threads = max_threads();
   Job job(isa, calls, threads, shared);
   // Always the whole pool: OpenMP ends and restarts threads when a team's size changes.
-  if (!job.finished())
-    parallel([](void* job) { static_cast<Job*>(job)->work(); }, &job, threads, 0);
+  const auto work = [](void* job) { static_cast<Job*>(job)->work(thread(), team()); };
+  if (!job.finished()) parallel(work, &job, threads, 0);
+  if (job.error()) std::rethrow_exception(job.error());
 }
 
 }  // namespace vbp

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from vllm_backend_ops.conformance.draw import MAKERS, Case, Draw, cases_of, sum_roundings
+from vllm_backend_ops.contracts.ranks import TURN_WIDTH
 
 _ACTIVATIONS = "silu", "gelu", "gelu_tanh", "quick_gelu"
 
@@ -151,3 +152,15 @@ def _head_norm(draw: Draw) -> Case:
 def _join_heads(draw: Draw) -> Case:
     first = _heads(draw)
     return Case({"first": first, "second": draw.maybe(draw.rows(*first.shape[:2], draw.size(70)))})
+
+
+@cases_of("sum_ranks")
+@cases_of("gather_ranks")
+def _over_ranks(draw: Draw) -> Case:
+    """The other ranks have posted already. Turns may wrap round."""
+    x, ranks = draw.rows(draw.tokens(), draw.size(300)), draw.size(5)
+    terms = draw.normal(ranks, 2, x.shape[1] * draw.size(20) + draw.size(9), dtype=torch.float32)
+    rank, turn = draw.choice(range(ranks)), draw.choice([0, 7, -3, 2**31 - 2])
+    turns = torch.full((ranks, TURN_WIDTH), turn, dtype=torch.int32) + 100
+    turns[rank] = turn
+    return Case({"x": x, "terms": terms, "turns": turns, "rank": rank, "timeout_seconds": 1.0})

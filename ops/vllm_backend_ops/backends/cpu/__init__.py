@@ -3,6 +3,7 @@
 import os
 
 from vllm_backend_ops import _native
+from vllm_backend_ops.backends.cpu.amx import AMX, checked_amx
 from vllm_backend_ops.backends.cpu.graphs import Recorder
 from vllm_backend_ops.backends.cpu.kernels import kernels
 from vllm_backend_ops.hooks import Device, Kernels, hookimpl
@@ -11,7 +12,8 @@ ISA_VARIABLE = "VBP_ISA"
 
 
 def _isa() -> str:
-    return os.environ.get(ISA_VARIABLE, "").strip().lower() or _native.supported_isas()[0]
+    name = os.environ.get(ISA_VARIABLE, "").strip().lower() or _native.supported_isas()[0]
+    return checked_amx() if name == AMX and name in _native.supported_isas() else name
 
 
 @hookimpl

@@ -2,18 +2,20 @@
 
 import math
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from vllm_backend_ops import _native
 from vllm_backend_ops.op import OPS
+from vllm_backend_ops.pauses import Pause, recording_pause
 
 _ALLOCATIONS = torch.ops.aten.empty.memory_format, torch.ops.aten.new_empty.default
 
@@ -53,7 +55,14 @@ class Recorder:
             tensors = (each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor))
             inputs.extend(each.detach() for each in tensors if _address(each) not in own)
 
+        def pause(work: Callable[..., object], tensors: tuple[Tensor, ...]) -> None:
+            with _disable_current_modes(), _pausing(None):
+                known = len(inputs)
+                native.call_between(partial(work, *map(watcher.without_loan, tensors)))
+                del inputs[known:]  # The ops that the work calls are not in the graph.
+
         with ExitStack() as stack:
+            stack.enter_context(_pausing(pause))
             for op in OPS.values():
                 stack.enter_context(op.observed(keep_inputs))
             with watcher:
@@ -62,6 +71,15 @@ class Recorder:
             return Graph(_native.Graph(), (), watcher.obstacle)
         self._blocks = blocks
         return Graph(native, inputs + blocks, None)
+
+
+@contextmanager
+def _pausing(pause: Pause | None) -> Iterator[None]:
+    before = recording_pause.set(pause)
+    try:
+        yield
+    finally:
+        recording_pause.reset(before)
 
 
 class _Watcher(TorchDispatchMode):
@@ -87,6 +105,14 @@ class _Watcher(TorchDispatchMode):
         if not (func.is_view and all(_address(each) == _address(args[0]) for each in results)):
             self.obstacle = str(func)
         return result
+
+    def without_loan(self, tensor: Tensor) -> Tensor:
+        """Returns the same memory, in a tensor that does not keep later kernels from using it."""
+        for block in self._blocks:
+            if _address(block) == _address(tensor):
+                place = tensor.shape, tensor.stride(), tensor.storage_offset()
+                return block.view(tensor.dtype).as_strided(*place)
+        return tensor
 
     def _borrow(self, shape: torch.Size, dtype: torch.dtype) -> Tensor:
         count = math.prod(shape)

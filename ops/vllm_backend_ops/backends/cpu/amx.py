@@ -1,0 +1,34 @@
+"""Tries the AMX kernel before it serves, since it has been tested only on a model of the tiles."""
+
+import functools
+import warnings
+
+import torch
+from torch import Tensor
+
+from vllm_backend_ops import _native
+from vllm_backend_ops.backends.cpu.kernels import kernels, pack_int8_weight
+
+AMX, _VNNI = "amx", "avx512-vnni"
+
+
+@functools.cache
+def checked_amx() -> str:
+    """Returns the instruction set to use: AMX if it gives the very bits that VNNI does."""
+    if torch.equal(_product(_VNNI), _product(AMX)):
+        return AMX
+    warnings.warn(
+        f"AMX is turned off, because its product differs from that of {_VNNI}, which serves in "
+        "its place. Please report this, with the output of lscpu.",
+        stacklevel=1,
+    )
+    return _VNNI
+
+
+def _product(isa: str) -> Tensor:
+    """Its sizes take whole tiles and partial ones, in each direction."""
+    _native.use_isa(isa)
+    values = torch.Generator().manual_seed(0)
+    x, weight = torch.randint(-128, 128, (2, 41, 200), generator=values, dtype=torch.int8)
+    scales = torch.ones(len(x), dtype=torch.float32)
+    return kernels()["int8_linear"](x, scales, pack_int8_weight(weight), scales)
