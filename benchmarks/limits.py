@@ -16,7 +16,8 @@ class Limits:
     def __init__(self, scratch: Path, threads: int) -> None:
         self.isa = load_backend("cpu").device.description
         self._command = [str(scratch / "limits"), str(threads)]
-        header = f'-DVBP_ISA_HEADER="isa/{self.isa.replace("-", "_")}.h"'
+        vectors = "avx512_vnni" if self.isa == "amx" else self.isa.replace("-", "_")
+        header = f'-DVBP_ISA_HEADER="isa/{vectors}.h"'
         options = ["-std=c++20", "-O3", "-march=native", "-pthread", "-DVBP_ISA=native", header]
         sources = [f"-I{_HERE.parent / 'ops/csrc'}", str(_HERE / "limits.cpp")]
         compiler = os.environ.get("CXX", "c++")

@@ -61,7 +61,8 @@ def main() -> int:
     methods = {
         PLAIN: None,
         "Prompt lookup": {"method": "ngram", "num_speculative_tokens": 15},
-        "Draft model": {"model": args.draft, "num_speculative_tokens": 7},
+        "Draft model": (draft := {"model": args.draft, "num_speculative_tokens": 7}),
+        "Draft model in 4 bits": draft | {"quantization": "smoothquant_w4a8"},
     }
     options = {"max_tokens": 128, "temperature": args.temperature, "seed": 0}
     work, differing = workloads(args.model), 0

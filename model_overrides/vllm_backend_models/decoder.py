@@ -7,6 +7,7 @@ from torch import Tensor
 from vllm.sequence import IntermediateTensors
 
 from vllm_backend_models.mixers.sharing_groups import SHARED_KV_NAMES, KvStates, share_factor
+from vllm_backend_ops.pauses import between_kernels
 
 Positions = Any
 """These functions only pass it on, so it may be a tensor or a whole `Batch`."""
@@ -209,8 +210,13 @@ def hunyuan_decoder_model_forward_base_pp(
         return output
     if shared is None:
         raise ValueError(f"Layer {end_layer - end_layer % factor} returned no kv_states to share.")
-    sent = zip(SHARED_KV_NAMES, (tensor.contiguous() for tensor in shared), strict=True)
+    sent = zip(SHARED_KV_NAMES, map(_contiguous, shared), strict=True)
     return IntermediateTensors(output.tensors | dict(sent))
+
+
+def _contiguous(tensor: Tensor) -> Tensor:
+    between_kernels(Tensor.copy_, copy := tensor.new_empty(tensor.shape), tensor)
+    return copy
 
 
 def _received(tensors: IntermediateTensors | None, name: str, start_layer: int) -> Tensor:

@@ -21,7 +21,7 @@ def live_tensors():
     return {id(each): each for each in gc.get_objects() if type(each) is torch.Tensor}
 
 
-def bytes_held_after_decoding(ranks):
+def bytes_held_after_decoding(terms):
     """Runs each batch size twice, and checks the results against the eager ones."""
     weight, embeds = torch.randn(WIDTH, WIDTH) / 16, torch.randn(SIZES[-1], WIDTH)
     indices = torch.zeros(SIZES[-1], dtype=torch.int32)
@@ -29,7 +29,7 @@ def bytes_held_after_decoding(ranks):
     def forward(x):
         for _ in range(LAYERS):
             share = ops.linear(ops.rms_norm(x, None, 1e-5, None), weight)
-            x = reduce(torch.add, [share] * ranks)  # as the communicator sums three or more
+            x = reduce(torch.add, [share] * terms)  # With several terms, torch itself works.
         return x
 
     def decode(size):
@@ -46,10 +46,10 @@ def bytes_held_after_decoding(ranks):
     return sum(sizes.values()) - sum(sizes.get(t.data_ptr(), 0) for t in (weight, embeds))
 
 
-def test_steps_that_sum_over_three_ranks_hold_no_memory():
-    assert bytes_held_after_decoding(ranks=3) == 0
+def test_steps_that_cannot_be_replayed_hold_no_memory():
+    assert bytes_held_after_decoding(terms=3) == 0
 
 
 def test_replayable_steps_share_their_memory():
     """A step has three buffers at a time, and their sizes double up to that of the largest."""
-    assert 0 < bytes_held_after_decoding(ranks=1) <= 2 * 3 * SIZES[-1] * WIDTH * 4
+    assert 0 < bytes_held_after_decoding(terms=1) <= 2 * 3 * SIZES[-1] * WIDTH * 4

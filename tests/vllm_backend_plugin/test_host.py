@@ -2,10 +2,12 @@ import os
 
 import pytest
 import torch
-from vllm.config import CacheConfig
+from transformers import LlamaConfig
+from vllm.config import CacheConfig, ModelConfig
 
 from support.cgroups import lay_out_cgroups
 from vllm_backend_plugin.patches.kernels import KV_MEMORY_PATCHES
+from vllm_backend_plugin.platform.splits import recommended_split, wasted_nodes
 from vllm_backend_plugin.system import cgroups, host
 from vllm_backend_plugin.worker.kv_memory import GIB, kv_cache_bytes
 
@@ -39,6 +41,43 @@ def two_nodes_of_four_cores_with_two_threads_each(tmp_path, monkeypatch):
 def test_workers_get_whole_cores_of_one_node(shares):
     for index, share in enumerate(shares):
         assert host.worker_cores(index, len(shares)) == [{core, core + 8} for core in share]
+
+
+@pytest.mark.usefixtures("two_nodes_of_four_cores_with_two_threads_each")
+def test_only_a_worker_that_is_kept_to_one_of_several_nodes_has_its_own(monkeypatch):
+    assert host.own_node() is None
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {4, 5, 12})
+    assert host.own_node() == "node1"
+
+
+TENSOR, PIPELINE, DATA = (f"--{kind}-parallel-size" for kind in ("tensor", "pipeline", "data"))
+
+
+@pytest.mark.parametrize(
+    ("nodes", "heads", "gib", "for_latency", "for_throughput"),
+    [
+        (1, 4, 1, *["one worker, which is the default"] * 2),
+        (2, 4, 1, f"{TENSOR} 2", f"{DATA} 2"),
+        (4, 2, 1, f"{TENSOR} 2 {DATA} 2", f"{DATA} 4"),
+        (4, 4, 12, f"{TENSOR} 4", f"{TENSOR} 2 {DATA} 2"),
+        (3, 4, 20, f"{PIPELINE} 3", f"{PIPELINE} 3"),
+    ],
+)
+def test_the_split_suits_the_nodes_and_the_model(
+    nodes, heads, gib, for_latency, for_throughput, tmp_path, monkeypatch
+):
+    LlamaConfig(num_attention_heads=heads, architectures=["LlamaForCausalLM"]).save_pretrained(
+        tmp_path
+    )
+    model = ModelConfig(str(tmp_path), skip_tokenizer_init=True)
+    monkeypatch.setattr(host, "node_count", lambda: nodes)
+    monkeypatch.setattr(host, "total_memory", lambda: 64 * GIB)
+    assert [*recommended_split(model, gib * GIB).values()] == [for_latency, for_throughput]
+    assert wasted_nodes(model, workers=nodes) is None
+    if nodes > 1:
+        assert wasted_nodes(model, workers=1).startswith(f"One worker spans {nodes} NUMA nodes")
+    if nodes > 2:
+        assert f"leave {nodes - 2} of {nodes} NUMA nodes idle. Try --" in wasted_nodes(model, 2)
 
 
 def test_a_host_that_shows_no_topology_is_one_node(tmp_path, monkeypatch):

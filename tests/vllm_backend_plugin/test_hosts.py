@@ -1,19 +1,23 @@
 """`vllm serve` on several processes and hosts, and how it ends when one of them fails."""
 
 import json
+import os
 import re
+import signal
 import time
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from pathlib import Path
 
 import psutil
 import pytest
 
-from server import launch, serve
+from hosts import NoNamespacesError, on_two_hosts
+from server import serve
+from soak import idle_share
 from support.checkpoints import save_tiny
 from support.engines import engine, generate, random_prompts
-from support.hosts import two_hosts
 from support.hunyuan import CONFIG, EXPERTS, save_hunyuan
 
 slow = pytest.mark.slow
@@ -77,20 +81,14 @@ def assert_request_fails(server):
 
 @contextmanager
 def cluster(model, folder, *split):
-    with two_hosts() as hosts, ExitStack() as stack:
-        settings = json.dumps({"link_timeout_seconds": LINK_TIMEOUT})
-        shared = [model, *split, "--nnodes=2", f"--master-addr={hosts[0].address}"]
-        shared += ["--additional-config", settings, "--kv-cache-memory-bytes=64M"]
-        servers = []
-        for host, role in zip(
-            hosts, (["--node-rank=0"], ["--node-rank=1", "--headless"]), strict=True
-        ):
-            environment = SERVER | host.environment | {"VLLM_PP_LAYER_PARTITION": "3,3"}
-            started = launch(shared + role, folder / host.name, environment, host.wrapper)
-            servers.append(stack.enter_context(started))
-        with hosts[0].entered():
-            servers[0].wait_until_ready()
+    settings = json.dumps({"link_timeout_seconds": LINK_TIMEOUT})
+    flags = [model, *split, "--additional-config", settings, "--kv-cache-memory-bytes=64M"]
+    environment = SERVER | {"VLLM_PP_LAYER_PARTITION": "3,3"}
+    try:
+        with on_two_hosts(flags, folder, environment) as (hosts, servers), hosts[0].entered():
             yield hosts, servers
+    except NoNamespacesError as cause:
+        pytest.skip(str(cause))
 
 
 def test_two_stages_on_two_hosts_until_the_link_is_cut(model, expected, tmp_path):
@@ -120,8 +118,9 @@ def test_tensor_parallel_on_two_hosts_until_a_worker_dies(model, expected, tmp_p
 
 
 @slow
-def test_a_local_worker_dies_during_a_request(model, tmp_path):
-    with serve([model, "--pipeline-parallel-size=2"], tmp_path / "log", SERVER) as server:
+@pytest.mark.parametrize("kind", ["pipeline", "tensor"])
+def test_a_local_worker_dies_during_a_request(kind, model, tmp_path):
+    with serve([model, f"--{kind}-parallel-size=2"], tmp_path / "log", SERVER) as server:
         worker = worker_of(server)
         worker.suspend()
         with everything_ends(server), ThreadPoolExecutor(1) as client:
@@ -129,6 +128,19 @@ def test_a_local_worker_dies_during_a_request(model, tmp_path):
             time.sleep(2)
             worker.kill()
             failed.result()
+
+
+@slow
+def test_ranks_sleep_while_idle_and_leave_nothing_when_killed(model, tmp_path):
+    with serve([model, "--tensor-parallel-size=2"], tmp_path / "log", SERVER) as server:
+        assert ask(server)
+        assert idle_share(server, seconds=5) < 0.1
+        mapped = {each.path for process in server.processes() for each in process.memory_maps()}
+        with everything_ends(server):
+            os.killpg(server.process.pid, signal.SIGKILL)
+    shared = [path.removesuffix(" (deleted)") for path in mapped if path.startswith("/dev/shm/")]
+    assert any("/vbp-" in path for path in shared)
+    assert not [path for path in shared if Path(path).exists()]
 
 
 @slow

@@ -13,6 +13,7 @@ from support.checkpoints import SMOLLM
 from support.engines import (
     assert_identical,
     engine,
+    generate,
     largest_error,
     quantize,
     random_prompts,
@@ -22,6 +23,7 @@ from support.engines import (
 )
 from support.families import FAMILIES
 from support.hunyuan import EXPERTS, save_hunyuan
+from vllm_backend_plugin.platform.splits import balanced_sizes
 
 slow = pytest.mark.slow
 TEXT = (
@@ -30,6 +32,30 @@ TEXT = (
     "every boat hauled above the wall before the water came.\n\ndef depth(hour):\n    return 4 + "
     "3 * cos(2 * pi * hour / 12.42)"
 )
+
+
+def assert_workers_replay(llm):
+    """Python runs a worker's linears for the prompt alone, however many tokens follow."""
+
+    def count_linears(worker):
+        from vllm_backend_ops import ops
+
+        worker.counts = counts = [0]
+        worker.observers = [
+            op.observed(lambda *_, **__: counts.append(counts.pop() + 1))
+            for op in (ops.linear, ops.int8_linear)
+        ]
+        for observer in worker.observers:
+            observer.__enter__()
+
+    def linears(tokens):
+        generate(llm, [[5, 6]], max_tokens=tokens, ignore_eos=True)
+        return llm.collective_rpc(lambda worker: worker.counts.append(0) or worker.counts.pop(0))
+
+    llm.collective_rpc(count_linears)
+    linears(2)  # It records the graphs.
+    assert all(prompt := linears(1))
+    assert linears(6) == prompt
 
 
 def test_a_sharing_group_across_three_stages(tmp_path, monkeypatch):
@@ -41,12 +67,27 @@ def test_a_sharing_group_across_three_stages(tmp_path, monkeypatch):
         layers = worker.vllm_config.compilation_config.static_forward_context.values()
         return len({layer.kv_cache.data_ptr() for layer in layers})
 
+    def note_batches(worker):
+        execute, worker.batches = worker.execute_model, []
+
+        def noted(step):
+            worker.batches += [len(step.num_scheduled_tokens)] if step.num_scheduled_tokens else []
+            return execute(step)
+
+        worker.execute_model = noted
+
     monkeypatch.setenv("VLLM_PP_LAYER_PARTITION", "1,2,3")
     with engine(model, pipeline_parallel_size=3) as llm:
         assert_identical(run_scored(llm, random_prompts()), whole)
         # Alone, a request comes round again before the pipeline has filled.
         assert_identical(run_scored(llm, random_prompts()[1:2]), whole[1:2])
         assert llm.collective_rpc(caches) == [1, 1, 2]
+        assert_workers_replay(llm)
+
+        llm.collective_rpc(note_batches)
+        generate(llm, [[5]] * 6, max_tokens=8, ignore_eos=True)
+        first, *_ = llm.collective_rpc(lambda worker: worker.batches)
+        assert set(first[1:]) == {2}  # After their prompts, each stage has a third of them.
 
 
 def test_tensor_parallel_stages_that_cut_a_pair(tmp_path, monkeypatch):
@@ -66,6 +107,7 @@ def test_tensor_parallel_int8(name, tmp_path):
     whole = scores(quantize(tmp_path, tmp_path / "one"))
     with engine(quantize(tmp_path, tmp_path / "two", ranks=2), tensor_parallel_size=2) as llm:
         split = run_scored(llm, random_prompts())
+        assert_workers_replay(llm)
         first, second = llm.collective_rpc(lambda _: os.sched_getaffinity(0))
     assert token_kl(split, oracle).mean() <= 1.5 * token_kl(whole, oracle).mean()
     assert first.isdisjoint(second) or len(os.sched_getaffinity(0)) == 1
@@ -77,6 +119,23 @@ def test_a_rotation_that_the_ranks_cannot_split_names_its_layer(tmp_path, capfd)
     with pytest.raises(Exception, match="WorkerProc initialization failed"):
         scores(quantize(tmp_path, tmp_path / "int8"), tensor_parallel_size=2)
     assert "layers.0.mlp.down_proj.rotation_block is 64" in "".join(capfd.readouterr())
+
+
+@pytest.mark.parametrize(
+    ("layers", "head", "factor", "sizes"),
+    [
+        (24, 0, 1, [12, 12]),
+        (32, 3.2, 1, [17, 15]),
+        (28, 9.3, 1, [9, 9, 9, 1]),
+        (3, 50, 1, [1, 1, 1]),
+        (32, 4, 4, [16, 16]),
+        (32, 8, 4, [20, 12]),
+        (6, 0, 4, [2, 2, 2]),
+        (7, 0, 4, [4, 3]),
+    ],
+)
+def test_the_last_stage_has_fewer_layers_for_its_head(layers, head, factor, sizes):
+    assert balanced_sizes(layers, head, factor, len(sizes)) == sizes
 
 
 def real_prompts(model):

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from vllm_backend_ops import ops
 from vllm_backend_plugin.patches.registry import PatchSet
-from vllm_backend_plugin.worker.kv_memory import untouched_memory
+from vllm_backend_plugin.system.pages import untouched_memory
 from vllm_backend_plugin.worker.layers import on_rows
 
 LINEAR_PATCHES = PatchSet("vLLM has no hook for the kernel of unquantized linears.", "worker")

@@ -41,3 +41,15 @@ def _dequeue_until_shutdown(
         if timeout is not None and time.monotonic() - start > timeout:
             raise TimeoutError
     return original(self, timeout, indefinite)
+
+
+NAME_PATCHES = PatchSet("vLLM's queues keep their files in /dev/shm, which `kill -9` would leave.")
+
+
+@NAME_PATCHES.wraps(f"{_MODULE}.MessageQueue.wait_until_ready")
+def _unlink_once_open(original: Method, self: Any) -> None:
+    original(self)
+    for memory in (self.buffer, self.tensor_arena):
+        if memory is not None and memory.is_creator:
+            memory.shared_memory.unlink()
+            memory.is_creator = False  # or it would be unlinked again

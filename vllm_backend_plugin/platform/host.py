@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
+PIPELINE_SCHEDULER = "vllm_backend_plugin.worker.distributed.stages.PipelineScheduler"
+
 
 class HostPlatform(Platform):
     _enum = PlatformEnum.OOT
@@ -67,6 +69,8 @@ class HostPlatform(Platform):
         parallel = vllm_config.parallel_config
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "vllm_backend_plugin.worker.worker.HostWorker"
+        if parallel.pipeline_parallel_size > 1 and not vllm_config.scheduler_config.scheduler_cls:
+            vllm_config.scheduler_config.scheduler_cls = PIPELINE_SCHEDULER
         if parallel.data_parallel_size_local > 1:  # vLLM tells each replica that it is alone
             replicas = {"local_replicas": parallel.data_parallel_size_local}
             vllm_config.additional_config = vllm_config.additional_config | replicas

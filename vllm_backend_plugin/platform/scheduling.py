@@ -26,9 +26,13 @@ def image_tokens(model: ModelConfig) -> int:
     return getattr(model.hf_config, "max_source_positions", 0) if model.is_encoder_decoder else 0
 
 
+def layer_weights(model: ModelConfig) -> int:
+    """Returns about as many weights as a token meets in one layer, with or without experts."""
+    return max(12 * model.get_hidden_size() ** 2, 1)
+
+
 def step_tokens(model: ModelConfig, threads: int) -> int:
     """Returns about a second's work, but enough that reading the weights is a small part of it."""
-    # Near the count of weights that a token meets, with or without experts.
-    per_token = 12 * model.get_hidden_size() ** 2 * model.get_total_num_hidden_layers()
+    per_token = layer_weights(model) * model.get_total_num_hidden_layers()
     tokens = threads * (_INT8_RATE if model.quantization else _FLOAT_RATE) / max(per_token, 1)
     return max(_LEAST_TOKENS, min(int(tokens) // 32 * 32, _MOST_TOKENS))

@@ -48,13 +48,28 @@ def bind(cores: list[Core]) -> None:
             os.sched_setaffinity(thread.id, frozenset().union(*cores))
 
 
+def node_count() -> int:
+    """Counts the NUMA nodes on which this process may run."""
+    return len(_cores_by_node())
+
+
+def own_node() -> str | None:
+    """Names the NUMA node to which this process is kept, if the host has others."""
+    own = {_node_of(_CPU_TOPOLOGY / f"cpu{cpu}") for cpu in os.sched_getaffinity(0)}
+    every = set(map(_node_of, _CPU_TOPOLOGY.glob("cpu[0-9]*")))
+    return own.pop() if len(own) == 1 < len(every) else None
+
+
+def _node_of(cpu: Path) -> str:
+    return next((link.name for link in cpu.glob("node[0-9]*")), "")
+
+
 def _cores_by_node() -> list[list[Core]]:
     """A host that shows no topology is one node, with a core for each CPU."""
     nodes: dict[str, dict[str, set[int]]] = defaultdict(lambda: defaultdict(set))
     for cpu in sorted(os.sched_getaffinity(0)):
         folder = _CPU_TOPOLOGY / f"cpu{cpu}"
-        node = next((link.name for link in folder.glob("node[0-9]*")), "")
-        siblings = folder / "topology/thread_siblings_list"
+        node, siblings = _node_of(folder), folder / "topology/thread_siblings_list"
         nodes[node][siblings.read_text() if siblings.exists() else str(cpu)].add(cpu)
     return [[frozenset(cpus) for cpus in node.values()] for node in nodes.values()]
 

@@ -1,10 +1,5 @@
 """The KV cache's memory, and how much of it there is."""
 
-import mmap
-from contextlib import suppress
-
-import torch
-from torch import Tensor
 from vllm.config import CacheConfig
 from vllm.logger import init_logger
 
@@ -14,14 +9,6 @@ logger = init_logger(f"vllm.{__name__}")
 
 GIB = 1 << 30
 DEFAULT_LIMIT = 4 * GIB
-
-
-def untouched_memory(size: int) -> Tensor:
-    """Returns int8 zeros, which take memory only as they are written."""
-    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with suppress(OSError):  # A kernel may have no huge pages.
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(pages, dtype=torch.int8)
 
 
 def kv_cache_bytes(config: CacheConfig, workers: int) -> int:

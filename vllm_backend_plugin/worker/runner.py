@@ -15,6 +15,7 @@ from vllm_backend_plugin.patches.model_forward import patch_model
 from vllm_backend_plugin.platform.invariance import require_invariance
 from vllm_backend_plugin.platform.layer_checks import check_layers
 from vllm_backend_plugin.settings import Settings
+from vllm_backend_plugin.worker.distributed.stages import NoBroadcast, take_sampled_tokens
 from vllm_backend_plugin.worker.lora import ready_for_lora
 from vllm_backend_plugin.worker.media import try_encoders
 from vllm_backend_plugin.worker.sampler import Sampler
@@ -24,6 +25,7 @@ from vllm_backend_plugin.worker.step import Step
 class HostModelRunner(StandaloneCPUModelRunner):
     def __init__(self, vllm_config: VllmConfig, device: torch.device, backend: Backend) -> None:
         super().__init__(vllm_config, device)
+        self.pp_handler = NoBroadcast()
         eager = self.model_config.enforce_eager
         self._new_recorder = (lambda: None) if eager else backend.new_recorder
         self._step = Step(self._new_recorder())
@@ -94,11 +96,10 @@ class HostModelRunner(StandaloneCPUModelRunner):
         sampled, rejected = torch.from_numpy(ends), torch.from_numpy(0 * ends)
         return SamplerOutput(tokens.view(-1, 1), None, None, sampled, rejected), sampled, rejected
 
-    def update_pp_decode_requests(self) -> None:
-        # vLLM hands earlier stages each sampled token as many steps later as there are stages. Only
-        # its asynchronous scheduler waits that long, so ours would feed them the token before.
-        for _ in range(self.parallel_config.pipeline_parallel_size):
-            super().update_pp_decode_requests()
+    def update_requests(self, scheduler_output: Any) -> None:
+        super().update_requests(scheduler_output)
+        if not self.is_last_pp_rank:
+            take_sampled_tokens(self.req_states, scheduler_output.scheduled_cached_reqs)
 
     def reload_weights(self, *args: Any, **kwargs: Any) -> None:
         if self._patches or self.model_config.quantization:

@@ -1,6 +1,7 @@
 """The worker, around vLLM's own CPU model runner."""
 
 import gc
+import os
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -13,6 +14,7 @@ from vllm.v1.worker.worker_base import CompilationTimes
 from vllm_backend_ops.registry import select_backend
 from vllm_backend_plugin.patches import apply_patches
 from vllm_backend_plugin.platform.launch.verdict import prepare_weights
+from vllm_backend_plugin.platform.splits import stage_sizes, wasted_nodes
 from vllm_backend_plugin.settings import Settings
 from vllm_backend_plugin.system import host
 from vllm_backend_plugin.worker.distributed.groups import drop_groups_without_experts
@@ -34,6 +36,7 @@ class HostWorker(Worker):
         self.settings = Settings.parse(self.vllm_config.additional_config)
         prepare_weights(self.vllm_config)  # for a launcher that has made its config by other means
         self._take_cores()
+        self._split_layers()
         # vLLM wraps some helpers in torch.compile, and serving must need no compiler.
         torch.compiler.set_stance("force_eager")
         backend = select_backend()
@@ -61,11 +64,19 @@ class HostWorker(Worker):
         replica = self.parallel_config.data_parallel_rank_local if replicas > 1 else 0
         place = replica * ranks + self.local_rank, replicas * ranks
         self.local_workers, self.threads = place[1], host.thread_count(*place)
+        if place[0] == 0 and (waste := wasted_nodes(self.model_config, self.local_workers)):
+            logger.warning("%s", waste)
         if self.local_workers > 1:
             cores = host.worker_cores(*place)
             host.bind(cores)
             logger.info("This worker runs on CPUs %s.", sorted(frozenset().union(*cores)))
         torch.set_num_threads(self.threads)
+
+    def _split_layers(self) -> None:
+        stages = self.parallel_config.pipeline_parallel_size
+        if stages > 1 and (sizes := stage_sizes(self.model_config, stages)):
+            split = os.environ.setdefault("VLLM_PP_LAYER_PARTITION", ",".join(map(str, sizes)))
+            logger.info("The stages have %s layers (VLLM_PP_LAYER_PARTITION).", split)
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         super().load_model(load_dummy_weights=load_dummy_weights)

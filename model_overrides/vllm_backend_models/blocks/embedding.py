@@ -1,5 +1,6 @@
 from collections.abc import Callable
 
+import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     UnquantizedEmbeddingMethod,
@@ -9,6 +10,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 from vllm_backend_models.blocks.linear import WeightSource
 from vllm_backend_models.roles import NotExpressibleError, without_lora
 from vllm_backend_ops import ops
+from vllm_backend_ops.pauses import between_kernels
 
 
 def embedding(module: nn.Module, scale: float, places: Tensor) -> Callable[[Tensor], Tensor]:
@@ -25,6 +27,9 @@ def embedding(module: nn.Module, scale: float, places: Tensor) -> Callable[[Tens
         raise NotExpressibleError(f"{module} is no plain embedding")
     method, whole = module.quant_method, module.tp_size == 1
 
+    def look_up(token_ids: Tensor, rows: Tensor) -> None:
+        rows.copy_(VocabParallelEmbedding.forward(module, token_ids))
+
     def embed(token_ids: Tensor) -> Tensor:
         if whole and isinstance(method, UnquantizedEmbeddingMethod):
             rows = ops.embedding(token_ids.int(), module.weight)
@@ -33,7 +38,8 @@ def embedding(module: nn.Module, scale: float, places: Tensor) -> Callable[[Tens
             rows = method.loaded_weight().rows(token_ids.int(), module.params_dtype)
             rows = ops.embedding(places[: len(rows)], rows)
         else:
-            rows = VocabParallelEmbedding.forward(module, token_ids).float()
+            rows = token_ids.new_empty(len(token_ids), module.embedding_dim, dtype=torch.float32)
+            between_kernels(look_up, token_ids, rows)
         return rows if scale == 1 else ops.scaled_add(rows, scale)
 
     return embed

@@ -46,6 +46,7 @@ def _examine_host(report: Report, workers: int) -> None:
     report.sections["host"] = {
         "cpus": len(os.sched_getaffinity(0)),
         "physical_cores": cores,
+        "numa_nodes": host.node_count(),
         "cpu_quota": quota,
         "threads_per_worker": threads,
         "memory_bytes": host.total_memory(),

@@ -12,6 +12,7 @@ from vllm_backend_plugin.platform.host import HostPlatform
 from vllm_backend_plugin.platform.launch.arguments import checked_config
 from vllm_backend_plugin.platform.launch.gguf import redirect_gguf
 from vllm_backend_plugin.platform.launch.verdict import Verdict
+from vllm_backend_plugin.platform.splits import recommended_split
 from vllm_backend_plugin.quantization.gguf.locating import NotDownloadedError
 from vllm_backend_plugin.quantization.loading.start_up import weight_bits
 
@@ -41,6 +42,7 @@ def examine_model(report: Report, options: dict[str, Any]) -> None:
         facts["max_model_len"] = model.max_model_len
     if not isinstance(current_platform, HostPlatform):
         return  # another device's memory and kernels are not ours to judge
+    report.sections["split"] = recommended_split(model, memory.weight_bytes if memory else 0)
     verdict.require_servable(always_build=True)
     if memory is None:
         report.warnings.append("The weights' size is unknown. Download the model to check it.")

@@ -19,6 +19,7 @@ from vllm_backend_plugin.worker.kv_memory import DEFAULT_LIMIT, GIB
 # What these take beside the weights, and beside what the process that asks holds already.
 _WORKER_BYTES, _CONVERSION_BYTES, _NEW_PROCESS_BYTES = GIB // 4, GIB // 2, GIB // 2
 _QUEUE_BYTES = 240 << 20  # of the largest queue that vLLM makes between workers
+_RECURRENT = "linear_attention", "mamba", "conv"
 _CHECK = "VBP_CHECK_MEMORY"  # Headers also count tensors that the model may never load.
 
 
@@ -63,24 +64,36 @@ def plan_memory(
     bits = weight_bits(config)
     as_stored, converted = _weight_bytes(model, headers, bits)
     weights = converted if in_int8 else as_stored
-    copies = 1 if quantized else replicas  # replicas map one copy of the int8 weights
+    # The replicas on one NUMA node map one copy of quantized weights.
+    copies = (
+        min(replicas, -(-host.node_count() // parallel.local_world_size)) if quantized else replicas
+    )
     weights = weights * copies * parallel.local_world_size // parallel.world_size
     serving, free = weights + workers * _WORKER_BYTES, host.free_memory(1)
     converting = _layer_bytes(headers, bits) + _CONVERSION_BYTES
     converting += 0 if converts_here else _NEW_PROCESS_BYTES
-    per_head = 2 * model.get_head_size() * model.dtype.itemsize
-    if config.cache_config.cache_dtype == "int8_per_token_head":
-        per_head = 2 * model.get_head_size() + SCALE_BYTES
-    per_token = per_head * model.get_total_num_kv_heads() * model.get_total_num_hidden_layers()
     cache = max(0, min(workers * DEFAULT_LIMIT, (free - serving) // 2))
     return MemoryPlan(
         free_bytes=free,
         weight_bytes=weights,
         serving_bytes=0 if converts_here else serving,
         converting_bytes=converting if converts else 0,
-        cache_tokens=cache // max(per_token, 1),
+        cache_tokens=cache // max(_token_bytes(config), 1),
         quantized=quantized,
     )
+
+
+def _token_bytes(config: VllmConfig) -> int:
+    """Returns what a token takes in the KV cache. A recurrent layer's state is the request's."""
+    model = config.model_config
+    kinds = getattr(model.hf_text_config, "layer_types", None) or ()
+    layers = max(model.get_total_num_hidden_layers() - sum(k in _RECURRENT for k in kinds), 1)
+    size = model.get_head_size()
+    if model.use_mla:  # Each rank holds the whole of a token's one row.
+        return layers * size * model.dtype.itemsize * config.parallel_config.tensor_parallel_size
+    in_int8 = config.cache_config.cache_dtype == "int8_per_token_head"
+    per_head = 2 * size + SCALE_BYTES if in_int8 else 2 * size * model.dtype.itemsize
+    return layers * model.get_total_num_kv_heads() * per_head
 
 
 def free_shared_memory() -> int:

@@ -22,6 +22,7 @@ _IRRELEVANT = {
     "vllm.utils.numa_utils": ("Automatic NUMA binding unavailable",),
     "vllm.utils.torch_utils": ("Reducing Torch threads",),  # The worker takes them back.
 }
+_OUR_SCHEDULER = "Using custom scheduler class vllm_backend_plugin."
 _FAILED_STARTS = {
     "vllm.v1.engine.core": "EngineCore failed to start.",
     "vllm.v1.executor.multiproc_executor": "WorkerProc failed to start.",
@@ -46,6 +47,9 @@ def drop_irrelevant_messages() -> None:
         )
     logging.getLogger("vllm.model_executor.models.utils").addFilter(_is_no_cast_of_floats)
     logging.getLogger("vllm.v1.engine.core_client").addFilter(_is_no_false_alarm)
+    logging.getLogger("vllm.config.scheduler").addFilter(
+        lambda record: not record.getMessage().startswith(_OUR_SCHEDULER)
+    )
     # Pipeline stages send each other bytes, and never write to them.
     warnings.filterwarnings("ignore", "The given buffer is not writable", module="vllm.distributed")
 

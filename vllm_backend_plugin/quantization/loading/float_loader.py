@@ -15,6 +15,8 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm_backend_plugin.quantization.gguf.naming import is_gguf
 from vllm_backend_plugin.quantization.loading import hub
 from vllm_backend_plugin.quantization.loading.files import open_shard
+from vllm_backend_plugin.quantization.loading.on_disk import empty_matrices
+from vllm_backend_plugin.system.pages import HUGE_PAGE, untouched_memory
 
 FLOAT_LOAD_FORMAT = "found_checkpoint"
 
@@ -46,6 +48,8 @@ class CheckpointLoader(DefaultModelLoader):
 
     def load_weights(self, model: nn.Module, model_config: ModelConfig) -> None:
         """vLLM would serve a float head that it never loaded, with whatever its memory held."""
+        if not model_config.quantization:
+            _move_to_huge_pages(model)
         layers = model.modules() if model_config.runner_type == "generate" else ()
         heads = [
             x.weight.data
@@ -86,3 +90,12 @@ class CheckpointLoader(DefaultModelLoader):
         files = self.weight_files(model_name_or_path, revision)
         is_safetensors = files[0].suffix == ".safetensors"
         return str(files[0].parent), list(map(str, files)), is_safetensors, SAFE_WEIGHTS_INDEX_NAME
+
+
+def _move_to_huge_pages(model: nn.Module) -> None:
+    """Each matrix has a mapping of its own, so that one which is replaced later gives it back."""
+    # Experts are stacked anew, and may be more than a process can have mappings.
+    experts = {id(each) for name, each in model.named_parameters() if ".experts." in name}
+    for each in empty_matrices(model):
+        if id(each) not in experts and HUGE_PAGE <= each.nbytes == each.untyped_storage().nbytes():
+            each.data = untouched_memory(each.nbytes).view(each.dtype).view(each.shape)

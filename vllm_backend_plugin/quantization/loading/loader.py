@@ -28,6 +28,7 @@ from vllm_backend_plugin.quantization.loading.tied_table import (
     quantize_heads,
     tie_head,
 )
+from vllm_backend_plugin.system import host
 from vllm_backend_plugin.system.heap import release_free_memory
 
 logger = init_logger(f"vllm.{__name__}")
@@ -187,6 +188,8 @@ class QuantizedLoader(CheckpointLoader):
             "rank": (get_tp_group().rank_in_group, get_tp_group().world_size),
             "implementation": model_config.architecture,
         }
+        # Linux caches a file on the node that first reads it, so each node needs its own.
+        settings |= {"node": node} if (node := host.own_node()) else {}
         if self._entry:
             files = [self._entry.folder / CHECKSUMS]
         else:

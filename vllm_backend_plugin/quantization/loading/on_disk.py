@@ -40,18 +40,23 @@ class DiskMemory:
             return torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=torch.uint8)
 
 
-def move_to_disk(model: nn.Module, folder: Path) -> None:
-    """Moves the matrices of a model that is yet to be loaded. One file keeps experts in a stack."""
-    matrices = [
+def empty_matrices(model: nn.Module) -> list[nn.Parameter]:
+    """Lists those of a model that is yet to be loaded, each once."""
+    matrices = (
         parameter
         for module in model.modules()
         if hasattr(module, "quant_method")  # vLLM's linears and embeddings are made empty.
         for parameter in module.parameters(recurse=False)
         if parameter.ndim == 2
-    ]
-    once = list({id(each): each for each in matrices}.values())
-    memory = DiskMemory(folder, sum(map(_aligned, once)))
-    for parameter in once:
+    )
+    return list({id(each): each for each in matrices}.values())
+
+
+def move_to_disk(model: nn.Module, folder: Path) -> None:
+    """Moves the model's empty matrices. One file keeps experts in a stack."""
+    matrices = empty_matrices(model)
+    memory = DiskMemory(folder, sum(map(_aligned, matrices)))
+    for parameter in matrices:
         parameter.data = memory.empty_like(parameter)
 
 

@@ -32,9 +32,11 @@ class Heartbeat:
         self._stopped.set()
 
     def _beat(self) -> None:
+        # vLLM changes the default dtype while it loads, which the hosts end at different times.
+        beat = torch.zeros(1, dtype=torch.float32)
         try:
             while not self._stopped.wait(_INTERVAL_SECONDS):
-                torch.distributed.all_reduce(torch.zeros(1), group=self._group)
+                torch.distributed.all_reduce(beat, group=self._group)
         except RuntimeError as error:
             if not self._stopped.is_set():
                 logger.error(

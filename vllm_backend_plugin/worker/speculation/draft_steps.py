@@ -19,8 +19,8 @@ from vllm_backend_models.roles import Binder, NotExpressibleError
 from vllm_backend_ops import ops
 from vllm_backend_ops.hooks import Recorder
 from vllm_backend_plugin.patches.model_forward import find_decoder
+from vllm_backend_plugin.system.pages import untouched_memory
 from vllm_backend_plugin.worker.graphs import MOST_MIXED_TOKENS, Graphs
-from vllm_backend_plugin.worker.kv_memory import untouched_memory
 from vllm_backend_plugin.worker.sampler import Sampler
 
 
