@@ -24,6 +24,7 @@ LOCAL_ONLY = {
     "GLOO_SOCKET_IFNAME": "lo",
 }
 TIMEOUT_SECONDS = 1200
+_COMPLETIONS = "/v1/completions"
 
 _without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -39,7 +40,10 @@ class Server:
             return response.read().decode()
 
     def complete(self, **request: Any) -> dict[str, Any]:
-        with self._post(request) as response:
+        return self.post(_COMPLETIONS, **request)
+
+    def post(self, path: str, **request: Any) -> dict[str, Any]:
+        with self._post(request, path) as response:
             return json.load(response)
 
     def token_times(self, **request: Any) -> Iterator[float]:
@@ -48,9 +52,9 @@ class Server:
         with self._post(request | options) as response:
             yield from (time.perf_counter() for line in response if line.startswith(b"data: {"))
 
-    def _post(self, request: dict[str, Any]) -> Any:
+    def _post(self, request: dict[str, Any], path: str = _COMPLETIONS) -> Any:
         body, headers = json.dumps(request).encode(), {"Content-Type": "application/json"}
-        post = urllib.request.Request(f"{self.url}/v1/completions", body, headers)
+        post = urllib.request.Request(self.url + path, body, headers)
         return _without_proxy.open(post, timeout=TIMEOUT_SECONDS)
 
     def metric(self, name: str) -> float:

@@ -5,7 +5,7 @@ from typing import Any
 from vllm.model_executor.models.utils import PPMissingLayer
 
 from vllm_backend_models.blocks.embedding import embedding
-from vllm_backend_models.blocks.norm import norm
+from vllm_backend_models.blocks.norm import NoNorm, norm
 from vllm_backend_models.fused import FusedDecoder
 from vllm_backend_models.mixers.shared_kv import KvSharingDecoder, SharedAttention
 from vllm_backend_models.roles import Binder, NotExpressibleError, child
@@ -18,14 +18,18 @@ def bind(binder: Binder, family: Family, config: Any) -> FusedDecoder:
     held = [i for i, module in enumerate(modules) if not isinstance(module, PPMissingLayer)]
     here = range(held[0], held[-1] + 1)
     layers = [specs[i].bind(binder, modules[i]) if i in here else None for i in range(len(modules))]
-    embed: Any = binder.claim(decoder, family.embedding)
-    final_norm: Any = binder.claim(decoder, family.final_norm)
+    embed: Any = None
+    if family.encoder_inputs:
+        binder.before_step.append(family.encoder_inputs.bind(binder, decoder))
+    else:
+        embed = binder.claim(decoder, family.embedding)
+    final_norm: Any = family.final_norm and binder.claim(decoder, family.final_norm)
     layer_inputs = family.layer_inputs(binder)
     binder.require_all_claimed()
-    if here.start == 0:
+    if here.start == 0 and embed is not None:
         embed = embedding(embed, family.embedding_scale(config), binder.rows)
     if here.stop == len(modules):
-        final_norm = norm(final_norm)
+        final_norm = norm(final_norm) if family.final_norm else NoNorm()
     sharing = [isinstance(spec.mixer, SharedAttention) for spec in specs]
     if any(sharing) and not all(sharing):
         raise NotExpressibleError("only some of its layers share keys and values")

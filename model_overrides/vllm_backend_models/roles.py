@@ -8,11 +8,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from vllm.lora.layers import BaseLayerWithLoRA
+from vllm.model_executor.layers.pooler import Pooler
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from vllm_backend_models.batch import Batch
 
 T = TypeVar("T")
+_HEADS = ParallelLMHead, Pooler
 
 
 class NotExpressibleError(Exception):
@@ -52,7 +54,7 @@ class Binder:
         return self._shared[key]
 
     def require_all_claimed(self) -> None:
-        heads = (each for each in self.decoder.children() if isinstance(each, ParallelLMHead))
+        heads = (each for each in self.decoder.children() if isinstance(each, _HEADS))
         claimed = {id(each) for module in (*self._claimed, *heads) for each in module.parameters()}
         for name, parameter in self.decoder.named_parameters():
             if id(parameter) not in claimed:

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 
 from vllm_backend_models.batch import Batch
+from vllm_backend_models.blocks.encoder_inputs import EncoderInputs
 from vllm_backend_models.blocks.experts import Experts
 from vllm_backend_models.blocks.mixture import Mixture
 from vllm_backend_models.blocks.mlp import Mlp
@@ -97,11 +98,15 @@ class Family:
     """Takes the text model's config and a layer's index."""
 
     decoder: str = "model"
+    other_decoders: tuple[str, ...] = ()
+    """Where the decoder lies under the family's other heads. An empty path is the model itself."""
     # These three are paths from the decoder.
     embedding: str = "embed_tokens"
     layers: str = "layers"
-    final_norm: str = "norm"
+    final_norm: str | None = "norm"
     embedding_scale: Callable[[Any], float] = lambda _: 1.0
+    encoder_inputs: EncoderInputs | None = None
+    """In a text encoder, this takes the place of `embedding`."""
     encoders: tuple[str, ...] = ()
     """These turn images into embeddings. Text cannot calibrate them, so they stay in float."""
     prompts: Prompts = Prompts()

@@ -45,7 +45,9 @@ def fused_ops(llm, backend, family):
 
 def test_every_family_that_takes_any_text_is_here():
     ordinary = {
-        family.name for family in DESCRIBED if not (family.encoders or family.prompts.whole)
+        family.name
+        for family in DESCRIBED
+        if not (family.encoders or family.encoder_inputs or family.prompts.whole)
     }
     assert ordinary == set(FAMILIES)
 

@@ -1,13 +1,18 @@
 """Embeddings and reranking, on the published MiniLM models, against transformers."""
 
+import json
+from pathlib import Path
+
 import pytest
 import torch
 from torch.nn import functional
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
 from support.checkpoints import EMBEDDER, RERANKER
-from support.engines import counted_ops, engine, random_prompts
+from support.engines import counted_ops, engine, quantize, random_prompts
 from support.families import FAMILIES
+from vllm_backend_plugin import cli
+from vllm_backend_plugin.system import own_files
 
 TEXTS = ["Bees dance to show where the flowers are.", "Hi", "The train leaves at nine. " * 20]
 WHOLE_PROMPTS = {"max_num_batched_tokens": 512, "max_logprobs": 20}
@@ -46,3 +51,26 @@ def test_a_decoder_as_an_embedder(family, tmp_path, plugin_log):
     actual = torch.tensor([each.outputs.embedding for each in results])
     assert (actual - functional.normalize(torch.stack(states))).abs().max() < 1e-4
     assert "runs on the fused decoder" in plugin_log.text
+
+
+@pytest.mark.parametrize("on_the_fly", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_quantized_decoder_as_an_embedder(on_the_fly, tmp_path):
+    oracle, prompts = FAMILIES["Qwen3"].save(tmp_path), random_prompts([1, 7, 70])
+    states = [oracle.model(torch.tensor([each])).last_hidden_state[0, -1] for each in prompts]
+    model = tmp_path if on_the_fly else quantize(tmp_path, tmp_path / "int8")
+    with engine(model, runner="pooling", quantization="smoothquant") as llm:
+        results = llm.embed([{"prompt_token_ids": each} for each in prompts], use_tqdm=False)
+    actual = torch.tensor([each.outputs.embedding for each in results])
+    assert functional.cosine_similarity(actual, torch.stack(states)).min() > 0.998
+
+
+def test_quantize_keeps_the_pooling_and_eval_reports_the_least_cosine(tmp_path, capsys):
+    out, text = str(tmp_path / "int8"), str(Path(__file__).parents[1] / "support/held_out.txt")
+    assert cli.run(["quantize", EMBEDDER, out]) == 0
+    assert "the least cosine with the float model is 0.99" in capsys.readouterr().out
+    assert own_files.users_files(tmp_path / "int8", None) == []
+    (tmp_path / "int8/1_Pooling/notes.txt").write_text("mine")
+    assert own_files.users_files(tmp_path / "int8", None) == ["1_Pooling"]
+
+    assert cli.run(["eval", out, "--reference", EMBEDDER, "--text", text, "--json"]) == 0
+    assert json.loads(capsys.readouterr().out.splitlines()[-1])["least_cosine"] > 0.998

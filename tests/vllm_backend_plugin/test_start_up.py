@@ -30,7 +30,6 @@ def llama(tmp_path_factory):
         ({"speculative_config": {"method": "eagle", "num_speculative_tokens": 2}}, "method eagle"),
         ({"quantization": "awq"}, "no kernels for awq.*--quantization smoothquant"),
         ({"quantization": "smoothquant", "load_format": "dummy"}, "--load-format dummy"),
-        ({"runner": "pooling", "quantization": "smoothquant"}, "int8 for embedding"),
         ({"enable_prompt_embeds": True}, "prompt embeddings"),
         ({"additional_config": {"mlp_chunk": 4}}, "mlp_chunk: Extra.*are: mlp_chunk_tokens"),
         ({"additional_config": {"mlp_chunk_tokens": 0}}, "greater than 0"),

@@ -6,8 +6,14 @@ import re
 import pytest
 import torch
 from safetensors.torch import save_file
-from transformers import AutoConfig, AutoModel, Gemma3Config, Gemma3ForConditionalGeneration
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    Gemma3Config,
+    Gemma3ForConditionalGeneration,
+)
 
+from census.architectures import tiny_config
 from support.cgroups import lay_out_cgroups
 from support.checkpoints import TINY, random_values, save_tiny, save_tokenizer, update_config
 from support.engines import (
@@ -100,18 +106,12 @@ def test_other_processes_in_the_cgroup_count(tmp_path, doctor_errors, monkeypatc
     assert "Give the server more memory" in refusal_of_serving(tmp_path)
 
 
-def save_encoder(folder, model_type, **options):
-    sizes = {key: value for key, value in TINY.items() if key != "num_key_value_heads"}
-    AutoModel.from_config(AutoConfig.for_model(model_type, **sizes, **options)).save_pretrained(
-        folder
-    )
-    save_tokenizer(folder)
-
-
 def test_a_refusal_that_only_building_the_model_shows(tmp_path, doctor_errors):
-    save_encoder(tmp_path, "modernbert", cls_token_id=0, sep_token_id=1)
+    config = tiny_config("ZayaForCausalLM")
+    AutoModelForCausalLM.from_config(AutoConfig.for_model(**config)).save_pretrained(tmp_path)
+    save_tokenizer(tmp_path)
     (error,) = doctor_errors(tmp_path)
-    assert "an encoder with windows" in error
+    assert "the recurrent layer ZayaCCA" in error
     assert refusal_of_serving(tmp_path, max_num_batched_tokens=256) == error
 
 

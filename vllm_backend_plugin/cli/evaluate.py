@@ -1,4 +1,4 @@
-"""Measure a model's perplexity, and how far it is from a reference, through the real engine."""
+"""Measure how far a model's predictions, embeddings or scores are from a reference's."""
 
 import argparse
 import json
@@ -10,7 +10,18 @@ from vllm_backend_plugin.cli.options import MODEL_HELP, add_loading_arguments, p
 from vllm_backend_plugin.evaluation.texts import Text
 
 if TYPE_CHECKING:
-    from vllm_backend_plugin.evaluation.scoring import Comparison
+    from vllm_backend_plugin.evaluation.scoring import AnyComparison
+
+_ROWS = {
+    "tokens": ("Tokens", "d"),
+    "perplexity": ("Perplexity", ".3f"),
+    "reference_perplexity": ("Reference perplexity", ".3f"),
+    "mean_kl": ("Mean KL", ".5f"),
+    "top_token_agreement": ("Top-token agreement", ".1%"),
+    "passages": ("Passages", "d"),
+    "least_cosine": ("Least cosine", ".5f"),
+    "largest_change": ("Largest change", ".5f"),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,20 +55,15 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         print(json.dumps(asdict(result)))
         return
-    rows = {
-        "Tokens": str(result.tokens),
-        "Perplexity": f"{result.perplexity:.3f}",
-        "Reference perplexity": f"{result.reference_perplexity:.3f}",
-        "Mean KL": f"{result.mean_kl:.5f}",
-        "Top-token agreement": f"{result.top_token_agreement:.1%}",
-    }
-    print("\n".join(f"{name:<21}{value:>10}" for name, value in rows.items()))
+    for field, value in asdict(result).items():
+        name, form = _ROWS[field]
+        print(f"{name:<21}{value:>10{form}}")
 
 
-def _compare(args: argparse.Namespace, text: Text) -> "Comparison":
+def _compare(args: argparse.Namespace, text: Text) -> "AnyComparison":
     from vllm.engine.arg_utils import EngineArgs
 
-    from vllm_backend_plugin.evaluation.scoring import Reference, local_engine, logits_of
+    from vllm_backend_plugin.evaluation.scoring import local_engine, reference_of
     from vllm_backend_plugin.platform.launch.arguments import require_json_files
 
     require_json_files(EngineArgs(args.model))
@@ -71,9 +77,9 @@ def _compare(args: argparse.Namespace, text: Text) -> "Comparison":
     windows = _common_windows(configs, text, args)
 
     with local_engine(args.window, **reference_model) as llm:
-        reference = Reference.of(llm, windows)
+        reference = reference_of(llm, windows)
     with reference, local_engine(args.window, quantization=args.quantization, **model) as llm:
-        return reference.compare(logits_of(llm, windows, "Scoring the model"))
+        return reference.measure(llm, "Scoring the model")
 
 
 def _common_windows(configs: list[Any], text: Text, args: argparse.Namespace) -> list[list[int]]:
@@ -81,10 +87,11 @@ def _common_windows(configs: list[Any], text: Text, args: argparse.Namespace) ->
 
     length = min(args.window, *(config.max_model_len - 1 for config in configs))
     windows, others = (prompt_windows(config, text, length, args.tokens) for config in configs)
-    if windows != others or len({config.get_vocab_size() for config in configs}) > 1:
+    kinds = {(config.get_vocab_size(), config.runner_type) for config in configs}
+    if windows != others or len(kinds) > 1:
         raise ValueError(
-            f"{args.model} and {args.reference} have different vocabularies or chat templates. "
-            "Name the float model that it was made from."
+            f"{args.model} and {args.reference} have different vocabularies, tasks or chat "
+            "templates. Name the float model that it was made from."
         )
     if max(map(len, windows), default=0) < 2:
         raise ValueError(f"Perplexity needs two tokens in a row from {text.path}. Give more text.")

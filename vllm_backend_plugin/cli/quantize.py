@@ -15,7 +15,7 @@ from vllm_backend_plugin.system import folders, own_files
 from vllm_backend_plugin.system.sizes import in_mib
 
 if TYPE_CHECKING:
-    from vllm_backend_plugin.evaluation.scoring import Comparison
+    from vllm_backend_plugin.evaluation.scoring import AnyComparison
     from vllm_backend_plugin.quantization.conversion.source import Source
 
 _MOST_NAMES_SHOWN = 5
@@ -85,7 +85,7 @@ def run(args: argparse.Namespace) -> None:
 def _write(out: Path, text: Text | None, args: argparse.Namespace) -> None:
     from vllm_backend_plugin.quantization.conversion.convert import convert
     from vllm_backend_plugin.quantization.conversion.recipe import Recipe
-    from vllm_backend_plugin.quantization.conversion.report import warning_for
+    from vllm_backend_plugin.quantization.conversion.report import Accuracy
     from vllm_backend_plugin.quantization.conversion.source import Source
 
     # What we write is in the Hugging Face layout, so it starts from that of a model that has two.
@@ -110,18 +110,17 @@ def _write(out: Path, text: Text | None, args: argparse.Namespace) -> None:
         keep_int8=tuple(args.keep_int8),
     )
 
-    def fill(folder: Path) -> "Comparison":
+    def fill(folder: Path) -> "AnyComparison":
         comparison = convert(source, folder, recipe, text, standalone=True)
         _check_destination(out, args)  # the user may have put a file there since
         return comparison
 
     result = folders.write_whole(out, fill, replace=args.replace)
     print(f"Wrote {args.out}: {in_mib(folders.size(out))}.")
-    print(
-        f"On {result.tokens} tokens of held-out text, the mean KL from the float model is "
-        f"{result.mean_kl:.4f}, and {result.top_token_agreement:.1%} of top tokens agree."
-    )
-    if warning := warning_for(args.model, result.mean_kl, args.bits):
+    accuracy, agreement = Accuracy.of(result), getattr(result, "top_token_agreement", None)
+    agreeing = "" if agreement is None else f", and {agreement:.1%} of top tokens agree"
+    print(f"On {result.tokens} tokens of held-out text, the {accuracy}{agreeing}.")
+    if warning := accuracy.warning(args.model, args.bits):
         print(f"warning: {warning}", file=sys.stderr)
 
 

@@ -16,6 +16,12 @@ from vllm.tokenizers import cached_tokenizer_from_config
 
 from vllm_backend_models.families import find_family
 from vllm_backend_ops import ops
+from vllm_backend_plugin.evaluation.pooling import (
+    EmbeddingComparison,
+    PooledReference,
+    ScoreComparison,
+    pool_each,
+)
 from vllm_backend_plugin.evaluation.texts import Text
 from vllm_backend_plugin.evaluation.window_executor import WindowExecutor
 
@@ -48,22 +54,29 @@ def prompt_windows(
     model: ModelConfig, text: Text, window: int, most_tokens: int
 ) -> list[list[int]]:
     """Cuts the text into prompts of up to `window` tokens, each ending as the model demands."""
-    family = find_family(model.hf_config)
-    ending = family.prompts.ending(model.hf_config) if family else []
-    length = min(window, model.max_model_len - 1) - len(ending)
+    family, tokenizer = find_family(model.hf_config), cached_tokenizer_from_config(model)
+    opening, ending = [], family.prompts.ending(model.hf_config) if family else []
+    if model.attn_type == "encoder_only":
+        marks = tokenizer.encode("")
+        opening, ending = marks[:1], marks[1:]
+    length = min(window, model.max_model_len - 1) - len(own := opening + ending)
     if length < 1:
         raise ValueError(
-            f"Each prompt of {model.model} ends in {len(ending)} tokens of its own, which leave no "
+            f"Each prompt of {model.model} ends in {len(own)} tokens of its own, which leave no "
             f"room for text in a window of {window}. Use a larger --window."
         )
-    windows = text.windows(cached_tokenizer_from_config(model), length, most_tokens)
-    return [[token for token in each if token not in ending] + ending for each in windows]
+    windows = text.windows(tokenizer, length, most_tokens)
+    return [opening + [token for token in each if token not in own] + ending for each in windows]
 
 
 def prefill_each(
     llm: LLM, windows: list[list[int]], title: str
 ) -> Generator[list[int], None, None]:
     """Yields each window after the engine has run it."""
+    if llm.runner_type == "pooling":
+        with closing(pool_each(llm, windows, title)) as outputs:
+            yield from (tokens for _, tokens in zip(outputs, windows, strict=True))
+        return
     # Prompt log-probabilities send every token through the head, not just the last.
     params = SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=0, detokenize=False)
     with tqdm(desc=title, total=sum(map(len, windows)), unit="token", smoothing=0) as progress:
@@ -90,31 +103,33 @@ class Comparison:
     top_token_agreement: float
 
 
+AnyComparison = Comparison | EmbeddingComparison | ScoreComparison
+
+
 class Reference:
     """Keeps a model's logits on disk, so that the two models are never in memory together.
 
     Their file has no name, so it goes with the process, however that ends.
     """
 
-    def __init__(self, windows: list[list[int]], logits: Iterator[Tensor]) -> None:
-        self.windows = windows
+    def __init__(self, windows: list[list[int]], logits: Iterator[Tensor], skip: int = 0) -> None:
+        """The KL and the top tokens leave out the first `skip` positions of each window."""
+        self.windows, self.is_finite, self._skip = windows, True, skip
         self._file = TemporaryFile()  # noqa: SIM115
         for index, window_logits in enumerate(logits):
             if index == 0:
                 self._reserve(sum(map(len, windows)) * window_logits[0].nbytes)
+            self.is_finite &= bool(window_logits.amax(dim=1).isfinite().all())
             self._file.write(window_logits.numpy().data)
-
-    @classmethod
-    def of(cls, llm: LLM, windows: list[list[int]]) -> Self:
-        # The progress bar must end its line before an error is printed.
-        with closing(logits_of(llm, windows, "Scoring the reference")) as logits:
-            return cls(windows, logits)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._file.close()
+
+    def measure(self, llm: LLM, title: str) -> Comparison:
+        return self.compare(logits_of(llm, self.windows, title))
 
     def compare(self, logits: Iterator[Tensor]) -> Comparison:
         rows: list[Tensor] = []
@@ -128,7 +143,8 @@ class Reference:
             rows += map(_row_figures, *parts)
             predicting += [True] * (len(tokens) - 1) + [False]
         figures = torch.cat(rows)
-        kl, agreement = figures[:, :2].mean(dim=0).tolist()
+        counted = [index >= self._skip for each in self.windows for index in range(len(each))]
+        kl, agreement = figures[counted, :2].mean(dim=0).tolist()
         perplexity, reference_perplexity = figures[predicting, 2:].mean(dim=0).exp().tolist()
         return Comparison(len(figures), perplexity, reference_perplexity, kl, agreement)
 
@@ -141,6 +157,14 @@ class Reference:
                 f"Cannot keep the reference's logits, {size / 2**20:,.1f} MiB, in {gettempdir()}: "
                 f"{error.strerror}. Make room there, or set TMPDIR to a folder that has it."
             ) from None
+
+
+def reference_of(llm: LLM, windows: list[list[int]], skip: int = 0) -> Reference | PooledReference:
+    if llm.runner_type == "pooling":
+        return PooledReference(llm, windows)
+    # The progress bar must end its line before an error is printed.
+    with closing(logits_of(llm, windows, "Scoring the reference")) as logits:
+        return Reference(windows, logits, skip)
 
 
 def _row_figures(actual: Tensor, expected: Tensor, following: Tensor) -> Tensor:

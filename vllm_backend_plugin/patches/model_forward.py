@@ -94,7 +94,10 @@ def find_decoder(model: nn.Module, model_config: ModelConfig) -> tuple[Family, n
     family = find_family(model_config.hf_config)
     if family is None:
         raise NotExpressibleError("no family describes it")
-    decoder = child(model, "model" if isinstance(model, TransformersBacked) else family.decoder)
+    held = {"", *dict(model.named_children())}
+    others = () if family.decoder in held else filter(held.__contains__, family.other_decoders)
+    path = "model" if isinstance(model, TransformersBacked) else next(iter(others), family.decoder)
+    decoder = child(model, path)
     if not type(decoder).__module__.startswith(("vllm.", "transformers.", "torch.")):
         raise NotExpressibleError(f"its code is {type(decoder).__module__}, which may differ")
     return family, decoder

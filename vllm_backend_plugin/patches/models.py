@@ -1,9 +1,11 @@
 """Mends what vLLM would compute wrongly for particular models."""
 
+from collections.abc import Iterable
 from copy import copy
 from typing import Any
 
 from torch import Tensor
+from vllm.model_executor.models.utils import WeightsMapper
 
 from vllm_backend_models.building.model import DefinedModel
 from vllm_backend_plugin.patches.registry import Method, PatchSet
@@ -41,6 +43,19 @@ def _narrow_the_window(original: Method, self: Any, config: Any, *args: Any, **k
 def _leave_logits_unscaled(original: Method, self: Any, *args: Any, **kwargs: Any) -> None:
     original(self, *args, **kwargs)
     self.language_model.logits_processor.scale = 1.0
+
+
+MODERN_BERT_PATCHES = PatchSet(
+    "vLLM's ModernBERT classifier does not say what it has loaded, which quantizing must know."
+)
+
+
+@MODERN_BERT_PATCHES.wraps(f"{_MODELS}.modernbert.ModernBertForSequenceClassification.load_weights")
+def _name_what_is_loaded(original: Method, self: Any, weights: Iterable[tuple[str, Tensor]]) -> Any:
+    original(self, given := list(weights))
+    renaming = {"model.layers.": "model.encoder_layer.layers.", "head.": "pooling."}
+    names = WeightsMapper(orig_to_new_prefix=renaming).apply_list([name for name, _ in given])
+    return dict(self.named_parameters()).keys() & names
 
 
 ADAPTER_PATCHES = PatchSet(

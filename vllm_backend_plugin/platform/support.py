@@ -55,8 +55,6 @@ def _unsupported_options(config: VllmConfig) -> Iterator[str]:
         and config.lora_config.enable_embedding_modules
     ):
         yield "--enable-lora-embedding-modules on a quantized model. Serve the model in float."
-    if config.model_config.quantization and config.model_config.runner_type == "pooling":
-        yield "int8 for embedding, scoring or classification. Serve the model in float."
     if config.model_config.quantization and config.model_config.architecture == PIXTRAL:
         yield "quantizing a model with images in Mistral's own layout. Use its Hugging Face layout."
     load = config.load_config

@@ -32,16 +32,17 @@ _USUAL_COPIES = {
 }
 
 
-def index_metadata(copied: Iterable[Path]) -> dict[str, Any]:
+def index_metadata(copied: Iterable[Path], origin: Path) -> dict[str, Any]:
     """The record that a checkpoint's index keeps of the files that came from the float model."""
-    return {_COPIED_FILES: {file.name: _digest(file) for file in sorted(copied)}}
+    digests = {str(file.relative_to(origin)): _digest(file) for file in sorted(copied)}
+    return {_COPIED_FILES: digests}
 
 
 def is_conversion(folder: Path) -> bool:
     settings = _section(folder / "config.json", "quantization_config")
-    # vllm-mlu's own checkpoints have neither key, and ours in its layout have the second.
-    marks = {"format_version", "measured_mean_kl"} & settings.keys()
-    return settings.get("quant_method") == "smoothquant" and bool(marks)
+    # vllm-mlu's own checkpoints have no such key, and ours in its layout have a measurement.
+    marked = any(key == "format_version" or key.startswith("measured_") for key in settings)
+    return settings.get("quant_method") == "smoothquant" and marked
 
 
 def users_files(folder: Path, float_model: Path | None) -> list[str]:
@@ -52,15 +53,21 @@ def users_files(folder: Path, float_model: Path | None) -> list[str]:
     recorded = _section(folder / INDEX, "metadata").get(_COPIED_FILES, {})
     written = {*_SETTINGS, *_section(folder / INDEX, "weight_map").values()}
 
-    def is_ours(file: Path) -> bool:
-        if file.name in written or (not recorded and file.name in _USUAL_COPIES):
+    def is_ours(path: Path) -> bool:
+        name = str(path.relative_to(folder))
+        if path.is_dir():
+            holds_copies = any(each.startswith(f"{name}/") for each in recorded)
+            return holds_copies and all(map(is_ours, path.iterdir()))
+        if not path.is_file():
+            return False
+        if name in written or (not recorded and name in _USUAL_COPIES):
             return True
-        if file.name in recorded:
-            return _digest(file) == recorded[file.name]
-        original = float_model and float_model / file.name
-        return bool(original and original.is_file() and filecmp.cmp(file, original, shallow=False))
+        if name in recorded:
+            return _digest(path) == recorded[name]
+        original = float_model and float_model / name
+        return bool(original and original.is_file() and filecmp.cmp(path, original, shallow=False))
 
-    return sorted(path.name for path in folder.iterdir() if not (path.is_file() and is_ours(path)))
+    return sorted(path.name for path in folder.iterdir() if not is_ours(path))
 
 
 def _section(file: Path, key: str) -> dict[str, Any]:

@@ -92,12 +92,10 @@ class PagedAttention(AttentionImpl):
         sinks: Tensor | None = None,
     ) -> None:
         self.in_encoder = attn_type == AttentionType.ENCODER_ONLY
-        if self.in_encoder and (
-            sliding_window or logits_soft_cap or alibi_slopes or sinks is not None
-        ):
+        if self.in_encoder and (logits_soft_cap or alibi_slopes or sinks is not None):
             raise ValueError(
-                "vllm-backend-plugin does not support an encoder with windows, ALiBi, sinks or "
-                "soft caps. Serve one with plain attention, as BERT has."
+                "vllm-backend-plugin does not support an encoder with ALiBi, sinks or soft caps. "
+                "Serve one with plain attention, as BERT has."
             )
         self.num_heads = num_heads
         self.head_size = head_size
@@ -129,7 +127,9 @@ class PagedAttention(AttentionImpl):
             return output.zero_()
         if self.in_encoder:
             starts = attn_metadata.query_start_loc
-            attended = attend_to_all(query, key, value, starts, starts, self.scale)
+            attended = attend_to_all(
+                query, key, value, starts, starts, self.scale, self.scoring.window
+            )
             return output.copy_(attended.view_as(output))
         if self.owns_cache:
             cache_ops(kv_cache).write(key, value, kv_cache, attn_metadata.slot_mapping)

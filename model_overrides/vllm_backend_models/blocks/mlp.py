@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from vllm_backend_models.blocks.linear import Linear, column_linear, row_linear
-from vllm_backend_models.roles import Binder, NotExpressibleError
+from vllm_backend_models.roles import Binder, NotExpressibleError, child
 from vllm_backend_ops import PerToken, compute_in_loop, ops
 from vllm_backend_ops.formats.weight import Int8Input
 
@@ -37,9 +37,10 @@ class Mlp:
             raise NotExpressibleError(f"there is no fused op for the activation {name!r}")
 
     def bind(self, binder: Binder, layer: nn.Module, summed: bool = True) -> "FusedMlp":
+        block = child(layer, self.path)
         return FusedMlp(
-            column_linear(binder.claim(layer, f"{self.path}.{self.up}")),
-            row_linear(binder.claim(layer, f"{self.path}.{self.down}"), summed),
+            column_linear(binder.claim(block, self.up)),
+            row_linear(binder.claim(block, self.down), summed),
             _ACTIVATIONS[self.activation],
             self.gated,
             binder.mlp_chunk_tokens,

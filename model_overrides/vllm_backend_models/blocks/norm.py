@@ -1,12 +1,13 @@
 """Norms, and the joining of a branch to the residual."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, LayerNorm, RMSNorm
 
-from vllm_backend_models.roles import NotExpressibleError
+from vllm_backend_models.roles import Binder, NotExpressibleError
 from vllm_backend_ops import ops
 from vllm_backend_ops.formats.weight import Int8Input
 
@@ -48,6 +49,17 @@ def norm(module: nn.Module, quantizes: Int8Input | None = None) -> Norm:
     if type(module) is nn.LayerNorm or isinstance(module, LayerNorm):
         return Norm(module.weight, module.eps, quantizes, subtracts_mean=True, bias=module.bias)
     raise NotExpressibleError(f"{module} is no plain RMSNorm or LayerNorm")
+
+
+@dataclass(frozen=True)
+class LastNorm:
+    """Describes a norm that ends a layer, as BERT's does."""
+
+    path: str
+
+    def bind(self, binder: Binder, layer: nn.Module) -> Callable[..., Any]:
+        bound = norm(binder.claim(layer, self.path))
+        return lambda _batch, x: bound(x)
 
 
 def head_norms(query: nn.Module, key: nn.Module, head_size: int) -> tuple[Norm, Norm]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
 from vllm.distributed import get_tp_group
@@ -24,6 +24,7 @@ from vllm_backend_ops.formats.weight import Int8Input
 class Attention:
     """The heads, the window and the other settings of the scores are those of vLLM's `layer`."""
 
+    kind: ClassVar = AttentionType.DECODER
     path: str = "self_attn"
     # The other strings are paths from that one.
     qkv: str = "qkv_proj"
@@ -55,8 +56,8 @@ class Attention:
             return binder.claim(parent, f"{self.path}.{name}")
 
         layer = role(self.layer)
-        if not isinstance(layer, AttentionLayer) or layer.attn_type != AttentionType.DECODER:
-            raise NotExpressibleError(f"{layer} is no causal attention")
+        if not isinstance(layer, AttentionLayer) or layer.attn_type != self.kind:
+            raise NotExpressibleError(f"{layer} is no {self.kind.value} attention")
         path = self.rotary and f"{self.path}.{self.rotary}"
         rotary = bind_rotary(binder, parent, path, self.interleaved_rotary, self.rotary_kind)
         if self.head_norms:

@@ -1,11 +1,39 @@
-"""Attention in which every query sees all of its sequence's keys, as in an encoder."""
+"""Attention in which a query sees keys on both sides of it, as in an encoder."""
+
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from vllm_backend_models.batch import Pages
+from vllm_backend_models.mixers.attention import Scoring
 from vllm_backend_ops import ops
 
 _BLOCK_SIZE = 32
+
+
+def lay_out(query_starts: Tensor, key_starts: Tensor) -> tuple[Pages, int]:
+    """Gives each sequence's keys a place in a cache of their own, and also counts its blocks."""
+    starts = key_starts.long()
+    lengths = starts.diff()
+    blocks = -(-lengths // _BLOCK_SIZE)
+    first_blocks = blocks.cumsum(0) - blocks
+    offsets = (first_blocks * _BLOCK_SIZE - starts[:-1]).repeat_interleave(lengths)
+    slots = offsets + torch.arange(len(offsets)).to(offsets)
+    table = (first_blocks[:, None] + torch.arange(int(blocks.max())).to(blocks)).int()
+    longest = int(query_starts.diff().max())
+    return Pages(slots, table, query_starts.int(), lengths.int(), longest), int(blocks.sum())
+
+
+def empty_cache(like: Tensor, blocks: int, heads: int, head_size: int) -> Tensor:
+    return like.new_empty(blocks, heads, _BLOCK_SIZE, 2 * head_size)
+
+
+def looking_ahead(pages: Pages, window: int) -> Pages:
+    """Lets each token see as far ahead as its `window` lets it see back."""
+    ends = pages.query_start_loc[1:].repeat_interleave(pages.seq_lens)
+    lookaheads = (ends - 1 - torch.arange(len(ends)).to(ends)).clamp(max=window - 1)
+    return replace(pages, mm_prefix_range_tensor=lookaheads)
 
 
 def attend_to_all(
@@ -15,20 +43,14 @@ def attend_to_all(
     query_starts: Tensor,
     key_starts: Tensor,
     scale: float,
+    window: int = 0,
 ) -> Tensor:
-    """Attends with no mask, from [tokens, heads, head size] to [tokens, heads * head size].
-
-    The keys and values are laid out in a cache of their own, which the attention op can read.
-    """
-    starts = key_starts.long()
-    lengths = starts.diff()
-    blocks = -(-lengths // _BLOCK_SIZE)
-    first_blocks = blocks.cumsum(0) - blocks
-    offsets = (first_blocks * _BLOCK_SIZE - starts[:-1]).repeat_interleave(lengths)
-    cache = key.new_empty(int(blocks.sum()), key.shape[1], _BLOCK_SIZE, 2 * key.shape[2])
-    ops.cache_write(key, value, cache, offsets + torch.arange(len(key)).to(offsets))
-    table = (first_blocks[:, None] + torch.arange(int(blocks.max())).to(blocks)).int()
-    sequences = table, query_starts.int(), lengths.int()
-    return ops.paged_attention(
-        query.flatten(1), cache, *sequences, scale, prefix_lens=lengths.int()
+    """Attends from [tokens, heads, head size] to [tokens, heads * head size]."""
+    pages, blocks = lay_out(query_starts, key_starts)
+    ops.cache_write(
+        key, value, cache := empty_cache(key, blocks, *key.shape[1:]), pages.slot_mapping
+    )
+    pages = looking_ahead(pages, window) if window else pages
+    return Scoring(scale, window, 0, None, None).attend(
+        query.flatten(1), cache, pages, pages.seq_lens
     )

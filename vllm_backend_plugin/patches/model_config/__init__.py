@@ -6,7 +6,10 @@ from transformers import PreTrainedConfig
 from vllm.config import ModelConfig
 
 from vllm_backend_models.families import find_family
-from vllm_backend_plugin.patches.model_config.context_length import fit_rotary_to_context
+from vllm_backend_plugin.patches.model_config.context_length import (
+    fit_rotary_to_context,
+    within_positions,
+)
 from vllm_backend_plugin.patches.model_config.overrides import (
     apply_rotary_overrides,
     rederive_after_overrides,
@@ -47,4 +50,5 @@ def _needs_transformers(config: PreTrainedConfig) -> bool:
 @CONFIG_PATCHES.wraps(f"{_OWNER}.get_and_verify_max_len")
 def _choose_context(original: Method, self: ModelConfig, max_model_len: int) -> int:
     length = original(self, max_model_len)
-    return fit_rotary_to_context(self, length, asked_for=max_model_len not in (None, -1))
+    asked_for = max_model_len not in (None, -1)
+    return fit_rotary_to_context(self, within_positions(self, length, asked_for), asked_for)

@@ -6,6 +6,8 @@ from vllm.config import ModelConfig
 from vllm.logger import init_logger
 from vllm.transformers_utils.config import iter_rope_parameters
 
+from vllm_backend_models.families import find_family
+
 logger = init_logger(f"vllm.{__name__}")
 
 
@@ -61,3 +63,16 @@ def _fix_base(rotary: dict[str, Any], length: int, trained: int, head_size: int)
     rotary["rope_theta"] *= (factor * length / trained - (factor - 1)) ** (width / (width - 2))
     rotary["rope_type"] = "default"
     rotary.pop("type", None)
+
+
+def within_positions(model: ModelConfig, length: int, asked_for: bool) -> int:
+    """RoBERTa's first positions are never used, so its table covers fewer tokens than its size."""
+    config, family = model.hf_text_config, find_family(model.hf_config)
+    if not (family and family.encoder_inputs and family.encoder_inputs.after_padding):
+        return length
+    if getattr(config, "position_embedding_type", "absolute") != "absolute":
+        return length
+    most = config.max_position_embeddings - config.pad_token_id - 1
+    if asked_for and length > most:
+        raise ValueError(f"{model.model} has positions for {most} tokens. Lower --max-model-len.")
+    return min(length, most)

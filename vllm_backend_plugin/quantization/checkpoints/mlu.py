@@ -27,6 +27,8 @@ _WITHOUT_EFFECT = {
     "quant_method",
     "quant_mode",
     "measured_mean_kl",
+    "measured_least_cosine",
+    "measured_largest_change",
     "smooth_value",
     "scale_dtype",
     "version",

@@ -24,7 +24,7 @@ from vllm_backend_plugin.quantization.checkpoints.smoothquant import SmoothQuant
 from vllm_backend_plugin.quantization.conversion import kept_float, weights
 from vllm_backend_plugin.quantization.conversion.calibration import calibrate
 from vllm_backend_plugin.quantization.conversion.recipe import Recipe
-from vllm_backend_plugin.quantization.conversion.report import MEASURED
+from vllm_backend_plugin.quantization.conversion.report import STORED_PREFIX, Accuracy
 from vllm_backend_plugin.quantization.conversion.shards import write_shards
 from vllm_backend_plugin.quantization.conversion.source import Source
 from vllm_backend_plugin.quantization.loading.loader import LOAD_FORMAT, UnloadableTensorError
@@ -33,7 +33,7 @@ from vllm_backend_plugin.system.sizes import in_mib
 
 _HELD_OUT_TEXT = Path(__file__).with_name("held_out.jsonl")
 _WINDOW = 512
-# The tokenizer, the chat template, any remote code, and the licence.
+# The tokenizer, the chat template, any remote code, the licence, and the pooling's own folders.
 _COMPANIONS = (
     "*.json",
     "*.txt",
@@ -43,12 +43,13 @@ _COMPANIONS = (
     "*.jinja",
     "*.py",
     "LICENSE*",
+    "[0-9]_*/*",
 )
 
 
 def convert(
     source: Source, folder: Path, recipe: Recipe, text: Text | None = None, standalone: bool = False
-) -> scoring.Comparison:
+) -> scoring.AnyComparison:
     """Fills `folder` with a checkpoint, and measures that on held-out text.
 
     It is loaded as it will be served: on its own if `standalone`, else with the source's config.
@@ -58,7 +59,8 @@ def convert(
         held_out = scoring.prompt_windows(
             llm.model_config, Text.read(_HELD_OUT_TEXT), _WINDOW, _WINDOW
         )
-        reference = scoring.Reference.of(llm, held_out)
+        # A first token has huge activations, and its error would decide the mean of so few.
+        reference = scoring.reference_of(llm, held_out, skip=1)
         settings = write_checkpoint(llm, folder, recipe, text)
     if source.dtype != "auto":
         _update_config(folder, dtype=source.dtype, torch_dtype=source.dtype)
@@ -70,13 +72,14 @@ def convert(
     }
     with reference:
         comparison = _measure(reference, options)
-    if not math.isfinite(comparison.mean_kl):
-        form = f"int{recipe.bits}" if math.isfinite(comparison.reference_perplexity) else "float"
+    field, value = Accuracy.of(comparison)
+    if not math.isfinite(value):
+        form = f"int{recipe.bits}" if reference.is_finite else "float"
         raise ValueError(
             f"In {form}, {source.model} gives scores that are not finite. Check that it answers "
             "sensibly without --quantization; if it is float16, try --dtype bfloat16."
         )
-    _update_config(folder, quantization_config=settings | {MEASURED: comparison.mean_kl})
+    _update_config(folder, quantization_config=settings | {STORED_PREFIX + field: value})
     return comparison
 
 
@@ -116,10 +119,11 @@ def write_checkpoint(
         tensors = weights.quantized_tensors(model, checkpoint, layers, transforms)
         unwanted = (".rotation_block",) if recipe.mlu_layout else ()
         wanted = (pair for pair in tensors if not pair[0].endswith(unwanted))
-        write_shards(wanted, folder, index_metadata(companions))
+        write_shards(wanted, folder, index_metadata(companions, origin))
 
     for file in companions:
-        shutil.copyfile(file, folder / file.name)
+        (copy := folder / file.relative_to(origin)).parent.mkdir(exist_ok=True)
+        shutil.copyfile(file, copy)
     settings = recipe.config(bool(tied_table)).to_dict()
     _update_config(folder, quantization_config=settings)
     if recipe.mlu_layout:
@@ -137,10 +141,10 @@ def _require_room(folder: Path, layers: dict[str, Any], recipe: Recipe, tokens: 
         raise OSError(errno.ENOSPC, cause, str(folder.parent))
 
 
-def _measure(reference: scoring.Reference, options: dict[str, Any]) -> scoring.Comparison:
+def _measure(reference: Any, options: dict[str, Any]) -> scoring.AnyComparison:
     try:
         with scoring.local_engine(_WINDOW, **options) as llm:
-            return reference.compare(scoring.logits_of(llm, reference.windows, "Measuring"))
+            return reference.measure(llm, "Measuring")
     except UnloadableTensorError as error:
         if isinstance(error.__cause__, ValueError):  # Our own check of its values has failed.
             raise

@@ -20,6 +20,8 @@ class Source:
     dtype: str = "auto"
     max_model_len: int | None = None
     """Only where it changes the maths, as it does by choosing LongRoPE's factors."""
+    runner: str = "auto"
+    convert: str = "auto"
     model_impl: str = "auto"
     hf_config_path: str | None = None
     hf_overrides: dict[str, Any] = field(default_factory=dict)

@@ -76,6 +76,7 @@ class QuantizedLoader(CheckpointLoader):
             name: layer
             for name, layer in model.named_modules()
             if isinstance(getattr(layer, "quant_method", None), QuantizedMethod)
+            and not layer.qweight.is_meta
         }
         if self._on_disk:
             self._load_on_disk(model, model_config, layers.values())

@@ -63,6 +63,8 @@ class QuantizedMethod(LinearMethodBase):
         layer.qweight.data, self._packed = packed, True
 
     def process_weights_after_loading(self, layer: Any) -> None:
+        if layer.qweight.is_meta:  # vLLM builds an embedder's head, and never loads it.
+            return
         self.pack(layer)
         with _naming(layer):
             weight = self.scheme.format.load(dict(layer.named_parameters()), self._inputs)

@@ -27,7 +27,7 @@ from vllm_backend_plugin.quantization.checkpoints.routers import require_float_r
 from vllm_backend_plugin.quantization.checkpoints.smoothquant import FORMAT_VERSION
 from vllm_backend_plugin.quantization.conversion.child import convert_in_child
 from vllm_backend_plugin.quantization.conversion.recipe import Recipe
-from vllm_backend_plugin.quantization.conversion.report import MEASURED, warning_for
+from vllm_backend_plugin.quantization.conversion.report import Accuracy
 from vllm_backend_plugin.quantization.conversion.source import Source
 from vllm_backend_plugin.quantization.loading import cache, float_loader
 from vllm_backend_plugin.quantization.loading.files import NAMINGS, Checkpoint
@@ -161,12 +161,12 @@ def _convert(source: Source, recipe: Recipe, folder: Path) -> None:
 
 
 def _tell_accuracy(model: ModelConfig, settings: dict[str, Any], bits: int) -> None:
-    if (kl := settings.get(MEASURED)) is None:
+    if (accuracy := Accuracy.stored_in(settings)) is None:
         return
-    if warning := warning_for(model.model, kl, bits):
+    if warning := accuracy.warning(model.model, bits):
         logger.warning("%s", warning)
     else:
-        logger.info("In int%d, the mean KL from the float model was %.4f.", bits, kl)
+        logger.info("In int%d, the %s.", bits, accuracy)
 
 
 @functools.cache

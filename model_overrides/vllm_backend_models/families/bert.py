@@ -1,0 +1,29 @@
+from typing import Any
+
+from vllm_backend_models.blocks.encoder_inputs import EncoderInputs
+from vllm_backend_models.blocks.norm import LastNorm
+from vllm_backend_models.mixers.encoder_attention import EncoderAttention
+from vllm_backend_models.spec import Family, Layer, Mlp, Residual
+
+
+def _layer(config: Any, _index: int) -> Layer:
+    """It norms each branch's sum with the residual."""
+    return Layer(
+        EncoderAttention("attention", "self.qkv_proj", "output.dense", "self.attn", rotary=None),
+        Mlp(config.hidden_act, "", "intermediate.dense", "output.dense", gated=False),
+        input_norm=None,
+        post_norm="attention.output.LayerNorm",
+        residual=Residual(after_norm=True),
+        ending=LastNorm("output.LayerNorm"),
+    )
+
+
+FAMILY = Family(
+    "BERT",
+    architectures=("BertModel", "BertForSequenceClassification", "BertForTokenClassification"),
+    layer=_layer,
+    other_decoders=("bert",),
+    encoder_inputs=EncoderInputs(),
+    layers="encoder.layer",
+    final_norm=None,
+)
