@@ -2,12 +2,13 @@ import os
 
 import pytest
 import torch
-from transformers import LlamaConfig
+from transformers import AutoConfig, LlamaConfig
 from vllm.config import CacheConfig, ModelConfig
 
+from hybrids import QWEN3_5_0_8B
 from support.cgroups import lay_out_cgroups
 from vllm_backend_plugin.patches.kernels import KV_MEMORY_PATCHES
-from vllm_backend_plugin.platform.splits import recommended_split, wasted_nodes
+from vllm_backend_plugin.platform.splits import recommended_split, stage_sizes, wasted_nodes
 from vllm_backend_plugin.system import cgroups, host
 from vllm_backend_plugin.worker.kv_memory import GIB, kv_cache_bytes
 
@@ -50,6 +51,11 @@ def test_only_a_worker_that_is_kept_to_one_of_several_nodes_has_its_own(monkeypa
     assert host.own_node() == "node1"
 
 
+HEADS = {
+    2: {"num_attention_heads": 2},
+    4: {"num_attention_heads": 4},
+    24: {"num_attention_heads": 24, "num_key_value_heads": 8, "hidden_size": 3072},
+}
 TENSOR, PIPELINE, DATA = (f"--{kind}-parallel-size" for kind in ("tensor", "pipeline", "data"))
 
 
@@ -60,15 +66,14 @@ TENSOR, PIPELINE, DATA = (f"--{kind}-parallel-size" for kind in ("tensor", "pipe
         (2, 4, 1, f"{TENSOR} 2", f"{DATA} 2"),
         (4, 2, 1, f"{TENSOR} 2 {DATA} 2", f"{DATA} 4"),
         (4, 4, 12, f"{TENSOR} 4", f"{TENSOR} 2 {DATA} 2"),
+        (6, 24, 1, f"{TENSOR} 2 {DATA} 3", f"{DATA} 6"),
         (3, 4, 20, f"{PIPELINE} 3", f"{PIPELINE} 3"),
     ],
 )
 def test_the_split_suits_the_nodes_and_the_model(
     nodes, heads, gib, for_latency, for_throughput, tmp_path, monkeypatch
 ):
-    LlamaConfig(num_attention_heads=heads, architectures=["LlamaForCausalLM"]).save_pretrained(
-        tmp_path
-    )
+    LlamaConfig(**HEADS[heads], architectures=["LlamaForCausalLM"]).save_pretrained(tmp_path)
     model = ModelConfig(str(tmp_path), skip_tokenizer_init=True)
     monkeypatch.setattr(host, "node_count", lambda: nodes)
     monkeypatch.setattr(host, "total_memory", lambda: 64 * GIB)
@@ -78,6 +83,13 @@ def test_the_split_suits_the_nodes_and_the_model(
         assert wasted_nodes(model, workers=1).startswith(f"One worker spans {nodes} NUMA nodes")
     if nodes > 2:
         assert f"leave {nodes - 2} of {nodes} NUMA nodes idle. Try --" in wasted_nodes(model, 2)
+
+
+def test_a_large_head_leaves_no_stage_without_a_recurrent_layer(tmp_path):
+    config = AutoConfig.for_model(**QWEN3_5_0_8B, architectures=["Qwen3_5ForCausalLM"])
+    config.save_pretrained(tmp_path)
+    model = ModelConfig(str(tmp_path), skip_tokenizer_init=True)
+    assert [stage_sizes(model, stages) for stages in (2, 3)] == [[19, 5], None]
 
 
 def test_a_host_that_shows_no_topology_is_one_node(tmp_path, monkeypatch):

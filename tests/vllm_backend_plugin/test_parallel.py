@@ -114,6 +114,19 @@ def test_tensor_parallel_int8(name, tmp_path):
 
 
 @slow
+def test_a_rank_that_fails_alone_ends_the_engine(tmp_path):
+    def break_the_second(worker):
+        if worker.rank:
+            worker.model_runner.prepare_inputs = None
+
+    FAMILIES["Llama"].save(tmp_path)
+    with engine(tmp_path, tensor_parallel_size=2) as llm:
+        llm.collective_rpc(break_the_second)
+        with pytest.raises(RuntimeError, match=r"cancelled|Executor"):
+            generate(llm, [[5, 6]], max_tokens=2)
+
+
+@slow
 def test_a_rotation_that_the_ranks_cannot_split_names_its_layer(tmp_path, capfd):
     FAMILIES["Llama"].save(tmp_path)
     with pytest.raises(Exception, match="WorkerProc initialization failed"):

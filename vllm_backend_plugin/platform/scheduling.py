@@ -26,6 +26,11 @@ def image_tokens(model: ModelConfig) -> int:
     return getattr(model.hf_config, "max_source_positions", 0) if model.is_encoder_decoder else 0
 
 
+def recurrent_layers(model: ModelConfig) -> set[int]:
+    kinds = getattr(model.hf_text_config, "layer_types", None) or ()
+    return {i for i, kind in enumerate(kinds) if kind in ("linear_attention", "mamba", "conv")}
+
+
 def layer_weights(model: ModelConfig) -> int:
     """Returns about as many weights as a token meets in one layer, with or without experts."""
     return max(12 * model.get_hidden_size() ** 2, 1)

@@ -10,6 +10,7 @@ from vllm_backend_models.spec import Family
 from vllm_backend_plugin.platform.launch.mistral import PIXTRAL
 from vllm_backend_plugin.platform.launch.verdict import reads_checkpoint
 from vllm_backend_plugin.platform.speculation import unsupported_speculation
+from vllm_backend_plugin.platform.splits import why_one_stage
 from vllm_backend_plugin.quantization.loading.loader import LOAD_FORMAT
 from vllm_backend_plugin.worker.attention import BLOCK_SIZE_STEP, PagedAttentionBackend
 
@@ -105,12 +106,8 @@ def _unsupported_split(config: VllmConfig) -> Iterator[str]:
     layers = config.model_config.get_total_num_hidden_layers()
     factor = share_factor(config.model_config.hf_text_config)
     stages = config.parallel_config.pipeline_parallel_size
-    if stages > 1 and config.model_config.is_encoder_decoder:
-        yield "pipeline stages for a model with cross-attention. Use --tensor-parallel-size."
-    family = find_family(config.model_config.hf_config)
-    for option in family.one_stage_options if family and stages > 1 else ():
-        if getattr(config.model_config.hf_text_config, option, None):
-            yield f"pipeline stages for a model with {option}. Use --tensor-parallel-size."
+    if stages > 1 and (obstacle := why_one_stage(config.model_config)):
+        yield f"pipeline stages for a model with {obstacle}. Use --tensor-parallel-size."
     for stage in range(stages if stages > 1 else 0):
         if not (held := stage_layers(layers, factor, stage, stages)):
             yield (

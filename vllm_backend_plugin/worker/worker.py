@@ -2,10 +2,13 @@
 
 import gc
 import os
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import torch
 import vllm.v1.worker.cpu.shm  # noqa: F401  (it turns torch's CUDA streams into no-ops)
+from vllm.distributed import get_pp_group, get_tp_group
 from vllm.logger import init_logger
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
@@ -81,6 +84,25 @@ class HostWorker(Worker):
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         super().load_model(load_dummy_weights=load_dummy_weights)
         torch.set_num_threads(self.threads)  # vLLM leaves one, which suits a GPU
+
+    def execute_model(self, scheduler_output: Any) -> Any:
+        with self._ending_on_failure():
+            return super().execute_model(scheduler_output)
+
+    def sample_tokens(self, grammar_output: Any) -> Any:
+        with self._ending_on_failure():
+            return super().sample_tokens(grammar_output)
+
+    @contextmanager
+    def _ending_on_failure(self) -> Iterator[None]:
+        """vLLM hears only one worker. Any other would go on, and pair with the wrong batch."""
+        try:
+            yield
+        except Exception:
+            if get_pp_group().is_last_rank and get_tp_group().is_first_rank:
+                raise
+            logger.exception("Stopping, because this worker has failed in a step.")
+            os._exit(1)
 
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
         return nullcontext()

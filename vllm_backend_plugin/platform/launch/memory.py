@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from vllm.config import ModelConfig, VllmConfig
 
 from vllm_backend_ops.contracts.int8_cache import SCALE_BYTES
+from vllm_backend_plugin.platform.scheduling import recurrent_layers
 from vllm_backend_plugin.quantization.conversion.recipe import Recipe
 from vllm_backend_plugin.quantization.loading.files import Headers
 from vllm_backend_plugin.quantization.loading.start_up import weight_bits
@@ -19,7 +20,6 @@ from vllm_backend_plugin.worker.kv_memory import DEFAULT_LIMIT, GIB
 # What these take beside the weights, and beside what the process that asks holds already.
 _WORKER_BYTES, _CONVERSION_BYTES, _NEW_PROCESS_BYTES = GIB // 4, GIB // 2, GIB // 2
 _QUEUE_BYTES = 240 << 20  # of the largest queue that vLLM makes between workers
-_RECURRENT = "linear_attention", "mamba", "conv"
 _CHECK = "VBP_CHECK_MEMORY"  # Headers also count tensors that the model may never load.
 
 
@@ -86,8 +86,7 @@ def plan_memory(
 def _token_bytes(config: VllmConfig) -> int:
     """Returns what a token takes in the KV cache. A recurrent layer's state is the request's."""
     model = config.model_config
-    kinds = getattr(model.hf_text_config, "layer_types", None) or ()
-    layers = max(model.get_total_num_hidden_layers() - sum(k in _RECURRENT for k in kinds), 1)
+    layers = max(model.get_total_num_hidden_layers() - len(recurrent_layers(model)), 1)
     size = model.get_head_size()
     if model.use_mla:  # Each rank holds the whole of a token's one row.
         return layers * size * model.dtype.itemsize * config.parallel_config.tensor_parallel_size

@@ -146,8 +146,9 @@ def _entry_name(config: VllmConfig, checkpoint: Checkpoint) -> str:
         load_format="",
         download_dir=None,
     )
+    usual = ("runner", "auto"), ("convert", "auto")
     settings = {
-        "source": asdict(maths),
+        "source": {key: value for key, value in asdict(maths).items() if (key, value) not in usual},
         "recipe": [FORMAT_VERSION, asdict(recipe)],
         "text": blake3(b"".join(map(Path.read_bytes, recipe.built_in_texts))).hexdigest(),
     }

@@ -11,7 +11,9 @@ class PipelineScheduler(Scheduler):
     """vLLM's would put all decoding requests into one batch, which only one stage can work on."""
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
-        decoding = [each for each in self.running if each.num_output_tokens]
+        decoding = [
+            each for each in self.running if each.num_output_tokens and not each.is_prefill_chunk
+        ]
         ready = [each for each in decoding if each.num_computed_tokens < each.num_tokens]
         share = math.ceil(len(decoding) / self.parallel_config.pipeline_parallel_size)
         for request in ready[share:]:

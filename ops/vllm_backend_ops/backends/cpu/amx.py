@@ -29,6 +29,9 @@ def _product(isa: str) -> Tensor:
     """Its sizes take whole tiles and partial ones, in each direction."""
     _native.use_isa(isa)
     values = torch.Generator().manual_seed(0)
-    x, weight = torch.randint(-128, 128, (2, 41, 200), generator=values, dtype=torch.int8)
-    scales = torch.ones(len(x), dtype=torch.float32)
-    return kernels()["int8_linear"](x, scales, pack_int8_weight(weight), scales)
+    # With this many outputs, each thread's largest task has several panels.
+    sizes = [41, 128 * torch.get_num_threads() + 9]
+    drawn = torch.randint(-128, 128, (sum(sizes), 200), generator=values, dtype=torch.int8)
+    x, weight = drawn.split(sizes)
+    x_scales, scales = torch.ones(sum(sizes), dtype=torch.float32).split(sizes)
+    return kernels()["int8_linear"](x, x_scales, pack_int8_weight(weight), scales)
