@@ -349,6 +349,7 @@ def test_replace_spares_a_file_that_arrives_during_the_conversion(
         (["{source}/config.json"], "is a file"),
         (["{scratch}", "--replace"], "holds no checkpoint"),
         (["{scratch}/out", "--layout", "mlu"], "needs --no-rotation"),
+        (["{scratch}/out", "--wide-rotation", "--bits", "4"], "goes with neither"),
         (["{scratch}/out", "--calibration", "{scratch}/empty"], "empty holds no text"),
         (["{scratch}/out", "--calibration", "{scratch}/absent"], "No such file"),
         (["{scratch}/out", "--keep-float", "*.k_proj"], "run as one linear"),

@@ -41,6 +41,7 @@ from vllm_backend_plugin.quantization.conversion.transform import (
     InputTransform,
     Trial,
     smoothing,
+    with_random_signs,
 )
 
 WEIGHTS = "model-00001.safetensors"
@@ -284,3 +285,10 @@ def test_a_failed_conversion_shows_its_cause(tmp_path, capfd):
     with pytest.raises(RuntimeError, match=r"cannot load lm_head\.weight\. It is not finite"):
         convert_in_child(Source(str(tmp_path)), tmp_path / "int8", ranks=1)
     assert "Traceback" not in capfd.readouterr().err
+
+
+def test_a_wide_rotation_spreads_a_mean_that_all_channels_share():
+    """As GELU's outputs do. Its step should be about that of the noise around the mean."""
+    x, ones = 1 + torch.randn(8, 2048), torch.ones(2048)
+    plain, signed = (InputTransform(s, 2048).steps(x) for s in (ones, with_random_signs(ones)))
+    assert signed.max() * 127 < 7 < 40 < plain.min() * 127

@@ -43,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--alpha", type=_alpha, default=0.5, help="0 to 1, search or off (default: 0.5)")
     add("--activations", choices=["per-token", "per-tensor"], default="per-token")
     add("--rotation", action=argparse.BooleanOptionalAction, default=True)
+    add("--wide-rotation", action="store_true", help="more accurate, but for no more ranks")
     add(
         "--keep-float",
         metavar="PATTERN",
@@ -58,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="with --bits 4, linears that keep 8 bits; may be repeated",
     )
     add("--layout", choices=["own", "mlu"], default="own", help="mlu is vllm-mlu's")
-    add("--tensor-parallel-size", metavar="N", type=positive, help="that it must suit")
+    add("--tensor-parallel-size", metavar="N", type=positive, default=1, help="that it must suit")
     add_loading_arguments(parser)
 
 
@@ -67,6 +68,8 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError("--layout mlu needs --no-rotation, and has no room for --keep-float.")
     if args.bits == 4 and (args.layout == "mlu" or args.activations == "per-tensor"):
         raise ValueError("--bits 4 has no --layout mlu, and no --activations per-tensor.")
+    if args.wide_rotation and (args.bits == 4 or not args.rotation):
+        raise ValueError("--wide-rotation goes with neither --bits 4 nor --no-rotation.")
     if args.keep_int8 and args.bits == 8:
         raise ValueError("--keep-int8 needs --bits 4.")
     if Path(args.model).is_dir() and not Path(args.model, "config.json").exists():
@@ -84,7 +87,11 @@ def run(args: argparse.Namespace) -> None:
 
 def _write(out: Path, text: Text | None, args: argparse.Namespace) -> None:
     from vllm_backend_plugin.quantization.conversion.convert import convert
-    from vllm_backend_plugin.quantization.conversion.recipe import Recipe
+    from vllm_backend_plugin.quantization.conversion.recipe import (
+        USUAL_ROTATION,
+        WIDE_ROTATION,
+        Recipe,
+    )
     from vllm_backend_plugin.quantization.conversion.report import Accuracy
     from vllm_backend_plugin.quantization.conversion.source import Source
 
@@ -98,10 +105,11 @@ def _write(out: Path, text: Text | None, args: argparse.Namespace) -> None:
         dtype=args.dtype,
     )
     _require_convertible(source, args.bits)
+    rotation = WIDE_ROTATION if args.wide_rotation else USUAL_ROTATION
     recipe = Recipe(
         alpha=args.alpha,
         activations=args.activations.replace("-", "_"),
-        largest_rotation=Recipe.largest_rotation if args.rotation else 1,
+        largest_rotation=rotation if args.rotation else 1,
         keep_float=tuple(args.keep_float),
         mlu_layout=args.layout == "mlu",
         ranks=args.tensor_parallel_size,

@@ -16,7 +16,7 @@ from vllm.model_executor.layers.linear import RowParallelLinear
 
 from vllm_backend_ops import ops
 from vllm_backend_plugin.evaluation.scoring import prefill_each
-from vllm_backend_plugin.quantization.conversion.recipe import Recipe
+from vllm_backend_plugin.quantization.conversion.recipe import USUAL_ROTATION, Recipe
 from vllm_backend_plugin.quantization.conversion.transform import (
     Channels,
     InputTransform,
@@ -29,7 +29,7 @@ from vllm_backend_plugin.quantization.loading.on_disk import DiskMemory
 from vllm_backend_plugin.system.heap import release_free_memory
 
 _SEARCHED_ALPHAS = [tenths / 10 for tenths in range(1, 10)]
-_LEAST_MIXING_ROTATION, _USUAL_ROTATION = 8, 64
+_LEAST_MIXING_ROTATION = 8
 _LEAST_ROWS_TO_SMOOTH = 16  # in fewer, as a rare expert gets, a channel may be quiet by chance
 
 
@@ -91,19 +91,16 @@ def _candidates(
     alphas = _SEARCHED_ALPHAS if recipe.alpha == "search" else [recipe.alpha]
     mixed = rotation >= _LEAST_MIXING_ROTATION and recipe.activations == "per_token"
     factors = [smoothing(weights, inputs, alpha, mixed) for alpha in alphas]
-    if mixed and recipe.bits == 8:
+    if mixed and recipe.largest_rotation > USUAL_ROTATION:
         factors = list(map(with_random_signs, factors))
     return [InputTransform(each, rotation, inputs.mean) for each in factors]
 
 
 def _rotation(layer: Any, recipe: Recipe) -> int:
-    """After attention or an activation, a token's energy lies in few places, and must go far.
-
-    But a rotation cannot cross ranks, so it is wide only where their number is known.
-    """
-    split = isinstance(layer, RowParallelLinear) and recipe.ranks
-    width = math.gcd(recipe.largest_rotation, layer.weight.shape[1] // (split or 1))
-    return width if split and recipe.bits == 8 else min(width, _USUAL_ROTATION)
+    """After attention or an activation, a token's energy lies in few places, and must go far."""
+    if isinstance(layer, RowParallelLinear):
+        return math.gcd(recipe.largest_rotation, layer.weight.shape[1] // recipe.ranks)
+    return math.gcd(recipe.largest_rotation, USUAL_ROTATION, layer.weight.shape[1])
 
 
 def _observe(

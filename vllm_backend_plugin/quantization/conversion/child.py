@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from vllm_backend_plugin.quantization.conversion.source import Source
 
 
-def convert_in_child(source: "Source", folder: Path, **recipe: int | None) -> None:
+def convert_in_child(source: "Source", folder: Path, **recipe: int) -> None:
     # The child is one worker on its own, however the server is split.
     environment = {
         name: value

@@ -9,16 +9,19 @@ from vllm_backend_plugin.quantization.checkpoints import smoothquant
 CALIBRATION_TEXT = Path(__file__).with_name("calibration.jsonl")
 _MORE_TEXT = Path(__file__).with_name("calibration_4_bits.jsonl")
 
+USUAL_ROTATION, WIDE_ROTATION = 64, 2048
+"""The second is more accurate, but its checkpoint suits no more ranks than it was made for."""
+
 
 @dataclass(frozen=True)
 class Recipe:
     alpha: float | Literal["search", "off"] = 0.5
     activations: smoothquant.Inputs = "per_token"
-    largest_rotation: int = 2048
+    largest_rotation: int = USUAL_ROTATION
     keep_float: tuple[str, ...] = ()
     mlu_layout: bool = False
-    ranks: int | None = None
-    """The tensor-parallel size that the rotation must suit, if it is known."""
+    ranks: int = 1
+    """The tensor-parallel size that the rotation must suit."""
     calibration_tokens: int = 8192
     bits: int = 8
     keep_int8: tuple[str, ...] = ()

@@ -28,8 +28,12 @@ class Accuracy(NamedTuple):
         values = {field: settings.get(STORED_PREFIX + field) for field in _MEASURES}
         return next((cls(*each) for each in values.items() if each[1] is not None), None)
 
+    @property
+    def name(self) -> str:
+        return f"{_MEASURES[self.field][0]} the float model"
+
     def __str__(self) -> str:
-        return f"{_MEASURES[self.field][0]} the float model is {self.value:.4f}"
+        return f"{self.name} is {self.value:.4f}"
 
     def warning(self, model: str, bits: int) -> str | None:
         limit, falls = _MEASURES[self.field][1][bits], self.field == "least_cosine"

@@ -26,7 +26,7 @@ from vllm_backend_plugin.quantization.checkpoints.mxfp4 import Mxfp4Config
 from vllm_backend_plugin.quantization.checkpoints.routers import require_float_routers
 from vllm_backend_plugin.quantization.checkpoints.smoothquant import FORMAT_VERSION
 from vllm_backend_plugin.quantization.conversion.child import convert_in_child
-from vllm_backend_plugin.quantization.conversion.recipe import Recipe
+from vllm_backend_plugin.quantization.conversion.recipe import USUAL_ROTATION, WIDE_ROTATION, Recipe
 from vllm_backend_plugin.quantization.conversion.report import Accuracy
 from vllm_backend_plugin.quantization.conversion.source import Source
 from vllm_backend_plugin.quantization.loading import cache, float_loader
@@ -110,7 +110,9 @@ def weight_bits(config: VllmConfig) -> int:
 
 
 def _recipe(config: VllmConfig) -> Recipe:
-    return Recipe(ranks=config.parallel_config.tensor_parallel_size, bits=weight_bits(config))
+    ranks, bits = config.parallel_config.tensor_parallel_size, weight_bits(config)
+    rotation = WIDE_ROTATION if bits == 8 else USUAL_ROTATION
+    return Recipe(ranks=ranks, bits=bits, largest_rotation=rotation)
 
 
 def _stored_settings(model: ModelConfig) -> dict[str, Any] | None:
@@ -158,7 +160,13 @@ def _entry_name(config: VllmConfig, checkpoint: Checkpoint) -> str:
 
 def _convert(source: Source, recipe: Recipe, folder: Path) -> None:
     logger.info("Quantizing %s to int%d. Later starts will skip this.", source.model, recipe.bits)
-    convert_in_child(source, folder, ranks=recipe.ranks, bits=recipe.bits)
+    convert_in_child(
+        source,
+        folder,
+        ranks=recipe.ranks,
+        bits=recipe.bits,
+        largest_rotation=recipe.largest_rotation,
+    )
 
 
 def _tell_accuracy(model: ModelConfig, settings: dict[str, Any], bits: int) -> None:
@@ -167,7 +175,7 @@ def _tell_accuracy(model: ModelConfig, settings: dict[str, Any], bits: int) -> N
     if warning := accuracy.warning(model.model, bits):
         logger.warning("%s", warning)
     else:
-        logger.info("In int%d, the %s.", bits, accuracy)
+        logger.info("In int%d, the %s was %.4f.", bits, accuracy.name, accuracy.value)
 
 
 @functools.cache
