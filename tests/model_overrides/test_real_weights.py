@@ -15,9 +15,10 @@ LARGER = {
     "GraniteMoE": "ibm-granite/granite-3.1-1b-a400m-instruct",
     "OLMo 2": "allenai/OLMo-2-0425-1B-Instruct",
     "Phi": "microsoft/phi-1_5",
-    "SmolLM3": "HuggingFaceTB/SmolLM3-3B",
 }
 MODELS = {"Llama": SMOLLM, "GPT-NeoX": "EleutherAI/pythia-160m", **LARGER}
+LARGEST = {"SmolLM3": "HuggingFaceTB/SmolLM3-3B"}
+"""Converting it takes minutes, so its int8 is left to benchmarks/accuracy.py."""
 TEXT = (
     "A lock keeper opens the lower gates only when the water on both sides stands level. Until "
     "then the weight of the river holds them shut, and no number of people could push them apart."
@@ -26,7 +27,7 @@ TEXT = (
 
 def published(family):
     """The oracle is loaded on demand, so that it and an engine need not fit in memory together."""
-    name = MODELS[family]
+    name = (MODELS | LARGEST)[family]
     tokens = AutoTokenizer.from_pretrained(name).encode(TEXT)
     oracle = partial(AutoModelForCausalLM.from_pretrained, name, dtype=torch.float32)
     return name, [tokens, tokens[20:25]], oracle
@@ -43,7 +44,7 @@ def test_int8_needs_no_warning(family, tmp_path):
 
 
 @shows("Float", real=True)
-@pytest.mark.parametrize("family", LARGER)
+@pytest.mark.parametrize("family", LARGER | LARGEST)
 def test_float32(family, monkeypatch):
     name, prompts, oracle = published(family)
     # In a process of its own, the engine gives all its memory back.

@@ -10,6 +10,7 @@ QUEUE_PATCHES = PatchSet(
     "vLLM waits by spinning for a second, on cores that workers need; and a wait for another host "
     "does not end when a worker dies."
 )
+_NAP_MILLISECONDS = 20
 _MODULE = "vllm.distributed.device_communicators.shm_broadcast"
 
 
@@ -25,9 +26,13 @@ def _spin_briefly(
     original(self, is_reader, context, notify_address, busy_loop_s)
 
 
-@QUEUE_PATCHES.replaces("vllm.v1.executor.multiproc_executor.FutureWrapper.wait_briefly")
-def _nap(self: Any, pending: Sized, deadline: float) -> None:
-    time.sleep(0.0005)
+@QUEUE_PATCHES.replaces(f"{_MODULE}.MessageQueue.spin_until_readable")
+def _sleep_until_readable(self: Any, pending: Sized, deadline: float) -> None:
+    """A message wakes the engine at once. It looks for new requests only now and then."""
+    if self._is_remote_reader:
+        self.remote_socket.poll(timeout=_NAP_MILLISECONDS)
+    else:
+        self._spin_condition.wait(timeout_ms=_NAP_MILLISECONDS)
 
 
 @QUEUE_PATCHES.wraps(f"{_MODULE}.MessageQueue.dequeue")

@@ -87,7 +87,16 @@ class HostWorker(Worker):
 
     def execute_model(self, scheduler_output: Any) -> Any:
         with self._ending_on_failure():
-            return super().execute_model(scheduler_output)
+            output = super().execute_model(scheduler_output)
+            # With no grammar to wait for, ranks need no second message from the engine.
+            ranks_alone = get_tp_group().world_size > 1 == get_pp_group().world_size
+            if (
+                output is None
+                and ranks_alone
+                and not scheduler_output.has_structured_output_requests
+            ):
+                return super().sample_tokens(None)
+            return output
 
     def sample_tokens(self, grammar_output: Any) -> Any:
         with self._ending_on_failure():

@@ -58,6 +58,10 @@ VBP_INLINE void float_tile(const float* x, int64_t x_stride, const T* const* wei
                 kAhead = kBytesInFlight / kFloatTileCols / sizeof(T);
   for (; k + kLine <= depth; k += kLine) {
     if (Reuse) __builtin_prefetch(ahead.next += ahead.step, 0, 2);
+    // With few tiles, each one's share is more than a line at a time.
+    if (Reuse && ahead.step > kScratchAlignment) {
+      __builtin_prefetch(ahead.next - kScratchAlignment, 0, 2);
+    }
     VBP_UNROLL for (int c = 0; c < !Reuse * kFloatTileCols; ++c)
         __builtin_prefetch(weights[c] + k + kAhead);
     VBP_UNROLL for (int i = 0; i < kLine; i += kLanes) step(k + i, kLanes);
@@ -98,8 +102,10 @@ void float_column(const LinearCall& call, const float* x, int64_t x_stride, Rang
   const int64_t share = kLanes * call.weight.cols * sizeof(T) / tiles;
   const auto* next = reinterpret_cast<const std::byte*>(call.weight.row<T>(col + kLanes));
   const int64_t step = ceil_div(kFloatTileCols * kScratchAlignment, tiles);
-  for (int64_t r = 0; r < rows.size(); r += kFloatTileRows, next += share) {
-    with_constant<kFloatTileRows>(rows.size() - r, [&](auto tile_rows) {
+  // A second tile of few rows would end before its share had come.
+  const int64_t most = tiles == 2 ? ceil_div(rows.size(), 2) : kFloatTileRows;
+  for (int64_t r = 0; r < rows.size(); r += most, next += share) {
+    with_constant<kFloatTileRows>(std::min(most, rows.size() - r), [&](auto tile_rows) {
       float_outputs<tile_rows, 1, T>(call, x + r * x_stride, x_stride, rows.begin + r, col, 0,
                                      {next, step});
     });
