@@ -18,6 +18,7 @@ from support.checkpoints import (
     with_plain_int8,
 )
 from support.engines import counted_ops, engine, quantize, random_prompts
+from vllm_backend_plugin.quantization.conversion.recipe import WIDE_ROTATION
 
 shows, slow = pytest.mark.shows, pytest.mark.slow
 SIZES = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 4}
@@ -81,7 +82,8 @@ def test_embeddings_in_float32(family, tmp_path, plugin_log):
 @each_family
 def test_int8_embeddings_are_close_and_the_same_in_any_batch(family, tmp_path, backend):
     oracle = save(tmp_path, family)
-    model = quantize(tmp_path, tmp_path / "int8", calibration_tokens=512)
+    as_served = {"calibration_tokens": 512, "largest_rotation": WIDE_ROTATION}
+    model = quantize(tmp_path, tmp_path / "int8", **as_served)
     with engine(model, **OPTIONS, **MEAN) as llm:
         together = outputs(llm, "embed")
         with counted_ops(backend) as counts:

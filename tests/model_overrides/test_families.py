@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from vllm.engine.arg_utils import EngineArgs
 
 from support.checkpoints import save_tiny
@@ -68,6 +69,8 @@ def test_float32(family, backend, tmp_path):
 def test_bfloat16_rounds_only_the_cache(family, tmp_path):
     """The weights are exact in it, and the activations stay in float32."""
     FAMILIES[family].save(tmp_path)
+    stored = load_file(file := tmp_path / "model.safetensors")  # Some buffers are not exact yet.
+    save_file({name: each.bfloat16().to(each.dtype) for name, each in stored.items()}, file)
 
     def round_the_cache(query, cache, block_table, query_starts, seq_lens, *_):
         for blocks, length in zip(block_table, seq_lens.tolist(), strict=True):
@@ -77,6 +80,7 @@ def test_bfloat16_rounds_only_the_cache(family, tmp_path):
     with (
         engine(tmp_path, dtype="float32", enforce_eager=True) as llm,
         ops.paged_attention.observed(round_the_cache),
+        ops.latent_attention.observed(lambda q, cache, _, *rest: round_the_cache(q, cache, *rest)),
     ):
         wide = run_scored(llm, random_prompts())
     assert_identical(scores(tmp_path, dtype="bfloat16"), wide)
@@ -127,7 +131,7 @@ def test_int8(family, backend, tmp_path):
 def test_two_stages(family, tmp_path):
     FAMILIES[family].save(tmp_path)
     if family == "Gemma4":  # Only its larger models, which lack these two, can be cut.
-        with pytest.raises(ValueError, match="pipeline stages for a model with num_kv_shared"):
+        with pytest.raises(ValueError, match="pipeline stages for a model with hidden_size_per"):
             EngineArgs(str(tmp_path), pipeline_parallel_size=2).create_engine_config()
         FAMILIES[family].save(tmp_path, num_kv_shared_layers=0, hidden_size_per_layer_input=0)
     model = quantize(tmp_path, tmp_path / "int8", calibration_tokens=512)

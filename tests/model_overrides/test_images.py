@@ -145,7 +145,9 @@ def test_int8(family, tmp_path, backend):
         *(pytest.param(family, "tensor_parallel_size", marks=shows("TP")) for family in FUSED),
     ],
 )
-def test_on_two_workers(family, split, tmp_path):
+def test_on_two_workers(family, split, tmp_path, monkeypatch):
+    if "Gemma3" in family:  # In the last layer alone, it matters not what an image's tokens see.
+        monkeypatch.setenv("VLLM_PP_LAYER_PARTITION", "1,2")
     oracle = SAVE[family](tmp_path)
     with engine(tmp_path, dtype="float32", **{split: 2}) as llm:
         assert largest_error(llm, family, oracle) < 2e-3

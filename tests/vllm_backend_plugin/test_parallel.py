@@ -138,6 +138,7 @@ def test_a_rotation_that_the_ranks_cannot_split_names_its_layer(tmp_path, capfd)
     ("layers", "head", "factor", "sizes"),
     [
         (24, 0, 1, [12, 12]),
+        (3, 0.1, 1, [2, 1]),
         (32, 3.2, 1, [17, 15]),
         (28, 9.3, 1, [9, 9, 9, 1]),
         (3, 50, 1, [1, 1, 1]),

@@ -37,8 +37,8 @@ def balanced_sizes(layers: int, head: float, factor: int, stages: int) -> list[i
     factor = factor if math.ceil(layers / factor) >= stages else 1
     if (groups := math.ceil(layers / factor)) < stages:
         return None
-    last = max(math.ceil(((layers + head) / stages - head) / factor), 1)
-    earlier = max(groups - last, stages - 1)
+    last = math.ceil(((layers + head) / stages - head) / factor)
+    earlier = groups - min(max(last, 1), groups // stages)
     ends = [earlier * stage // (stages - 1) * factor for stage in range(stages)]
     return [end - start for start, end in pairwise([*ends, layers])]
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.config import VllmConfig
+from vllm.v1.worker.cpu.encoder_cache import EncoderCache
 from vllm.v1.worker.cpu.sampler import SamplerOutput
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
@@ -14,6 +15,7 @@ from vllm_backend_plugin.patches import registry
 from vllm_backend_plugin.patches.model_forward import patch_model
 from vllm_backend_plugin.platform.invariance import require_invariance
 from vllm_backend_plugin.platform.layer_checks import check_layers
+from vllm_backend_plugin.platform.scheduling import needs_whole_images
 from vllm_backend_plugin.settings import Settings
 from vllm_backend_plugin.worker.distributed.stages import NoBroadcast, take_sampled_tokens
 from vllm_backend_plugin.worker.lora import ready_for_lora
@@ -26,6 +28,8 @@ class HostModelRunner(StandaloneCPUModelRunner):
     def __init__(self, vllm_config: VllmConfig, device: torch.device, backend: Backend) -> None:
         super().__init__(vllm_config, device)
         self.pp_handler = NoBroadcast()
+        if self.encoder_cache is None and needs_whole_images(self.model_config):
+            self.encoder_cache = EncoderCache()  # It tells a later stage where the images lie.
         eager = self.model_config.enforce_eager
         self._new_recorder = (lambda: None) if eager else backend.new_recorder
         self._step = Step(self._new_recorder())
