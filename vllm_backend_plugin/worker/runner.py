@@ -28,7 +28,7 @@ class HostModelRunner(StandaloneCPUModelRunner):
     def __init__(self, vllm_config: VllmConfig, device: torch.device, backend: Backend) -> None:
         super().__init__(vllm_config, device)
         self.pp_handler = NoBroadcast()
-        if self.encoder_cache is None and needs_whole_images(self.model_config):
+        if not self.is_first_pp_rank and needs_whole_images(self.model_config):
             self.encoder_cache = EncoderCache()  # It tells a later stage where the images lie.
         eager = self.model_config.enforce_eager
         self._new_recorder = (lambda: None) if eager else backend.new_recorder

@@ -25,8 +25,8 @@ class Accuracy(NamedTuple):
 
     @classmethod
     def stored_in(cls, settings: Mapping[str, Any]) -> Self | None:
-        values = {field: settings.get(STORED_PREFIX + field) for field in _MEASURES}
-        return next((cls(*each) for each in values.items() if each[1] is not None), None)
+        values = ((field, settings.get(STORED_PREFIX + field)) for field in _MEASURES)
+        return next((cls(field, value) for field, value in values if value is not None), None)
 
     @property
     def name(self) -> str:
