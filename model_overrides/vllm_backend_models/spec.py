@@ -15,8 +15,20 @@ from vllm_backend_models.blocks.norm import Join, NoNorm, Norm, norm
 from vllm_backend_models.fused import FusedLayer, Mixer
 from vllm_backend_models.mixers.attention import Attention
 from vllm_backend_models.roles import Binder, NotExpressibleError
+from vllm_backend_models.towers import Tower
 
-__all__ = ["Attention", "Experts", "Family", "Layer", "Mixture", "Mlp", "Prompts", "Residual"]
+__all__ = [
+    "Attention",
+    "Experts",
+    "Family",
+    "Layer",
+    "MixerSpec",
+    "Mixture",
+    "Mlp",
+    "Prompts",
+    "Residual",
+    "Tower",
+]
 
 
 class MixerSpec(Protocol):
@@ -96,6 +108,7 @@ class Family:
     architectures: tuple[str, ...]
     layer: Callable[[Any, int], Layer] = lambda cfg, _: Layer(Attention(), Mlp(cfg.hidden_act))
     """Takes the text model's config and a layer's index."""
+    layer_count: str = "num_hidden_layers"
 
     decoder: str = "model"
     other_decoders: tuple[str, ...] = ()
@@ -106,9 +119,10 @@ class Family:
     final_norm: str | None = "norm"
     embedding_scale: Callable[[Any], float] = lambda _: 1.0
     encoder_inputs: EncoderInputs | None = None
-    """In a text encoder, this takes the place of `embedding`."""
+    """Where several tables make a token's embedding, this takes the place of `embedding`."""
     encoders: tuple[str, ...] = ()
-    """These turn images into embeddings. Text cannot calibrate them, so they stay in float."""
+    """These turn images or audio into embeddings. All but their `tower` stay in float."""
+    tower: Tower | None = None
     prompts: Prompts = Prompts()
     layer_inputs_argument: str = ""
     """By this keyword, vLLM's outer model hands the decoder its batch's `layer_inputs`."""
@@ -135,4 +149,4 @@ class Family:
         for option in self.inexpressible_options:
             if getattr(config, option, None):
                 raise NotExpressibleError(f"its config sets {option}")
-        return [self.layer(config, index) for index in range(config.num_hidden_layers)]
+        return [self.layer(config, index) for index in range(getattr(config, self.layer_count))]

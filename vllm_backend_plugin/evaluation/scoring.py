@@ -14,8 +14,9 @@ from vllm import LLM, SamplingParams
 from vllm.config import ModelConfig
 from vllm.tokenizers import cached_tokenizer_from_config
 
-from vllm_backend_models.families import find_family
+from vllm_backend_models.families import find_family, transcribes
 from vllm_backend_ops import ops
+from vllm_backend_plugin.evaluation.media import prompt_of
 from vllm_backend_plugin.evaluation.pooling import (
     EmbeddingComparison,
     PooledReference,
@@ -54,6 +55,11 @@ def prompt_windows(
     model: ModelConfig, text: Text, window: int, most_tokens: int
 ) -> list[list[int]]:
     """Cuts the text into prompts of up to `window` tokens, each ending as the model demands."""
+    if transcribes(model.hf_config):
+        raise ValueError(
+            f"{model.model} takes speech, so text cannot score it. `vllm-backend quantize` "
+            "measures it on speech of its own."
+        )
     family, tokenizer = find_family(model.hf_config), cached_tokenizer_from_config(model)
     opening, ending = [], family.prompts.ending(model.hf_config) if family else []
     if model.attn_type == "encoder_only":
@@ -81,7 +87,7 @@ def prefill_each(
     params = SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=0, detokenize=False)
     with tqdm(desc=title, total=sum(map(len, windows)), unit="token", smoothing=0) as progress:
         for tokens in windows:
-            llm.generate({"prompt_token_ids": tokens}, params, use_tqdm=False)
+            llm.generate(prompt_of(tokens), params, use_tqdm=False)
             progress.update(len(tokens))
             yield tokens
 

@@ -40,7 +40,7 @@ def patch_model(
         if config.lora_config:  # It knows tokens by their places in the step, so takes no chunks.
             with_lora = bind(Binder(decoder, *limits, limits[1], True), family, text_config)
     except NotExpressibleError as cause:
-        if isinstance(model, DefinedModel):
+        if isinstance(model, DefinedModel) or model_config.is_encoder_decoder:
             raise ValueError(
                 f"{name} runs only on the fused decoder, which cannot serve this checkpoint, "
                 f"because {cause}. Serve one that keeps to its family's usual config."
@@ -61,7 +61,11 @@ def patch_model(
         plain = with_lora is fused or not context.batch_descriptor.num_active_loras
         layer_inputs = _tensors(others.get(family.layer_inputs_argument))
         batch = Batch(
-            *inputs, context.attn_metadata, encoder_outputs, layer_inputs, replayable=plain
+            *inputs,
+            context.attn_metadata,
+            encoder_outputs,
+            layer_inputs,
+            replayable=plain and not encoder_outputs,
         )
         return run(fused if plain else with_lora, batch)
 
@@ -69,6 +73,8 @@ def patch_model(
     if isinstance(model, TransformersBacked):
         # Its inner model speaks transformers' language, so the seam is the outer one.
         seam = Patch(model, "forward", forward, reason, ("args", "kwargs"))
+    elif model_config.is_encoder_decoder:
+        seam = Patch(model, "forward", forward, reason, ("input_ids", "positions"))
     else:
         leading = "input_ids", "positions", "intermediate_tensors", "inputs_embeds"
         owner = model if isinstance(model, DefinedModel) else decoder

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 
 from vllm.config import CompilationMode, ModelConfig, VllmConfig
 
-from vllm_backend_models.families import find_family, why_unfused
+from vllm_backend_models.families import find_family, transcribes, why_unfused
 from vllm_backend_models.mixers.sharing_groups import share_factor, stage_layers
 from vllm_backend_models.spec import Family
 from vllm_backend_plugin.platform.launch.mistral import PIXTRAL
 from vllm_backend_plugin.platform.launch.verdict import reads_checkpoint
 from vllm_backend_plugin.platform.speculation import unsupported_speculation
 from vllm_backend_plugin.platform.splits import why_one_stage
+from vllm_backend_plugin.quantization.checkpoints.config import METHOD_4_BITS
 from vllm_backend_plugin.quantization.loading.loader import LOAD_FORMAT
 from vllm_backend_plugin.worker.attention import BLOCK_SIZE_STEP, PagedAttentionBackend
 
@@ -22,6 +23,7 @@ def check_supported(config: VllmConfig) -> None:
     faults = [
         *_unsupported_options(config),
         *_unsupported_model(config.model_config),
+        *_unsupported_for_speech(config),
         *_unsupported_split(config),
         *unsupported_speculation(config),
     ]
@@ -100,6 +102,16 @@ def _unsupported_config(model: ModelConfig, family: Family) -> Iterator[str]:
         yield f"--model-impl {model.model_impl} for {model.model}. Leave it out."
     if cause := why_unfused(model.hf_config):
         yield f"{model.model}, because {cause}. {remedy}"
+
+
+def _unsupported_for_speech(config: VllmConfig) -> Iterator[str]:
+    model = config.model_config
+    if not transcribes(model.hf_config):
+        return
+    if config.lora_config:
+        yield "--enable-lora for a speech model. Merge the adapter into the checkpoint."
+    if model.quantization == METHOD_4_BITS:
+        yield "4 bits for a speech model, which is calibrated on too few tokens. Use int8."
 
 
 def _unsupported_split(config: VllmConfig) -> Iterator[str]:

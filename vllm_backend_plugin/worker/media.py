@@ -21,9 +21,10 @@ _SMALL = {
 
 
 def try_encoders(model: ModelConfig, encoder_runner: Any) -> None:
-    """It leaves out a family's own image encoder, which is tested, and may take seconds."""
+    """It leaves out a family's own encoder, which is tested, and may take seconds."""
     family = find_family(model.hf_config)
     known = {"image", "video"} if family and family.encoders else set()
+    known |= {family.tower.modality} if family and family.tower else set()
     processor = MULTIMODAL_REGISTRY.create_processor(model)
     for kind, limit in processor.info.allowed_mm_limits.items():
         if not limit or kind in known:

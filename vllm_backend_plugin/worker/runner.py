@@ -13,6 +13,7 @@ from vllm_backend_models.building.model import DefinedModel
 from vllm_backend_ops.registry import Backend
 from vllm_backend_plugin.patches import registry
 from vllm_backend_plugin.patches.model_forward import patch_model
+from vllm_backend_plugin.patches.tower_forward import patch_tower
 from vllm_backend_plugin.platform.invariance import require_invariance
 from vllm_backend_plugin.platform.layer_checks import check_layers
 from vllm_backend_plugin.platform.scheduling import needs_whole_images
@@ -43,6 +44,7 @@ class HostModelRunner(StandaloneCPUModelRunner):
         chunk_tokens = Settings.parse(self.vllm_config.additional_config).mlp_chunk_tokens
         self._patches = patch_model(self.model, self.vllm_config, chunk_tokens, self._step)
         require_invariance(self.model_config, fused=bool(self._patches))
+        self._patches += patch_tower(self.model, self.model_config, chunk_tokens)
         if not self.is_first_pp_rank:
             self.intermediate_tensors = self.model.make_empty_intermediate_tensors(
                 batch_size=self.max_num_tokens, dtype=self.dtype, device=self.device

@@ -23,6 +23,8 @@ def embedding(module: nn.Module, scale: float, places: Tensor) -> Callable[[Tens
         # Of the modules that scale, vLLM tells its adapters about those that have this attribute.
         unscaled = 1 if hasattr(module, "embed_scale") else scale
         return lambda token_ids: adapted(token_ids).float() * unscaled
+    if isinstance(module, nn.Embedding) and scale == 1:
+        return lambda token_ids: ops.embedding(token_ids.int(), module.weight)
     if not isinstance(module, VocabParallelEmbedding):
         raise NotExpressibleError(f"{module} is no plain embedding")
     method, whole = module.quant_method, module.tp_size == 1

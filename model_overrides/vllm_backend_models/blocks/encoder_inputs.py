@@ -1,14 +1,15 @@
-"""An encoder's embeddings: the normed sum of those of the token, its type and its position."""
+"""Embeddings that are a sum of those of the token, its type and its position, as BERT's are."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import nn
 
 from vllm_backend_models.batch import Batch
 from vllm_backend_models.blocks.embedding import embedding
-from vllm_backend_models.blocks.norm import norm
+from vllm_backend_models.blocks.norm import NoNorm, norm
 from vllm_backend_models.roles import Binder, child
 from vllm_backend_ops import ops
 
@@ -23,7 +24,7 @@ class EncoderInputs:
     tokens: str = "word_embeddings"
     types: str | None = "token_type_embeddings"
     positions: str | None = "position_embeddings"
-    norm: str = "LayerNorm"
+    norm: str | None = "LayerNorm"
     after_padding: bool = False
     """Positions count on from the padding token's id, as in RoBERTa."""
 
@@ -34,7 +35,10 @@ class EncoderInputs:
             return path and embedding(binder.claim(block, path), 1, binder.rows)
 
         tokens, types, positions = map(table, (self.tokens, self.types, self.positions))
-        normed: Any = norm(binder.claim(block, self.norm))
+        normed: Any = norm(binder.claim(block, self.norm)) if self.norm else NoNorm()
+        # A graph finds the embeddings of every step in one place.
+        width: Any = binder.claim(block, self.tokens).embedding_dim
+        kept = binder.rows.new_empty(len(binder.rows), width, dtype=torch.float32)
         first_position = block.padding_idx + 1 if self.after_padding else 0
 
         def embed(batch: Batch) -> Batch:
@@ -44,6 +48,6 @@ class EncoderInputs:
                 total = ops.scaled_add(total, 1, types(ids >> TOKEN_TYPE_SHIFT))
             if positions:
                 total = ops.scaled_add(total, 1, positions(batch.positions + first_position))
-            return replace(batch, embeddings=normed(total))
+            return replace(batch, embeddings=kept[: len(ids)].copy_(normed(total)))
 
         return embed

@@ -18,6 +18,12 @@ def find_family(config: Any) -> Family | None:
     return next((each for each in FAMILIES if architectures & set(each.architectures)), None)
 
 
+def transcribes(config: Any) -> bool:
+    """Tells whether every prompt of the model is a sound."""
+    family = find_family(config)
+    return bool(family and family.tower and family.tower.modality == "audio")
+
+
 def why_unfused(config: Any) -> str | None:
     """Tells what keeps a model off the fused decoder, as far as its config shows."""
     if (family := find_family(config)) is None:

@@ -18,6 +18,7 @@ _IRRELEVANT = {
     "vllm.config.kernel": ("Final IR op priority",),
     "vllm.config.vllm": ("Inductor compilation was disabled", "Enforce eager set"),
     "vllm.model_executor.model_loader": ("Registered model loader",),
+    "vllm.multimodal.media.audio": ("torchcodec unavailable",),  # We install the other readers.
     "vllm.triton_utils.importing": ("Triton is installed but", "Triton not installed"),
     "vllm.utils.numa_utils": ("Automatic NUMA binding unavailable",),
     "vllm.utils.torch_utils": ("Reducing Torch threads",),  # The worker takes them back.

@@ -17,22 +17,23 @@ from vllm.model_executor.model_loader.base_loader import get_bound_model_loader
 from vllm.transformers_utils.repo_utils import file_or_path_exists, get_hf_file_to_dict
 
 from vllm_backend_models.families.gpt_oss.mxfp4 import is_mxfp4
+from vllm_backend_models.towers import Tower
 from vllm_backend_plugin.evaluation import scoring
 from vllm_backend_plugin.evaluation.texts import Text
+from vllm_backend_plugin.patches.tower_forward import held_tower
 from vllm_backend_plugin.quantization.checkpoints.detection import SIDE_FILE
 from vllm_backend_plugin.quantization.checkpoints.smoothquant import SmoothQuantConfig
-from vllm_backend_plugin.quantization.conversion import kept_float, weights
+from vllm_backend_plugin.quantization.conversion import kept_float, samples, tower_trial, weights
 from vllm_backend_plugin.quantization.conversion.calibration import calibrate
 from vllm_backend_plugin.quantization.conversion.recipe import Recipe
 from vllm_backend_plugin.quantization.conversion.report import STORED_PREFIX, Accuracy
 from vllm_backend_plugin.quantization.conversion.shards import write_shards
 from vllm_backend_plugin.quantization.conversion.source import Source
+from vllm_backend_plugin.quantization.conversion.transform import InputTransform
 from vllm_backend_plugin.quantization.loading.loader import LOAD_FORMAT, UnloadableTensorError
 from vllm_backend_plugin.system.own_files import index_metadata
 from vllm_backend_plugin.system.sizes import in_mib
 
-_HELD_OUT_TEXT = Path(__file__).with_name("held_out.jsonl")
-_WINDOW = 512
 # The tokenizer, the chat template, any remote code, the licence, and the pooling's own folders.
 _COMPANIONS = (
     "*.json",
@@ -56,9 +57,7 @@ def convert(
     """
     with float_engine(source, folder) as llm:
         # This comes first, so that a full $TMPDIR is found before the long work.
-        held_out = scoring.prompt_windows(
-            llm.model_config, Text.read(_HELD_OUT_TEXT), _WINDOW, _WINDOW
-        )
+        held_out = samples.held_out_windows(llm.model_config)
         # A first token has huge activations, and its error would decide the mean of so few.
         reference = scoring.reference_of(llm, held_out, skip=1)
         settings = write_checkpoint(llm, folder, recipe, text)
@@ -89,7 +88,7 @@ def float_engine(source: Source, folder: Path) -> Any:
     # With every layer left in float, vLLM still shows which ones it lets us quantize.
     options = _with_settings(source, SmoothQuantConfig(float_modules=["*"]).to_dict())
     loading = {"load_format": source.load_format, "on_disk": str(folder)}
-    return scoring.local_engine(_WINDOW, **options, model_loader_extra_config=loading)
+    return scoring.local_engine(samples.WINDOW, **options, model_loader_extra_config=loading)
 
 
 def write_checkpoint(
@@ -99,21 +98,22 @@ def write_checkpoint(
     (model,) = llm.apply_model(lambda model: model)
     # vllm-mlu's layout cannot say that a layer is float.
     steering = [] if recipe.mlu_layout else kept_float.steering(model)
-    encoders = kept_float.encoders(model, llm.model_config)
-    recipe = replace(recipe, keep_float=(*recipe.keep_float, *encoders, *steering))
-    layers, loader = weights.layers_to_quantize(model, recipe), get_bound_model_loader(model)
-    if tied_table := weights.tied_table(model, layers, recipe):
-        layers = {name: each for name, each in layers.items() if not weights.is_table(each)}
-        layers |= tied_table
+    recipe = replace(recipe, keep_float=(*recipe.keep_float, *steering))
+    tower = held_tower(model, llm.model_config) if recipe.quantizes_towers else None
+    asked, loader = recipe, get_bound_model_loader(model)
+    recipe, layers = _choose_layers(model, llm.model_config, asked, tower)
 
     origin = loader.weight_files(llm.model_config.model, llm.model_config.revision)[0].parent
     companions = _companions(origin)
-    windows: list[list[int]] = []
-    for each in [text] if text else map(Text.read, recipe.built_in_texts):
-        if (left := recipe.calibration_tokens - sum(map(len, windows))) > 0:
-            windows += scoring.prompt_windows(llm.model_config, each, _WINDOW, left)
+    windows = samples.calibration_windows(llm.model_config, recipe, text)
     _require_room(folder, layers, recipe, sum(map(len, windows)))
-    transforms = calibrate(llm, layers, windows, recipe, folder)
+    transforms: dict[str, InputTransform] = {}
+    if tower and tower.modality == "image":
+        transforms = tower_trial.fit(llm, tower, layers, recipe, folder)
+        if not transforms:
+            recipe, layers = _choose_layers(model, llm.model_config, asked, None)
+    others = {name: layer for name, layer in layers.items() if name not in transforms}
+    transforms |= calibrate(llm, others, windows, recipe, folder)
     with set_current_vllm_config(llm.llm_engine.vllm_config), torch.no_grad():
         checkpoint = loader.get_all_weights(llm.model_config, model)
         tensors = weights.quantized_tensors(model, checkpoint, layers, transforms)
@@ -124,11 +124,26 @@ def write_checkpoint(
     for file in companions:
         (copy := folder / file.relative_to(origin)).parent.mkdir(exist_ok=True)
         shutil.copyfile(file, copy)
-    settings = recipe.config(bool(tied_table)).to_dict()
+    settings = recipe.config(weights.has_embedding(layers)).to_dict()
     _update_config(folder, quantization_config=settings)
     if recipe.mlu_layout:
         (folder / SIDE_FILE).write_text(json.dumps(settings, indent=2) + "\n")
     return settings
+
+
+def _choose_layers(
+    model: Any, config: Any, recipe: Recipe, tower: Tower | None
+) -> tuple[Recipe, dict[str, Any]]:
+    """Returns the recipe with all that keeps more bits, and the layers that it quantizes."""
+    encoders = kept_float.encoders(model, config, but=tower.path if tower else None)
+    recipe = replace(recipe, keep_float=(*recipe.keep_float, *encoders))
+    if tower and recipe.bits == 4:
+        recipe = replace(recipe, keep_int8=(*recipe.keep_int8, f"{tower.path}.*"))
+    layers = weights.layers_to_quantize(model, recipe)
+    if tied_table := weights.tied_table(model, layers, recipe):
+        layers = {name: each for name, each in layers.items() if not weights.is_table(each)}
+        layers |= tied_table
+    return recipe, layers
 
 
 def _require_room(folder: Path, layers: dict[str, Any], recipe: Recipe, tokens: int) -> None:
@@ -143,7 +158,7 @@ def _require_room(folder: Path, layers: dict[str, Any], recipe: Recipe, tokens: 
 
 def _measure(reference: Any, options: dict[str, Any]) -> scoring.AnyComparison:
     try:
-        with scoring.local_engine(_WINDOW, **options) as llm:
+        with scoring.local_engine(samples.WINDOW, **options) as llm:
             return reference.measure(llm, "Measuring")
     except UnloadableTensorError as error:
         if isinstance(error.__cause__, ValueError):  # Our own check of its values has failed.

@@ -14,16 +14,21 @@ from vllm_backend_models.layers.mixers import MixerLayer
 _LEAST_INT8_WIDTH = 16
 
 
-def encoders(model: nn.Module, model_config: ModelConfig) -> list[str]:
-    """Returns patterns for the linears of images and audio, which text cannot calibrate."""
+def encoders(model: nn.Module, model_config: ModelConfig, but: str | None = None) -> list[str]:
+    """Returns patterns for the linears of images and audio, `but` for those under that path."""
     family = find_family(model_config.hf_config)
     towers = family.encoders if family else ()
+    spared = set(prefixes_under(model, but) if but else ())
     patterns: list[str] = []
     for path in dict.fromkeys((*towers, *getattr(model, "_tower_model_names", ()))):
-        own = [each.prefix for name, each in _offered(model) if f"{name}.".startswith(f"{path}.")]
-        whole = own and all(prefix.startswith(f"{path}.") for prefix in own)
-        patterns += [f"{path}.*"] if whole else own
+        own = prefixes_under(model, path)
+        whole = own and all(each.startswith(f"{path}.") and each not in spared for each in own)
+        patterns += [f"{path}.*"] if whole else [each for each in own if each not in spared]
     return patterns
+
+
+def prefixes_under(model: nn.Module, path: str) -> list[str]:
+    return [each.prefix for name, each in _offered(model) if f"{name}.".startswith(f"{path}.")]
 
 
 def steering(model: nn.Module) -> list[str]:

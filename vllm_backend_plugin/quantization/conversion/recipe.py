@@ -37,6 +37,11 @@ class Recipe:
         """Without the rotation it is plain SmoothQuant, which has no such thing."""
         return self.largest_rotation > 1 and not self.mlu_layout
 
+    @property
+    def quantizes_towers(self) -> bool:
+        """A few pictures or sounds cannot fix one step for all inputs."""
+        return self.activations == "per_token" and not self.mlu_layout
+
     def config(self, tied_table: bool = False) -> smoothquant.SmoothQuantConfig:
         mode = smoothquant.PLAIN if self.mlu_layout else smoothquant.ROTATED
         of_int8 = self.keep_float, self.activations, mode, self.centred_head

@@ -52,6 +52,10 @@ def is_table(layer: nn.Module) -> bool:
     return isinstance(layer, VocabParallelEmbedding)
 
 
+def has_embedding(layers: Mapping[str, Any]) -> bool:
+    return any(is_table(each) and not isinstance(each, ParallelLMHead) for each in layers.values())
+
+
 def tied_table(model: nn.Module, layers: Mapping[str, Any], recipe: Recipe) -> dict[str, Any]:
     """Returns the embedding by its weight's name, if it is to be quantized with the head."""
     tables = {f"{name}.weight": layer for name, layer in embeddings(model).items()}

@@ -14,6 +14,7 @@ from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.transformers_utils.repo_utils import file_or_path_exists, get_hf_file_to_dict
 
+from vllm_backend_models.families import find_family
 from vllm_backend_models.families.gpt_oss.mxfp4 import has_mxfp4_experts
 from vllm_backend_plugin.quantization.checkpoints import detection
 from vllm_backend_plugin.quantization.checkpoints.config import (
@@ -149,11 +150,13 @@ def _entry_name(config: VllmConfig, checkpoint: Checkpoint) -> str:
         download_dir=None,
     )
     usual = ("runner", "auto"), ("convert", "auto")
-    settings = {
+    settings: dict[str, Any] = {
         "source": {key: value for key, value in asdict(maths).items() if (key, value) not in usual},
         "recipe": [FORMAT_VERSION, asdict(recipe)],
         "text": blake3(b"".join(map(Path.read_bytes, recipe.built_in_texts))).hexdigest(),
     }
+    if (family := find_family(config.model_config.hf_config)) and family.tower:
+        settings["tower"] = family.tower.path  # An entry without this has it in float.
     files = [*checkpoint.files, *checkpoint.folder.glob("config.json")]
     return cache.entry_name(short_name(source.model), files, settings)
 
