@@ -36,6 +36,7 @@ double of_attention(const std::vector<int32_t>& pairs) {
     starts.push_back(starts.back() + pairs[i + 1]);
   }
   AttentionCall call{};
+  call.query.rows = starts.back();
   call.query.cols = 15 * 16;
   call.cache.heads = 5;
   call.cache.head_size = 16;
@@ -43,9 +44,11 @@ double of_attention(const std::vector<int32_t>& pairs) {
   call.query_starts = starts;
   std::vector<int64_t> costs;
   for_each_item(call, kThreads, [&](const AttentionItem& item) {
-    costs.insert(costs.end(), call.cache.heads, item.tokens.size() * item.own_spans().size());
+    costs.push_back(item.tokens.size() * item.own_spans().size());
   });
-  return busy_share(plan(call, kThreads).tasks, [&](int64_t index) { return costs.at(index); });
+  return busy_share(plan(call, kThreads).tasks, [&](int64_t index) {
+    return costs.at(item_and_head(call, costs.size(), index).first);
+  });
 }
 
 int main(int count, char** arguments) {

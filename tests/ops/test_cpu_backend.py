@@ -158,3 +158,32 @@ def test_a_token_gets_the_same_bits_in_any_batch_on_any_threads(threads, set_thr
     set_threads(threads)
     cuts = [0, 1, 3, 6, 130, 131, 299, 300]
     assert torch.equal(torch.cat(list(map(compute, cuts, cuts[1:]))), whole)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (37, 49), (256, 320), (531, 130)])
+def test_linears_of_many_rows_give_the_bits_of_one_row(inputs, outputs, dtype):
+    x, residual = torch.randn(211, inputs), torch.randn(211, outputs)
+    weight, bias = torch.randn(outputs, inputs).to(dtype), torch.randn(outputs).to(dtype)
+    packed, scales = ops.pack_int8_weight((30 * weight).to(torch.int8)), torch.rand(outputs)
+
+    def both(x, residual):
+        quantized = ops.int8_linear(*ops.quantize(x), packed, scales, bias, residual)
+        return torch.cat([ops.linear(x, weight, bias, residual), quantized], dim=1)
+
+    one_by_one = torch.cat(list(map(both, x.split(1), residual.split(1))))
+    assert torch.equal(both(x, residual), one_by_one)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8])
+@pytest.mark.parametrize("size", [8, 40, 64])
+def test_tokens_in_adjacent_slots_are_cached_as_they_are_alone(size, dtype):
+    slots = torch.tensor([*range(69, 128), -1, -1, *range(48), 49, 48])
+    key, value = torch.randn(2, len(slots), 3 * size)
+    together, alone = torch.zeros(2, 4, 3, 32, 2 * size + 8 * (dtype == torch.int8), dtype=dtype)
+    write = ops.int8_cache_write if dtype == torch.int8 else ops.cache_write
+    write(key, value, together, slots)
+    for one in map(slice, range(len(slots)), range(1, len(slots) + 1)):
+        write(key[one], value[one], alone, slots[one])
+    assert together.any()
+    assert torch.equal(together, alone)

@@ -48,7 +48,7 @@ def each_tile(request, monkeypatch):
     monkeypatch.setattr(linear, "choose_tile", lambda *_: linear.TILES[request.param])
 
 
-@pytest.mark.parametrize("op", triton_backend.backend_ops())
+@pytest.mark.parametrize("op", sorted(triton_backend.backend_ops()))
 def test_it_conforms(op):
     assert_conforms(op, 100)
 

@@ -2,7 +2,7 @@
 // table with the embedding.
 #pragma once
 
-#include "kernels/tasks.h"
+#include "kernels/packed_floats.h"
 
 namespace vbp::VBP_ISA {
 
@@ -18,11 +18,10 @@ namespace vbp::VBP_ISA {
 }
 
 // Rows lie far apart, so without this `finish` would wait for each of them.
-VBP_INLINE void prefetch_rows(const LinearOutput& out, int64_t row, int rows, int64_t col) {
+VBP_INLINE void prefetch_rows(const LinearOutput& out, int64_t row, int rows, int64_t col,
+                              int64_t cols = 1) {
   for (const Matrix* m : {&out.values, &out.residual}) {
-    const int64_t size = size_of(m->dtype);
-    for (int r = 0; *m && r < rows; ++r)
-      __builtin_prefetch(m->data + ((row + r) * m->stride + col) * size);
+    for (int r = 0; *m && r < rows; ++r) prefetch(*m, row + r, col, cols);
   }
 }
 
@@ -121,18 +120,58 @@ inline const float* copy_floats(const Matrix& x, Range rows, Task& task) {
   return first;
 }
 
+// From this many rows on, they repay the transposing of the weights.
+constexpr int64_t kLeastPackedRows = 48;
+
+inline void run_packed(const LinearCall& call, Range rows, Range cols, Task task) {
+  const int64_t depth = call.x.cols, groups = ceil_div(rows.size(), kLanes);
+  const auto weights = Packed<kPackedVectors>::take(task, depth);
+  Task room = task;
+  for (int64_t row = rows.begin; row < rows.end; row += kLanes) {
+    Packed<1>::take(room, depth).fill(call.x, row);
+  }
+  const int64_t row_bytes = call.weight.stride * size_of(call.weight.dtype);
+  for (int64_t col = cols.begin; col < cols.end; col += kPackedCols) {
+    weights.fill(call.weight, col);
+    NextWeights ahead{call.weight.data + (col + kPackedCols) * row_bytes,
+                      ceil_div(kPackedCols * row_bytes, groups * kLanes * kScratchAlignment)};
+    room = task;
+    for (int64_t row = rows.begin; row < rows.end; row += kLanes) {
+      const auto store_tile = [&](int64_t first, const PackedSums& sums) {
+        const size_t count = std::min<int64_t>(kPackedTileRows, rows.end - row - first);
+        for (int v = 0; v < kPackedVectors && col + v * kLanes < cols.end; ++v) {
+          finish(call.out, row + first, col + v * kLanes, {sums[v], count});
+        }
+      };
+      multiply_packed(Packed<1>::take(room, depth), rows.end - row, weights, ahead, store_tile);
+    }
+  }
+}
+
+inline Grid unpacked_grid(const Matrix& x, const Matrix& out, int threads) {
+  return {out, float_bytes(x.cols), kFloatTileRows, kLanes, threads};
+}
+
 inline Grid grid(const LinearCall& call, int threads) {
-  return {call.out.values, float_bytes(call.x.cols), kFloatTileRows, kLanes, threads};
+  if (call.x.rows < kLeastPackedRows) return unpacked_grid(call.x, call.out.values, threads);
+  // Packed rows are read slowly enough to come from the L3 cache, so a block may be much larger.
+  constexpr int64_t kLarger = 16, kLeastWidth = 1536;
+  const int64_t row_bytes = float_bytes(std::max(call.x.cols, kLeastWidth)) / kLarger;
+  return {call.out.values, row_bytes, kLanes, kPackedCols, threads};
 }
 
 inline Plan plan(const LinearCall& call, int threads) {
   const Grid tasks = grid(call, threads);
-  return {tasks.count(), tasks.most_rows() * float_bytes(call.x.cols)};
+  const int64_t rows = tasks.most_rows(), depth = call.x.cols;
+  if (call.x.rows < kLeastPackedRows) return {tasks.count(), rows * float_bytes(depth)};
+  return {tasks.count(),
+          rows / kLanes * Packed<1>::bytes(depth) + Packed<kPackedVectors>::bytes(depth)};
 }
 
 inline void run(const LinearCall& call, Task task) {
   const Grid tasks = grid(call, task.threads);
   const Range rows = tasks.rows(task), cols = tasks.cols(task);
+  if (call.x.rows >= kLeastPackedRows) return run_packed(call, rows, cols, task);
   const int64_t stride = float_bytes(call.x.cols) / sizeof(float);
   const float* x = copy_floats(call.x, rows, task);
   // Few tokens: memory is the limit, and it serves several long streams faster than one.

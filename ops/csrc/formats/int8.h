@@ -22,6 +22,39 @@ struct Int8Tile {
   int64_t prefetch_offset, prefetch_step = 0, prefetch_spread = 0;
 };
 
+// Tells whether the outputs up to `end` exist, and are float32 with any residual.
+VBP_INLINE bool is_plain(const LinearOutput& out, int64_t end) {
+  return end <= out.values.cols && out.values.dtype == DType::f32 &&
+         (!out.residual || out.residual.dtype == DType::f32);
+}
+
+// Does what `finish` does, straight from the registers. With few inputs, that is much of the work.
+template <int Rows, int Vectors>
+VBP_INLINE void finish_plain(const Int8LinearCall& call, int64_t row, int64_t col,
+                             const Ints (&sums)[Rows][Vectors]) {
+  const LinearOutput out = call.out;
+  Floats scales[Vectors], biases[Vectors];
+  VBP_UNROLL for (int v = 0; v < Vectors; ++v) {
+    scales[v] = load(&call.weight_scales[col + v * kLanes]);
+    biases[v] = splat(-0.f);  // Adding this changes no bit.
+  }
+  if (out.bias) {
+    with_float_type(out.bias.dtype, [&]<class T>(T) VBP_INLINE_LAMBDA {
+      VBP_UNROLL for (int v = 0; v < Vectors; ++v) biases[v] =
+          load(out.bias.row<T>(0) + col + v * kLanes);
+    });
+  }
+  const float* x_scales = &call.x_scales[row];
+  VBP_UNROLL for (int r = 0; r < Rows; ++r) {
+    const float scale = x_scales[r];
+    VBP_UNROLL for (int v = 0; v < Vectors; ++v) {
+      Floats sum = __builtin_convertvector(sums[r][v], Floats) * scale * scales[v] + biases[v];
+      if (out.residual) sum += load(out.residual.row<float>(row + r) + col + v * kLanes);
+      store(out.values.row<float>(row + r) + col + v * kLanes, sum);
+    }
+  }
+}
+
 template <int Rows, int Panels, bool Reuse>
 [[gnu::noinline]] void int8_tile(const Int8LinearCall& call, const Int8Tile& tile) {
   constexpr int kVectors = Panels * kPanelVectors;
@@ -32,7 +65,7 @@ template <int Rows, int Panels, bool Reuse>
                         v % kPanelVectors * kLanes * kDepthStep);
   };
 
-  if (Reuse) prefetch_rows(call.out, tile.row, Rows, tile.col);
+  if (Reuse) prefetch_rows(call.out, tile.row, Rows, tile.col, kVectors * kLanes);
 
   Ints sums[Rows][kVectors];
   const DotInput* x[Rows];
@@ -71,6 +104,9 @@ template <int Rows, int Panels, bool Reuse>
     }
   }
 
+  if (Reuse && is_plain(call.out, tile.col + kVectors * kLanes)) {
+    return finish_plain(call, tile.row, tile.col, sums);
+  }
   Floats products[kVectors][Rows];
   VBP_UNROLL for (int r = 0; r < Rows; ++r) {
     const float scale = call.x_scales[tile.row + r];
@@ -89,7 +125,15 @@ template <int Rows, int Panels, bool Reuse>
 }
 
 inline Grid grid(const Int8LinearCall& call, int threads) {
-  return {call.out.values, input_row_bytes(call.x.cols), kInt8TileRows, kPanelWidth, threads};
+  constexpr int64_t kSmallWeights = 640 << 10, kManyRows = 4 * kInt8TileRows;
+  const Matrix& out = call.out.values;
+  const int64_t tile_cols = out.rows >= kManyRows ? kInt8TilePanels * kPanelWidth : kPanelWidth;
+  Grid tasks(out, input_row_bytes(call.x.cols), kInt8TileRows, tile_cols, threads);
+  if (out.cols * call.x.cols <= kSmallWeights &&
+      out.rows >= kManyRows * threads * kTasksPerThread) {
+    tasks.split_only_rows(threads);
+  }
+  return tasks;
 }
 
 inline Plan plan(const Int8LinearCall& call, int threads) {

@@ -23,7 +23,7 @@ inline void widen_row(const WeightOnlyCall& call, int64_t output, float* to) {
 }
 
 inline Grid grid(const WeightOnlyCall& call, int threads) {
-  return grid(LinearCall{call.x, call.weight, call.out}, threads);
+  return unpacked_grid(call.x, call.out.values, threads);
 }
 
 inline Plan plan(const WeightOnlyCall& call, int threads) {

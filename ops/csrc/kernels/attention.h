@@ -13,14 +13,13 @@
 namespace vbp::VBP_ISA {
 
 // Scores the vectors of keys that begin at these `places`, which may lie in several blocks.
-template <int Rows, class T>
+template <int Rows, bool Prefetch, class T, int Vectors = score_vectors(Rows)>
 [[gnu::noinline]] void score_rows(Strided<const float> queries, const KvCache& cache,
                                   const int64_t* places, int64_t vectors, Strided<float> scores) {
-  constexpr int kVectors = score_vectors(Rows);
-  for (int64_t first = 0; first < vectors; first += kVectors) {
-    int64_t own[kVectors];
-    VBP_UNROLL for (int v = 0; v < kVectors; ++v) own[v] = places[std::min(first + v, vectors - 1)];
-    multiply_tile<Rows, kVectors, false, 2 * kBlockSizeStep>(
+  for (int64_t first = 0; first < vectors; first += Vectors) {
+    int64_t own[Vectors];
+    VBP_UNROLL for (int v = 0; v < Vectors; ++v) own[v] = places[std::min(first + v, vectors - 1)];
+    multiply_tile<Rows, Vectors, false, Prefetch * 2 * kBlockSizeStep>(
         queries, Strided<T>{cache.keys<T>(0, 0), cache.block_size}, [&](int v) { return own[v]; },
         scores.from(0, first * kLanes), cache.head_size, cache.block_size * cache.head_size);
   }
@@ -48,7 +47,9 @@ class AttentionTile {
         spare_(task.scratch + 2 * shape_.result_bytes(rows_)) {}
 
   void compute(std::byte* partials) {
+    ask_for_rows(call_.query, call_.cache.head_size);
     for (int64_t r = 0; r < rows_; ++r) start(r);
+    ask_for_rows(call_.out, value_size_);
     if (call_.latent_size) {
       latent_.emplace(queries_, rows_, call_.cache.head_size, Task{.scratch = spare_});
     }
@@ -89,10 +90,14 @@ class AttentionTile {
             take_floats(room, rows_)};
   }
 
-  int64_t token(int64_t r) const { return item_.tokens.begin + r / shape_.group; }
-  int64_t head(int64_t r) const { return kv_head_ * shape_.group + r % shape_.group; }
+  // Dividing costs as much as a short row's scores, so it is skipped where it can be.
+  int64_t nth_token(int64_t r) const {
+    return shape_.group == 1 ? r : int32_t(r) / int32_t(shape_.group);
+  }
+  int64_t token(int64_t r) const { return item_.tokens.begin + nth_token(r); }
+  int64_t head(int64_t r) const { return (kv_head_ - nth_token(r)) * shape_.group + r; }
   Range visible(int64_t r) const {
-    return visible_keys(call_, item_.sequence, item_.first_position + r / shape_.group);
+    return visible_keys(call_, item_.sequence, item_.first_position + nth_token(r));
   }
 
   // Calls f(block, offset in it, first position, count) for each block that holds some of `keys`.
@@ -104,6 +109,14 @@ class AttentionTile {
       const int64_t count = std::min(block_size - offset, keys.end - position);
       f(blocks_[position / block_size], offset, position, count);
       position += count;
+    }
+  }
+
+  // Tokens lie far apart, so each would otherwise be waited for.
+  void ask_for_rows(const Matrix& m, int64_t head_size) const {
+    const int64_t width = shape_.group * head_size;
+    for (int64_t t = item_.tokens.begin; t < item_.tokens.end; ++t) {
+      prefetch(m, t, kv_head_ * width, width);
     }
   }
 
@@ -142,12 +155,22 @@ class AttentionTile {
         if (kInt8) __builtin_prefetch(cache.scales(block, kv_head_) + i + cache.block_size);
       }
     });
-    for (int64_t r = 0; r < rows_; r += kMultiplyTileRows) {
-      with_constant<kMultiplyTileRows>(rows_ - r, [&](auto rows) {
-        score_rows<rows, T>(queries_.from(r, 0), cache, places, vectors,
-                            scores_.from(r, keys.begin - origin));
+    const Strided<float> scores = scores_.from(0, keys.begin - origin);
+    // A few keys at a time serve all tiles but the last, so that they stay in the L1 cache.
+    constexpr int kRows = kMultiplyTileRows, kVectors = score_vectors(kRows);
+    const int64_t last = (rows_ - 1) / kRows * kRows;
+    for (int64_t v = 0; last && v < vectors; v += kVectors) {
+      with_constant<kVectors>(vectors - v, [&](auto count) {
+        for (int64_t r = 0; r < last; r += kRows) {
+          score_rows<kRows, false, T, count>(queries_.from(r, 0), cache, places + v, count,
+                                             scores.from(r, v * kLanes));
+        }
       });
     }
+    with_constant<kRows>(rows_ - last, [&](auto rows) {
+      score_rows<rows, true, T>(queries_.from(last, 0), cache, places, vectors,
+                                scores.from(last, 0));
+    });
   }
 
   void score_latents(int64_t origin, Range keys) {
@@ -273,8 +296,9 @@ class AttentionTile {
 
 inline void run(const AttentionCall& call, Task task) {
   auto& tasks = *reinterpret_cast<AttentionTasks*>(task.shared);
-  const AttentionItem& item = tasks.items()[task.index / call.cache.heads];
-  const int64_t head = task.index % call.cache.heads;
+  const auto [index, kv_head] = item_and_head(call, tasks.count, task.index);
+  const AttentionItem& item = tasks.items()[index];
+  const int64_t head = kv_head;  // Clang 14 cannot capture a structured binding.
   with_cache_type(call.cache.dtype, [&]<class T>(T) {
     AttentionTile<T>(call, item, head, task).compute(tasks.partials(item, head));
   });

@@ -95,9 +95,18 @@ int64_t for_each_item(const AttentionCall& call, int threads, F f) {
   return partials;
 }
 
-// The shared memory holds the address of the partial results, the items, and those results.
+// The items of a long prompt read the same keys, of which only one head's stay in the L2 cache.
+inline std::pair<int64_t, int64_t> item_and_head(const AttentionCall& call, int64_t items,
+                                                 int64_t task) {
+  if (call.query.rows >= kSpan * std::ssize(call.seq_lens)) return {task % items, task / items};
+  return {task / call.cache.heads, task % call.cache.heads};
+}
+
+// The shared memory holds the address of the partial results, the items' count, the items, and
+// those results.
 struct AttentionTasks {
   std::byte* all_partials;
+  int64_t count;
 
   AttentionItem* items() { return reinterpret_cast<AttentionItem*>(this + 1); }
   static int64_t bytes(int64_t items) {
@@ -124,6 +133,7 @@ inline void prepare(const AttentionCall& call, int threads, std::byte* shared) {
   auto& tasks = *reinterpret_cast<AttentionTasks*>(shared);
   int64_t count = 0;
   for_each_item(call, threads, [&](const AttentionItem& item) { tasks.items()[count++] = item; });
+  tasks.count = count;
   tasks.all_partials = shared + AttentionTasks::bytes(count);
   for (const AttentionItem& item : std::span(tasks.items(), count)) {
     for (int64_t head = 0; item.part == 1 && head < call.cache.heads; ++head) {

@@ -28,10 +28,11 @@ constexpr int kMultiplySums = kLanes == 16 ? 24 : 12;
 
 // Vector v of b begins at `column(v)`, and has `count` lanes. Meanwhile the tile asks for what lies
 // `ahead` elements further on, in every cache line if b's rows are runs of at least `Run` elements.
+// With a `Run` of 0, it asks for nothing.
 template <int Rows, int Vectors, bool Accumulate, int Run, class T, class Column>
 VBP_INLINE void multiply_tile(Strided<const float> a, Strided<T> b, Column column, Strided<float> c,
                               int64_t depth, int64_t ahead, int64_t count = kLanes) {
-  constexpr int kLine = std::min<int>(Run, kScratchAlignment / sizeof(T));
+  constexpr int kLine = std::clamp<int>(Run, 1, kScratchAlignment / sizeof(T));
   Floats sums[Rows][Vectors];
   VBP_UNROLL for (int r = 0; r < Rows; ++r) {
     VBP_UNROLL for (int v = 0; v < Vectors; ++v) {
@@ -41,7 +42,7 @@ VBP_INLINE void multiply_tile(Strided<const float> a, Strided<T> b, Column colum
   for (int64_t k = 0; k < depth; ++k) {
     Floats right[Vectors];
     VBP_UNROLL for (int v = 0; v < Vectors; ++v) {
-      if (v * kLanes % kLine == 0) __builtin_prefetch(b[k] + column(v) + ahead);
+      if (Run && v * kLanes % kLine == 0) __builtin_prefetch(b[k] + column(v) + ahead);
       right[v] = load(b[k] + column(v), count);
     }
     VBP_UNROLL for (int r = 0; r < Rows; ++r) {
@@ -56,12 +57,12 @@ VBP_INLINE void multiply_tile(Strided<const float> a, Strided<T> b, Column colum
   }
 }
 
-template <int Rows, bool Accumulate, class T>
+template <int Rows, bool Accumulate, bool Prefetch, class T>
 [[gnu::noinline]] void multiply_rows(Strided<const float> a, Strided<T> b, Strided<float> c,
                                      int64_t depth, int64_t cols, int64_t ahead) {
   int64_t col = 0;
   const auto tile = [&]<int Vectors>(int64_t count) VBP_INLINE_LAMBDA {
-    multiply_tile<Rows, Vectors, Accumulate, Vectors * kLanes>(
+    multiply_tile<Rows, Vectors, Accumulate, Prefetch * Vectors * kLanes>(
         a, b.from(0, col), [](int v) { return v * kLanes; }, c.from(0, col), depth, ahead, count);
   };
   if constexpr (4 * Rows <= kMultiplySums) {
@@ -75,11 +76,16 @@ template <int Rows, bool Accumulate, class T>
 template <bool Accumulate, class T>
 void multiply(Strided<const float> a, Strided<T> b, Strided<float> c, int64_t rows, int64_t depth,
               int64_t cols, int64_t ahead) {
-  for (int64_t r = 0; r < rows; r += kMultiplyTileRows) {
-    with_constant<kMultiplyTileRows>(rows - r, [&](auto tile_rows) {
-      multiply_rows<tile_rows, Accumulate>(a.from(r, 0), b, c.from(r, 0), depth, cols, ahead);
-    });
+  // Only the last tile asks ahead, which leaves the others all their registers.
+  int64_t r = 0;
+  for (; r + kMultiplyTileRows < rows; r += kMultiplyTileRows) {
+    multiply_rows<kMultiplyTileRows, Accumulate, false>(a.from(r, 0), b, c.from(r, 0), depth, cols,
+                                                        0);
   }
+  if (r == rows) return;
+  with_constant<kMultiplyTileRows>(rows - r, [&](auto tile_rows) {
+    multiply_rows<tile_rows, Accumulate, true>(a.from(r, 0), b, c.from(r, 0), depth, cols, ahead);
+  });
 }
 
 }  // namespace vbp::VBP_ISA

@@ -1,6 +1,7 @@
 // Per-head norm, rotary embedding and the write into the paged cache.
 #pragma once
 
+#include "kernels/multiply.h"
 #include "kernels/rows.h"
 
 namespace vbp::VBP_ISA {
@@ -29,35 +30,71 @@ inline void embed_position(const RotaryCacheWriteCall& call, int64_t token, cons
   if (norm && call.norm_after_rotary) rms_normalize(head, size, norm, call.norm_eps);
 }
 
-// Writes a head's elements `step` apart. In int8 it first rotates and rounds them, in `bytes`.
-template <class T>
-VBP_INLINE void store_head(const KvCache& cache, float* head, int8_t* bytes, T* to, int64_t step,
-                           float* scale) {
+// Rotates and rounds a head for the int8 cache. The integers stay floats, in their place.
+inline void round_head(const KvCache& cache, float* head, int8_t* bytes, float* scale) {
   const int64_t size = cache.head_size;
-  if constexpr (std::is_same_v<T, int8_t>) {
-    const Matrix rounded{reinterpret_cast<std::byte*>(bytes), DType::i8, 1, size, size};
-    quantize_row(head, 0, {rounded, {scale, 1}, {}, cache.rotation()});
-    for (int64_t i = 0; i < size; ++i) to[i * step] = bytes[i];
-  } else {
-    for (int64_t i = 0; i < size; ++i) to[i * step] = T(head[i]);
+  const Matrix rounded{reinterpret_cast<std::byte*>(bytes), DType::i8, 1, size, size};
+  quantize_row(head, 0, {rounded, {scale, 1}, {}, cache.rotation()});
+  std::copy_n(bytes, size, head);
+}
+
+// The cache holds the keys of `count` tokens side by side, `step` apart for each element.
+template <class T>
+void store_keys(Strided<float> keys, int64_t count, int64_t size, T* to, int64_t step) {
+  if (count < kLanes) {
+    for (int64_t t = 0; t < count; ++t) {
+      for (int64_t i = 0; i < size; ++i) to[i * step + t] = T(keys[t][i]);
+    }
+    return;
+  }
+  for (int64_t first = 0; first < size; first += kLanes) {
+    Floats square[kLanes];
+    VBP_UNROLL for (int t = 0; t < kLanes; ++t) square[t] = load(keys[t] + first);
+    transpose(square);
+    for (int64_t i = first; i < std::min(size, first + kLanes); ++i) {
+      float lanes[kLanes];
+      store(lanes, square[i - first]);
+      std::transform(lanes, lanes + kLanes, to + i * step, [](float value) { return T(value); });
+    }
   }
 }
 
+// Caches up to kLanes tokens, whose slots are adjacent in one block.
 template <class T>
-void cache_token(const RotaryCacheWriteCall& call, int64_t token, float* head, int8_t* bytes) {
+void cache_tokens(const RotaryCacheWriteCall& call, Range tokens, Task task) {
   const KvCache& cache = call.cache;
   const int64_t size = cache.head_size, block_size = cache.block_size;
-  const int64_t block = call.slots[token] / block_size, offset = call.slots[token] % block_size;
+  const int64_t slot = call.slots[tokens.begin], block = slot / block_size;
+  const Strided<float> keys = take_rows(task, kLanes, size);
+  float* value = take_floats(task, size);
+  auto* bytes = reinterpret_cast<int8_t*>(task.scratch);
   for (int64_t h = 0; h < cache.heads; ++h) {
-    float* scale = cache.scales(block, h) + offset;
-    read_floats(call.key.of_row(token), h, 0, size, head);
-    if (call.cos_sin) embed_position(call, token, call.key_norm, head);
-    store_head(cache, head, bytes, cache.keys<T>(block, h) + offset, block_size, scale);
-
-    read_floats(call.value.of_row(token), h, 0, size, head);
-    store_head(cache, head, bytes, cache.values<T>(block, h) + offset * size, 1,
-               scale + block_size);
+    for (int64_t t = 0, offset = slot % block_size; t < tokens.size(); ++t, ++offset) {
+      const int64_t token = tokens.begin + t;
+      if (h + 1 < cache.heads) {
+        prefetch(call.key.of_row(token), h + 1, 0, size);
+        prefetch(call.value.of_row(token), h + 1, 0, size);
+      }
+      read_floats(call.key.of_row(token), h, 0, size, keys[t]);
+      read_floats(call.value.of_row(token), h, 0, size, value);
+      if (call.cos_sin) embed_position(call, token, call.key_norm, keys[t]);
+      if constexpr (std::is_same_v<T, int8_t>) {
+        round_head(cache, keys[t], bytes, cache.scales(block, h) + offset);
+        round_head(cache, value, bytes, cache.scales(block, h) + block_size + offset);
+      }
+      std::transform(value, value + size, cache.values<T>(block, h) + offset * size,
+                     [](float each) { return T(each); });
+    }
+    store_keys(keys, tokens.size(), size, cache.keys<T>(block, h) + slot % block_size, block_size);
   }
+}
+
+// The tokens from `first` on that `cache_tokens` can take together.
+inline Range adjacent_tokens(const RotaryCacheWriteCall& call, int64_t first, int64_t limit) {
+  int64_t end = first + 1;
+  while (end < limit && call.slots[end] == call.slots[end - 1] + 1 && call.slots[end] % kLanes)
+    ++end;
+  return {first, end};
 }
 
 inline const Matrix& tokens(const RotaryCacheWriteCall& call) {
@@ -65,24 +102,29 @@ inline const Matrix& tokens(const RotaryCacheWriteCall& call) {
 }
 
 inline Plan plan(const RotaryCacheWriteCall& call, int threads) {
-  return {row_tasks(tokens(call), threads), 2 * float_bytes(call.cache.head_size)};
+  return {row_tasks(tokens(call), threads), (kLanes + 2) * float_bytes(call.cache.head_size)};
 }
 
 inline void run(const RotaryCacheWriteCall& call, Task task) {
   const int64_t size = call.cache.head_size;
-  float* head = take_floats(task, size);
-  for_each_row(tokens(call), task, [&](int64_t token) {
+  const Range own = own_rows(tokens(call), task);
+  float* head = reinterpret_cast<float*>(task.scratch);
+  for (int64_t token = own.begin; token < own.end; ++token) {
     for (int64_t h = 0; h < call.query.count; ++h) {
       read_floats(call.query.of_row(token), h, 0, size, head);
       embed_position(call, token, call.query_norm, head);
       write_floats(call.rotated_query, token, h * size, size, head);
     }
-    if (call.key && call.slots[token] >= 0) {
-      auto* bytes = reinterpret_cast<int8_t*>(task.scratch);
-      with_cache_type(call.cache.dtype,
-                      [&]<class T>(T) { cache_token<T>(call, token, head, bytes); });
+  }
+  for (int64_t token = own.begin; call.key && token < own.end;) {
+    if (call.slots[token] < 0) {
+      ++token;
+      continue;
     }
-  });
+    const Range run = adjacent_tokens(call, token, own.end);
+    with_cache_type(call.cache.dtype, [&]<class T>(T) { cache_tokens<T>(call, run, task); });
+    token = run.end;
+  }
 }
 
 }  // namespace vbp::VBP_ISA

@@ -8,7 +8,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "runtime/calls.h"
+#include "runtime/isa.h"
 #include VBP_ISA_HEADER
 
 #define VBP_INLINE [[gnu::always_inline]] inline
@@ -65,6 +65,20 @@ VBP_INLINE Vector swap_lanes(Vector v) {
   return from_lanes<Vector>([&](int lane) { return v[lane ^ Distance]; });
 }
 
+template <int Distance = 1>
+VBP_INLINE void transpose(Floats (&v)[kLanes]) {
+  if constexpr (Distance < kLanes) {
+    VBP_UNROLL for (int i = 0; i < kLanes; ++i) {
+      if (i & Distance) continue;
+      const Floats a = v[i], b = v[i + Distance];
+      v[i] = from_lanes<Floats>([&](int n) { return n & Distance ? b[n ^ Distance] : a[n]; });
+      v[i + Distance] =
+          from_lanes<Floats>([&](int n) { return n & Distance ? b[n] : a[n ^ Distance]; });
+    }
+    transpose<2 * Distance>(v);
+  }
+}
+
 template <class Vector>
 VBP_INLINE Vector larger(Vector a, Vector b) {
   return a > b ? a : b;
@@ -117,6 +131,15 @@ VBP_INLINE Floats load(const Matrix& m, int64_t row, int64_t col) {
 }
 
 VBP_INLINE void store(float* p, Floats v) { std::memcpy(p, &v, sizeof v); }
+
+// Asks for `count` elements of a row, from `col` on.
+VBP_INLINE void prefetch(const Matrix& m, int64_t row, int64_t col, int64_t count) {
+  const int64_t size = size_of(m.dtype);
+  const std::byte* first = m.data + (row * m.stride + col) * size;
+  for (int64_t byte = 0; byte < count * size; byte += kScratchAlignment) {
+    __builtin_prefetch(first + byte);
+  }
+}
 
 // Copies `count` elements of a row, from `col` on, and pads them with zeros to whole vectors.
 [[gnu::noinline]] inline void read_floats(const Matrix& m, int64_t row, int64_t col, int64_t count,

@@ -26,9 +26,13 @@ inline int64_t row_tasks(const Matrix& x, int threads) {
   return std::min({x.rows, x.rows * x.cols / kElementsPerTask + 1, threads * kTasksPerThread});
 }
 
+inline Range own_rows(const Matrix& x, Task task) {
+  return piece(x.rows, 1, row_tasks(x, task.threads), task.index);
+}
+
 template <class F>
 void for_each_row(const Matrix& x, Task task, F f) {
-  const Range rows = piece(x.rows, 1, row_tasks(x, task.threads), task.index);
+  const Range rows = own_rows(x, task);
   for (int64_t row = rows.begin; row < rows.end; ++row) f(row);
 }
 
@@ -52,6 +56,12 @@ class Grid {
     // With few rows the time goes to reading weights, which is fastest in long runs.
     rounds_ = std::min<int64_t>(threads > 1 && row_tiles > 1 ? kMostRounds : 1,
                                 std::bit_width<uint64_t>(col_tiles / per_round_));
+  }
+
+  // For many rows on weights that stay in the L2 cache. Each row is then copied only once.
+  void split_only_rows(int threads) {
+    row_parts_ = std::max<int64_t>(row_parts_, threads * kTasksPerThread);
+    per_round_ = rounds_ = 1;
   }
 
   int64_t count() const { return rows_ && cols_ ? row_parts_ * per_round_ * rounds_ : 0; }
