@@ -14,6 +14,7 @@ from support.engines import as_tensor, counted_ops, engine, generate, one_step, 
 from support.images import picture
 from vllm_backend_models.batch import Batch
 from vllm_backend_models.mixers.rotary import AxisAngles
+from vllm_backend_plugin.quantization.conversion import tower_trial
 
 shows, slow = pytest.mark.shows, pytest.mark.slow
 QWEN = "<|vision_start|><|image_pad|><|vision_end|>"
@@ -133,6 +134,22 @@ def test_int8(family, tmp_path, backend):
         assert one_step(llm, backend)[1]["rms_norm_quant"] == fused_norms
 
 
+@pytest.mark.parametrize(
+    ("bits", "holds"),
+    [(8, True), pytest.param(4, True, marks=slow), pytest.param(8, False, marks=slow)],
+)
+def test_an_encoder_is_int8_if_its_accuracy_holds(bits, holds, tmp_path, backend, monkeypatch):
+    if not holds:
+        monkeypatch.setattr(tower_trial, "LEAST_COSINE", 1.0)
+    images.save_gemma3(tmp_path)
+    folder = quantize(tmp_path, tmp_path / "out", calibration_tokens=1024, bits=bits)
+    prompt = {"prompt": MARK["Gemma3 with images"], "multi_modal_data": {"image": picture(57, 57)}}
+    with engine(folder) as llm, counted_ops(backend) as counts:
+        llm.generate(prompt, SamplingParams(max_tokens=1))
+    # Only the encoder has layer norms. vLLM keeps MLPs of this width in float.
+    assert counts["layer_norm_quant"] == (2 if holds else 0)
+
+
 @slow
 @pytest.mark.parametrize(
     ("family", "split"),
@@ -153,7 +170,6 @@ def test_on_two_workers(family, split, tmp_path, monkeypatch):
         assert largest_error(llm, family, oracle) < 2e-3
 
 
-@shows("PP", family="Mllama", result="Refused")
 @slow
 def test_cross_attention_on_the_int8_cache(tmp_path):
     model, processor = images.save_mllama(tmp_path)
@@ -165,6 +181,7 @@ def test_cross_attention_on_the_int8_cache(tmp_path):
     assert (logprobs - exact).abs().max() < (plain - exact).abs().max()
 
 
+@shows("PP", family="Mllama", result="Refused")
 def test_what_mllama_refuses(tmp_path):
     images.save_mllama(tmp_path)
     with pytest.raises(ValueError, match="pipeline stages for a model with cross-attention"):

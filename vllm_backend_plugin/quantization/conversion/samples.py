@@ -53,7 +53,8 @@ def picture_windows(llm: LLM, tower: Tower, held_out: bool) -> list[list[int]]:
 
 def _speech(model: ModelConfig, held_out: bool) -> list[list[int]]:
     """Each window is a sound's transcript, as the decoder would write it."""
-    tokenizer, windows = cached_tokenizer_from_config(model), []
+    tokenizer = cached_tokenizer_from_config(model)
+    windows: list[list[int]] = []
     for file in sorted(SPEECH.glob("held_out*.ogg" if held_out else "calibration*.ogg")):
         transcript = " ".join(file.with_suffix(".txt").read_text("utf-8").split())
         tokens = tokenizer.encode(f"{_SPEECH_OPENING} {transcript}", add_special_tokens=False)
@@ -63,4 +64,4 @@ def _speech(model: ModelConfig, held_out: bool) -> list[list[int]]:
             "decoder_prompt": {"prompt_token_ids": tokens},
         }
         windows.append(MediaWindow(tokens, prompt))
-    return [*windows]
+    return windows

@@ -1,0 +1,33 @@
+"""Makes sure that a decoded sound is the sound that was sent."""
+
+from typing import Any
+
+import numpy as np
+
+from vllm_backend_plugin.patches.registry import Method, PatchSet
+
+SAMPLE_PATCHES = PatchSet(
+    "Where it need not resample, vLLM takes FFmpeg's samples as they are: integers, or interleaved."
+)
+NUMBER_PATCHES = PatchSet("vLLM transcribes samples that are not numbers, into nonsense.")
+_AUDIO = "vllm.multimodal.media.audio"
+
+
+@SAMPLE_PATCHES.wraps(f"{_AUDIO}.load_audio_pyav")
+def _always_convert(
+    original: Method, path: Any, *, sr: float | None = 22050, **options: Any
+) -> Any:
+    if sr is None:
+        _, sr = original(path, sr=None, **options)
+        if hasattr(path, "seek"):
+            path.seek(0)
+    # A fraction sends every file through the resampler, which drops it, and gives float mono.
+    return original(path, sr=sr + 0.01, **options)[0], sr
+
+
+@NUMBER_PATCHES.wraps(f"{_AUDIO}.load_audio")
+def _refuse_what_is_no_sound(original: Method, path: Any, **options: Any) -> Any:
+    samples, rate = original(path, **options)
+    if not (samples.size and np.isfinite(samples).all()):
+        raise ValueError("The audio has no samples, or some that are not numbers. Export it again.")
+    return samples, rate
