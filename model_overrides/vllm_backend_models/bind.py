@@ -19,8 +19,8 @@ def bind(binder: Binder, family: Family, config: Any) -> FusedDecoder:
     here = range(held[0], held[-1] + 1)
     layers = [specs[i].bind(binder, modules[i]) if i in here else None for i in range(len(modules))]
     embed: Any = None
-    if family.encoder_inputs:
-        binder.before_step.append(family.encoder_inputs.bind(binder, decoder))
+    if family.summed_embeddings:
+        binder.before_step.append(family.summed_embeddings.bind(binder, decoder))
     else:
         embed = binder.claim(decoder, family.embedding)
     final_norm: Any = family.final_norm and binder.claim(decoder, family.final_norm)

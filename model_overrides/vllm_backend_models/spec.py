@@ -7,11 +7,11 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 
 from vllm_backend_models.batch import Batch
-from vllm_backend_models.blocks.encoder_inputs import EncoderInputs
 from vllm_backend_models.blocks.experts import Experts
 from vllm_backend_models.blocks.mixture import Mixture
 from vllm_backend_models.blocks.mlp import Mlp
 from vllm_backend_models.blocks.norm import Join, NoNorm, Norm, norm
+from vllm_backend_models.blocks.summed_embeddings import SummedEmbeddings
 from vllm_backend_models.fused import FusedLayer, Mixer
 from vllm_backend_models.mixers.attention import Attention
 from vllm_backend_models.roles import Binder, NotExpressibleError
@@ -118,7 +118,7 @@ class Family:
     layers: str = "layers"
     final_norm: str | None = "norm"
     embedding_scale: Callable[[Any], float] = lambda _: 1.0
-    encoder_inputs: EncoderInputs | None = None
+    summed_embeddings: SummedEmbeddings | None = None
     """Where several tables make a token's embedding, this takes the place of `embedding`."""
     encoders: tuple[str, ...] = ()
     """These turn images or audio into embeddings. All but their `tower` stay in float."""

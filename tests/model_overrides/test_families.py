@@ -48,7 +48,7 @@ def test_every_family_that_takes_any_text_is_here():
     ordinary = {
         family.name
         for family in DESCRIBED
-        if not (family.encoders or family.encoder_inputs or family.prompts.whole)
+        if not (family.encoders or family.summed_embeddings or family.prompts.whole)
     }
     assert ordinary == set(FAMILIES)
 

@@ -99,9 +99,26 @@ def test_two_ranks(oracle):
 
 
 @slow
+@pytest.mark.parametrize(
+    "recipe", [{"activations": "per_tensor"}, {"keep_float": ("model.encoder.*",)}], ids=str
+)
+def test_an_int8_decoder_beside_a_float_encoder(recipe, tmp_path, backend):
+    folder = quantize(WHISPER, tmp_path / "int8", **recipe)
+    with engine(folder, **OPTIONS) as llm, counted_ops(backend) as counts:
+        assert WORDS in transcribe(llm, [SENTENCE])[0].outputs[0].text
+    assert counts["linear"] == 2 + 4 * 4
+
+
+@slow
 def test_on_the_int8_cache(oracle):
     with engine(WHISPER, kv_cache_dtype="int8_per_token_head", **OPTIONS) as llm:
         assert_beats_plain_int8(llm, *oracle)
+
+
+@slow
+def test_mlus_layout_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="cannot say that this model's encoder is float"):
+        quantize(WHISPER, tmp_path / "int8", mlu_layout=True, largest_rotation=1)
 
 
 @pytest.mark.parametrize(
@@ -114,6 +131,7 @@ def test_on_the_int8_cache(oracle):
         ),
         ({"enable_lora": True}, "Merge the adapter"),
         ({"quantization": "smoothquant_w4a8"}, "Use int8"),
+        ({"language_model_only": True}, "without audio"),
     ],
 )
 def test_what_is_refused(options, message):

@@ -1,12 +1,14 @@
 """The published whisper-tiny, through the OpenAI API."""
 
 import io
+from contextlib import contextmanager
 
 import av
 import numpy as np
 import openai
 import pytest
 import soundfile
+from transformers import pipeline
 
 from server import serve
 from support.speech import RATE, SENTENCE, SOUND, WHISPER, WORDS
@@ -14,18 +16,20 @@ from support.speech import RATE, SENTENCE, SOUND, WHISPER, WORDS
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(scope="module", params=[[], ["--quantization=smoothquant"]], ids=["float", "int8"])
-def client(request, tmp_path_factory):
-    log, environment = (
-        tmp_path_factory.mktemp("speech") / "log",
-        {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"},
-    )
-    with serve([WHISPER, *request.param], log, environment) as server:
+@contextmanager
+def client_of(arguments, folder):
+    with serve(arguments, folder / "log", {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}) as server:
         yield openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
 
 
-def transcribe(client, file, **options):
-    return client.audio.transcriptions.create(model=WHISPER, file=file, temperature=0, **options)
+@pytest.fixture(scope="module", params=[[], ["--quantization=smoothquant"]], ids=["float", "int8"])
+def client(request, tmp_path_factory):
+    with client_of([WHISPER, *request.param], tmp_path_factory.mktemp("speech")) as client:
+        yield client
+
+
+def transcribe(client, file, model=WHISPER, **options):
+    return client.audio.transcriptions.create(model=model, file=file, temperature=0, **options)
 
 
 def saved(sound=SENTENCE, container="wav", codec="pcm_s16le", rate=RATE, layout="mono"):
@@ -77,6 +81,15 @@ def test_it_gives_the_times_of_segments(client):
 def test_a_long_sound_is_cut_into_pieces(client):
     long = np.concatenate([SOUND[: 29 * RATE], np.zeros(RATE, "float32")] * 2 + [SENTENCE])
     assert transcribe(client, saved(long), language="en").text.count(WORDS) == 3
+
+
+def test_a_model_that_knows_only_english(tmp_path):
+    model = f"{WHISPER}.en"
+    expected = pipeline("automatic-speech-recognition", model)(SOUND, num_beams=1)["text"]
+    with client_of([model, "--dtype=float32"], tmp_path) as client:
+        assert transcribe(client, of_floats(SOUND), model).text.strip() == expected.strip()
+        with pytest.raises(openai.BadRequestError, match="only English"):
+            transcribe(client, saved(), model, language="de")
 
 
 def of_floats(samples):

@@ -8,7 +8,7 @@ from vllm.usage.usage_lib import UsageContext
 
 from vllm_backend_plugin.patches.registry import Method, PatchSet
 from vllm_backend_plugin.platform.scheduling import (
-    image_tokens,
+    cross_attention_tokens,
     needs_whole_images,
     needs_whole_prompts,
     step_tokens,
@@ -38,7 +38,7 @@ def _size_steps_for_streams(
         logger.info("A step takes up to %d tokens (--max-num-batched-tokens).", tokens)
     original(self, usage_context, model_config, parallel_config)
     if needs_whole_prompts(model_config):
-        least = model_config.max_model_len, image_tokens(model_config)
+        least = model_config.max_model_len, cross_attention_tokens(model_config)
         self.max_num_batched_tokens = max(self.max_num_batched_tokens, *least)
 
 

@@ -1,23 +1,34 @@
-"""Lets vLLM's Whisper load quantized weights."""
+"""Lets vLLM's Whisper load quantized weights, and prompts its English-only models rightly."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from vllm.model_executor.models.utils import AutoWeightsLoader
 
+from vllm_backend_models.families.whisper.prompt import ENGLISH, knows_only_english
 from vllm_backend_plugin.patches.registry import Method, PatchSet
+from vllm_backend_plugin.quantization.checkpoints.config import QuantizedConfig
 
 WHISPER_PATCHES = PatchSet(
-    "vLLM's Whisper drops every tensor of its head, and clears the keys' bias only in float."
+    "vLLM's Whisper drops every tensor of its head, clears the keys' bias only in float, and gives "
+    "its layers other names than a checkpoint does."
 )
-_HEAD = "proj_out."
+ENGLISH_PATCHES = PatchSet("vLLM names a language and a task to models that never learnt those.")
+_WHISPER, _HEAD = "vllm.model_executor.models.whisper", "proj_out."
 
 
-@WHISPER_PATCHES.wraps(
-    "vllm.model_executor.models.whisper.WhisperForConditionalGeneration.load_weights"
-)
+@WHISPER_PATCHES.wraps(f"{_WHISPER}.WhisperEncoderLayer.__init__")
+@WHISPER_PATCHES.wraps(f"{_WHISPER}.WhisperDecoderLayer.__init__")
+def _name_as_stored(original: Method, self: Any, *, vllm_config: Any, prefix: str = "") -> None:
+    if prefix.startswith(".") and isinstance(vllm_config.quant_config, QuantizedConfig):
+        prefix = f"model{prefix.removesuffix('.layers')}"
+    original(self, vllm_config=vllm_config, prefix=prefix)
+
+
+@WHISPER_PATCHES.wraps(f"{_WHISPER}.WhisperForConditionalGeneration.load_weights")
 def _load_quantized_too(original: Method, self: Any, weights: Iterable[tuple[str, Tensor]]) -> Any:
     head: list[tuple[str, Tensor]] = []
     keys: set[str] = set()
@@ -36,3 +47,23 @@ def _load_quantized_too(original: Method, self: Any, weights: Iterable[tuple[str
     zeros = torch.zeros(self.config.d_model, dtype=self.dtype)
     original(self, [(f"{module}.bias", zeros) for module in keys])
     return loaded | AutoWeightsLoader(self).load_weights(head)
+
+
+@ENGLISH_PATCHES.wraps(f"{_WHISPER}.WhisperForConditionalGeneration.get_generation_prompt")
+def _name_no_language(original: Method, stt_params: Any) -> Any:
+    if not knows_only_english(stt_params.model_config.hf_config):
+        return original(stt_params)
+    if stt_params.language != "en":
+        raise ValueError("This model knows only English. Serve one whose name has no `.en`.")
+    prompt = original(replace(stt_params, task_type="transcribe"))
+    prompt["decoder_prompt"]["prompt"] = prompt["decoder_prompt"]["prompt"].replace(ENGLISH, "")
+    return prompt
+
+
+@ENGLISH_PATCHES.wraps(
+    "vllm.entrypoints.speech_to_text.base.serving.SpeechToTextBaseServing._detect_language"
+)
+async def _take_it_for_english(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
+    if knows_only_english(self.model_config.hf_config):
+        return "en"
+    return await original(self, *args, **kwargs)

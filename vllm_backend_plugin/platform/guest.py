@@ -13,6 +13,7 @@ from vllm_backend_ops.registry import compute_on, requested_backend
 from vllm_backend_plugin.patches.families import register_families
 from vllm_backend_plugin.patches.guest import GUEST_PATCHES
 from vllm_backend_plugin.patches.model_config import CONFIG_PATCHES
+from vllm_backend_plugin.patches.whisper import WHISPER_PATCHES
 from vllm_backend_plugin.quantization.checkpoints.config import METHOD
 from vllm_backend_plugin.quantization.checkpoints.detection import read_settings
 from vllm_backend_plugin.quantization.checkpoints.smoothquant import SmoothQuantConfig
@@ -38,5 +39,6 @@ def join(device_type: str) -> None:
     register_quantization_config(METHOD)(StoredOnlyConfig)
     register_families(replace=requested_backend() != "auto")
     GUEST_PATCHES.apply()
+    WHISPER_PATCHES.apply()
     if requested_backend() != "auto":
         CONFIG_PATCHES.apply()

@@ -65,7 +65,10 @@ class HostPlatform(Platform):
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         from vllm_backend_models.families import transcribes
-        from vllm_backend_plugin.platform.scheduling import image_tokens, needs_whole_images
+        from vllm_backend_plugin.platform.scheduling import (
+            cross_attention_tokens,
+            needs_whole_images,
+        )
 
         parallel = vllm_config.parallel_config
         if parallel.worker_cls == "auto":
@@ -78,12 +81,13 @@ class HostPlatform(Platform):
         if (model_config := vllm_config.model_config) is not None:
             if model_config.original_max_model_len is None:
                 model_config.original_max_model_len = -1  # vLLM's word for "as much as fits"
-            if tokens := image_tokens(model_config):  # or vLLM reserves a whole step's for it
-                vllm_config.scheduler_config.max_num_encoder_input_tokens = tokens
+            if kept := cross_attention_tokens(model_config):  # or vLLM reserves a whole step's
+                vllm_config.scheduler_config.max_num_encoder_input_tokens = kept
             if transcribes(model_config.hf_config) and model_config.masked_token_ids is None:
                 # These stand for what is no speech, and transformers never samples them.
-                generation = model_config.try_get_generation_config()
-                model_config.masked_token_ids = generation.get("suppress_tokens")
+                tokens = model_config.try_get_generation_config().get("suppress_tokens") or ()
+                known = range(model_config.get_vocab_size())
+                model_config.masked_token_ids = [each for each in tokens if each in known] or None
             if needs_whole_images(model_config):
                 vllm_config.scheduler_config.disable_chunked_mm_input = True
             if model_config.has_inner_state or model_config.is_hybrid:

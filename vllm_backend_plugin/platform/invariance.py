@@ -22,5 +22,5 @@ def _obstacle(model: ModelConfig, fused: bool) -> str | None:
     if model.runner_type != "generate":
         return "pooling runs in torch"
     if model.supports_multimodal_inputs:
-        return "part of its image encoder runs in torch"
+        return "part of its image or audio encoder runs in torch"
     return None if fused and not why_unfused(model.hf_config) else "it keeps vLLM's forward"

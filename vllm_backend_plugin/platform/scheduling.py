@@ -21,7 +21,7 @@ def needs_whole_images(model: ModelConfig) -> bool:
     return model.is_mm_prefix_lm and not text_only and model.supports_multimodal_inputs
 
 
-def image_tokens(model: ModelConfig) -> int:
+def cross_attention_tokens(model: ModelConfig) -> int:
     """Returns how many tokens a request keeps for its cross-attention."""
     return getattr(model.hf_config, "max_source_positions", 0) if model.is_encoder_decoder else 0
 

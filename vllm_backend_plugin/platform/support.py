@@ -108,6 +108,8 @@ def _unsupported_for_speech(config: VllmConfig) -> Iterator[str]:
     model = config.model_config
     if not transcribes(model.hf_config):
         return
+    if not model.get_multimodal_config().get_limit_per_prompt("audio"):
+        yield "a speech model without audio. Leave out --language-model-only, or the limit of 0."
     if config.lora_config:
         yield "--enable-lora for a speech model. Merge the adapter into the checkpoint."
     if model.quantization == METHOD_4_BITS:

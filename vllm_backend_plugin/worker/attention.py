@@ -61,7 +61,8 @@ class PagedAttentionBackend(AttentionBackend):
 
     @classmethod
     def supports_attn_type(cls, attn_type: str) -> bool:
-        return attn_type != AttentionType.ENCODER  # Mllama reads its cross-attention cache itself
+        # Mllama's and Whisper's mixers read their cross-attention caches themselves.
+        return attn_type != AttentionType.ENCODER
 
     @classmethod
     def supports_sink(cls) -> bool:

@@ -1,7 +1,7 @@
 from typing import Any
 
-from vllm_backend_models.blocks.encoder_inputs import EncoderInputs
 from vllm_backend_models.blocks.norm import LastNorm
+from vllm_backend_models.blocks.summed_embeddings import SummedEmbeddings
 from vllm_backend_models.mixers.encoder_attention import EncoderAttention
 from vllm_backend_models.spec import Family, Layer, Mlp, Residual
 
@@ -23,7 +23,7 @@ FAMILY = Family(
     architectures=("BertModel", "BertForSequenceClassification", "BertForTokenClassification"),
     layer=_layer,
     other_decoders=("bert",),
-    encoder_inputs=EncoderInputs(),
+    summed_embeddings=SummedEmbeddings(),
     layers="encoder.layer",
     final_norm=None,
 )

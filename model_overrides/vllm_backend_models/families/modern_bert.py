@@ -1,6 +1,6 @@
 from typing import Any
 
-from vllm_backend_models.blocks.encoder_inputs import EncoderInputs
+from vllm_backend_models.blocks.summed_embeddings import SummedEmbeddings
 from vllm_backend_models.mixers.encoder_attention import EncoderAttention
 from vllm_backend_models.spec import Family, Layer, Mlp
 
@@ -25,7 +25,9 @@ FAMILY = Family(
         post_norm="mlp_norm",
     ),
     other_decoders=("",),
-    encoder_inputs=EncoderInputs(tokens="tok_embeddings", types=None, positions=None, norm="norm"),
+    summed_embeddings=SummedEmbeddings(
+        tokens="tok_embeddings", types=None, positions=None, norm="norm"
+    ),
     layers="encoder_layer.layers",
     final_norm="final_norm",
     amend_config={"modernbert": _drop_the_masked_head},

@@ -1,6 +1,6 @@
 from dataclasses import replace
 
-from vllm_backend_models.blocks.encoder_inputs import EncoderInputs
+from vllm_backend_models.blocks.summed_embeddings import SummedEmbeddings
 from vllm_backend_models.families import bert
 
 _HEADS = "Model", "ForMaskedLM", "ForSequenceClassification", "ForTokenClassification"
@@ -10,5 +10,5 @@ FAMILY = replace(
     name="RoBERTa",
     architectures=tuple(body + head for body in ("Roberta", "XLMRoberta") for head in _HEADS),
     other_decoders=("roberta",),
-    encoder_inputs=EncoderInputs(after_padding=True),
+    summed_embeddings=SummedEmbeddings(after_padding=True),
 )

@@ -13,13 +13,10 @@ from vllm_backend_models.roles import Binder, NotExpressibleError
 from vllm_backend_ops.formats.weight import Int8Input
 
 
-@dataclass(frozen=True)
 class TowerAttention:
-    path: str = "self_attn"
-
     def bind(self, binder: Binder, layer: nn.Module) -> "FusedTowerAttention":
         qkv, output, scores = (
-            binder.claim(layer, f"{self.path}.{role}") for role in ("qkv_proj", "out_proj", "attn")
+            binder.claim(layer, f"self_attn.{role}") for role in ("qkv_proj", "out_proj", "attn")
         )
         if not isinstance(scores, MMEncoderAttention):
             raise NotExpressibleError(f"{scores} is no attention of an image or audio encoder")

@@ -68,7 +68,7 @@ def _fix_base(rotary: dict[str, Any], length: int, trained: int, head_size: int)
 def within_positions(model: ModelConfig, length: int, asked_for: bool) -> int:
     """RoBERTa's first positions are never used, so its table covers fewer tokens than its size."""
     config, family = model.hf_text_config, find_family(model.hf_config)
-    if not (family and family.encoder_inputs and family.encoder_inputs.after_padding):
+    if not (family and family.summed_embeddings and family.summed_embeddings.after_padding):
         return length
     if getattr(config, "position_embedding_type", "absolute") != "absolute":
         return length

@@ -17,6 +17,8 @@ _AUDIO = "vllm.multimodal.media.audio"
 def _always_convert(
     original: Method, path: Any, *, sr: float | None = 22050, **options: Any
 ) -> Any:
+    if not options.get("mono", True):
+        return original(path, sr=sr, **options)
     if sr is None:
         _, sr = original(path, sr=None, **options)
         if hasattr(path, "seek"):

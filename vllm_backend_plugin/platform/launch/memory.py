@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from vllm.config import ModelConfig, VllmConfig
 
+from vllm_backend_models.families import transcribes
 from vllm_backend_ops.contracts.int8_cache import SCALE_BYTES
 from vllm_backend_plugin.platform.scheduling import recurrent_layers
 from vllm_backend_plugin.quantization.conversion.recipe import Recipe
@@ -86,7 +87,9 @@ def plan_memory(
 def _token_bytes(config: VllmConfig) -> int:
     """Returns what a token takes in the KV cache. A recurrent layer's state is the request's."""
     model = config.model_config
-    layers = max(model.get_total_num_hidden_layers() - len(recurrent_layers(model)), 1)
+    hears = transcribes(model.hf_config)
+    total = model.hf_config.decoder_layers if hears else model.get_total_num_hidden_layers()
+    layers = max(total - len(recurrent_layers(model)), 1)
     size = model.get_head_size()
     if model.use_mla:  # Each rank holds the whole of a token's one row.
         return layers * size * model.dtype.itemsize * config.parallel_config.tensor_parallel_size

@@ -136,6 +136,10 @@ def _choose_layers(
 ) -> tuple[Recipe, dict[str, Any]]:
     """Returns the recipe with all that keeps more bits, and the layers that it quantizes."""
     encoders = kept_float.encoders(model, config, but=tower.path if tower else None)
+    if encoders and recipe.mlu_layout:
+        raise ValueError(
+            "--layout mlu cannot say that this model's encoder is float. Leave it out."
+        )
     recipe = replace(recipe, keep_float=(*recipe.keep_float, *encoders))
     if tower and recipe.bits == 4:
         recipe = replace(recipe, keep_int8=(*recipe.keep_int8, f"{tower.path}.*"))

@@ -18,17 +18,18 @@ def encoders(model: nn.Module, model_config: ModelConfig, but: str | None = None
     """Returns patterns for the linears of images and audio, `but` for those under that path."""
     family = find_family(model_config.hf_config)
     towers = family.encoders if family else ()
-    spared = set(prefixes_under(model, but) if but else ())
+    spared = set(_linears_under(model, but) if but else ())
     patterns: list[str] = []
     for path in dict.fromkeys((*towers, *getattr(model, "_tower_model_names", ()))):
-        own = prefixes_under(model, path)
+        own = _linears_under(model, path)
         whole = own and all(each.startswith(f"{path}.") and each not in spared for each in own)
         patterns += [f"{path}.*"] if whole else [each for each in own if each not in spared]
     return patterns
 
 
-def prefixes_under(model: nn.Module, path: str) -> list[str]:
-    return [each.prefix for name, each in _offered(model) if f"{name}.".startswith(f"{path}.")]
+def _linears_under(model: nn.Module, path: str) -> list[str]:
+    layers = (each for name, each in _offered(model) if f"{name}.".startswith(f"{path}."))
+    return [part for each in layers for part in each.quant_config.parts_of(each.prefix)]
 
 
 def steering(model: nn.Module) -> list[str]:

@@ -10,6 +10,7 @@ from vllm.config import ModelConfig
 from vllm.tokenizers import cached_tokenizer_from_config
 
 from vllm_backend_models.families import transcribes
+from vllm_backend_models.families.whisper.prompt import english_opening
 from vllm_backend_models.towers import Tower
 from vllm_backend_plugin.evaluation.media import MediaWindow
 from vllm_backend_plugin.evaluation.scoring import prompt_windows
@@ -20,7 +21,6 @@ from vllm_backend_plugin.quantization.conversion.recipe import CALIBRATION_TEXT,
 WINDOW = 512
 SPEECH = Path(__file__).with_name("speech")
 _HELD_OUT_TEXT = Path(__file__).with_name("held_out.jsonl")
-_SPEECH_OPENING = "<|startoftranscript|><|en|><|transcribe|><|notimestamps|>"
 
 
 def held_out_windows(model: ModelConfig) -> list[list[int]]:
@@ -45,7 +45,7 @@ def picture_windows(llm: LLM, tower: Tower, held_out: bool) -> list[list[int]]:
     (mark,) = llm.apply_model(lambda model: model.get_placeholder_str("image", 1))
     tokens = llm.get_tokenizer().encode(mark)
     first_record = (_HELD_OUT_TEXT if held_out else CALIBRATION_TEXT).read_bytes().splitlines()[0]
-    drawn = [pictures.page(held_out, json.loads(first_record)["text"])]
+    drawn = [pictures.page(int(held_out), json.loads(first_record)["text"])]
     drawn += map(pictures.scene, [0] if held_out else [1, 2])
     prompt = {"prompt_token_ids": tokens, "mm_processor_kwargs": dict(tower.one_tile)}
     return [MediaWindow(tokens, prompt | {"multi_modal_data": {"image": each}}) for each in drawn]
@@ -53,11 +53,11 @@ def picture_windows(llm: LLM, tower: Tower, held_out: bool) -> list[list[int]]:
 
 def _speech(model: ModelConfig, held_out: bool) -> list[list[int]]:
     """Each window is a sound's transcript, as the decoder would write it."""
-    tokenizer = cached_tokenizer_from_config(model)
+    tokenizer, opening = cached_tokenizer_from_config(model), english_opening(model.hf_config)
     windows: list[list[int]] = []
     for file in sorted(SPEECH.glob("held_out*.ogg" if held_out else "calibration*.ogg")):
         transcript = " ".join(file.with_suffix(".txt").read_text("utf-8").split())
-        tokens = tokenizer.encode(f"{_SPEECH_OPENING} {transcript}", add_special_tokens=False)
+        tokens = tokenizer.encode(f"{opening} {transcript}", add_special_tokens=False)
         sound: Any = {"audio": soundfile.read(file, dtype="float32")}
         prompt = {
             "encoder_prompt": {"prompt": "", "multi_modal_data": sound},

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.nn import functional
 from vllm import LLM
 
-from vllm_backend_models.towers import Tower
+from vllm_backend_models.roles import NotExpressibleError
+from vllm_backend_models.towers import FusedTower, Tower
 from vllm_backend_ops.formats.int8 import Int8Weight
 from vllm_backend_ops.formats.weight import Weight
 from vllm_backend_plugin.evaluation.scoring import prefill_each
@@ -31,13 +32,27 @@ def fit(
 ) -> dict[str, InputTransform]:
     """Returns the transforms of the tower's `layers`, or none if it must stay in float."""
     own = {name: layer for name, layer in layers.items() if name.startswith(f"{tower.path}.")}
-    if not own:
+    if not own or not _can_be_fused(llm, tower):
         return {}
     transforms = calibrate(llm, own, picture_windows(llm, tower, held_out=False), recipe, folder)
     holds = (cosine := _cosine_in_int8(llm, tower, own, transforms)) >= LEAST_COSINE
     verdict = "is quantized" if holds else f"stays in float, since that is below {LEAST_COSINE}"
     print(f"In int8 the image encoder has a cosine of {cosine:.4f}. It {verdict}.", file=sys.stderr)
     return transforms if holds else {}
+
+
+def _fused(llm: LLM, tower: Tower) -> FusedTower:
+    (model,) = llm.apply_model(lambda model: model)
+    return bind_tower(tower, model, llm.model_config.hf_config, Settings().mlp_chunk_tokens)
+
+
+def _can_be_fused(llm: LLM, tower: Tower) -> bool:
+    try:
+        _fused(llm, tower)
+    except NotExpressibleError as cause:
+        print(f"The image encoder stays in float, because {cause}.", file=sys.stderr)
+        return False
+    return True
 
 
 @torch.inference_mode()
@@ -54,7 +69,7 @@ def _cosine_in_int8(
     with model.get_submodule(tower.path).register_forward_hook(note, with_kwargs=True):
         list(prefill_each(llm, picture_windows(llm, tower, held_out=True), "Trying pictures"))
     with _in_int8(layers, transforms):
-        fused = bind_tower(tower, model, llm.model_config.hf_config, Settings().mlp_chunk_tokens)
+        fused = _fused(llm, tower)
     cosines = [functional.cosine_similarity(fused(x), y.float(), dim=-1).mean() for x, y in seen]
     return torch.stack(cosines).min().item()
 

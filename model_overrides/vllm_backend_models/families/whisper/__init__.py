@@ -1,6 +1,6 @@
 from typing import Any
 
-from vllm_backend_models.blocks.encoder_inputs import EncoderInputs
+from vllm_backend_models.blocks.summed_embeddings import SummedEmbeddings
 from vllm_backend_models.families.whisper.attention import SelfThenCrossAttention
 from vllm_backend_models.families.whisper.stem import bind_stem
 from vllm_backend_models.mixers.tower_attention import TowerAttention
@@ -18,7 +18,7 @@ FAMILY = Family(
     layer=lambda config, _: _layer(config, SelfThenCrossAttention()),
     layer_count="decoder_layers",
     decoder="model.decoder",
-    encoder_inputs=EncoderInputs("", "embed_tokens", None, "embed_positions", norm=None),
+    summed_embeddings=SummedEmbeddings("", "embed_tokens", None, "embed_positions", norm=None),
     final_norm="layer_norm",
     encoders=("model.encoder",),
     tower=Tower(

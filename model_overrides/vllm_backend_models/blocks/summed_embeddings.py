@@ -18,7 +18,7 @@ TOKEN_TYPE_SHIFT = 30
 
 
 @dataclass(frozen=True)
-class EncoderInputs:
+class SummedEmbeddings:
     path: str = "embeddings"
     # The other strings are paths from that one.
     tokens: str = "word_embeddings"
