@@ -17,7 +17,6 @@ from support.checkpoints import oracle_logprobs, save_tiny, update_config, with_
 from support.engines import (
     assert_decoding_is_replayed,
     assert_identical,
-    assert_no_worse_than_plain_int8,
     engine,
     largest_error,
     one_step,
@@ -171,7 +170,7 @@ def test_experts_of_any_format_are_one_op_in_a_graph(settings, tmp_path, backend
 def test_experts_that_are_quantized_unlike_run_in_turn(tmp_path, plugin_log):
     oracle = save_hunyuan(tmp_path, num_hidden_layers=1, **EXPERTS)
     model = quantize(tmp_path, tmp_path / "int8", keep_float=("*.experts.1.*",))
-    assert_no_worse_than_plain_int8(scores(model, PROMPTS, **OPTIONS), oracle)
+    assert_rounds_as(scores(model, PROMPTS, **OPTIONS), with_stored_int8(model, oracle))
     assert "not all quantized alike" in plugin_log.text
 
 

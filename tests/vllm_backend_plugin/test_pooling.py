@@ -11,6 +11,7 @@ from transformers import AutoModel, AutoModelForSequenceClassification, AutoToke
 from support.checkpoints import EMBEDDER, RERANKER
 from support.engines import counted_ops, engine, quantize, random_prompts
 from support.families import FAMILIES
+from support.int8_formats import with_stored_int8
 from vllm_backend_plugin import cli
 from vllm_backend_plugin.system import own_files
 
@@ -53,15 +54,27 @@ def test_a_decoder_as_an_embedder(family, tmp_path, plugin_log):
     assert "runs on the fused decoder" in plugin_log.text
 
 
-@pytest.mark.parametrize("on_the_fly", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_a_quantized_decoder_as_an_embedder(on_the_fly, tmp_path):
-    oracle, prompts = FAMILIES["Qwen3"].save(tmp_path), random_prompts([1, 7, 70])
-    states = [oracle.model(torch.tensor([each])).last_hidden_state[0, -1] for each in prompts]
-    model = tmp_path if on_the_fly else quantize(tmp_path, tmp_path / "int8")
-    with engine(model, runner="pooling", quantization="smoothquant") as llm:
+def cosines_with_last_states(model, oracle, prompts, **options):
+    with engine(model, runner="pooling", quantization="smoothquant", **options) as llm:
         results = llm.embed([{"prompt_token_ids": each} for each in prompts], use_tqdm=False)
     actual = torch.tensor([each.outputs.embedding for each in results])
-    assert functional.cosine_similarity(actual, torch.stack(states)).min() > 0.998
+    states = [oracle.model(torch.tensor([each])).last_hidden_state[0, -1] for each in prompts]
+    return functional.cosine_similarity(actual, torch.stack(states).detach())
+
+
+def test_a_quantized_decoder_as_an_embedder(tmp_path):
+    FAMILIES["Qwen3"].save(tmp_path)
+    model, prompts = quantize(tmp_path, tmp_path / "int8"), random_prompts([1, 2, 3, 7, 70])
+    cosines = cosines_with_last_states(model, with_stored_int8(model), prompts, dtype="float32")
+    # They differ only after a value on a half step, which the two round apart.
+    assert cosines.median() > 1 - 1e-6
+    assert cosines.min() > 0.999
+
+
+@pytest.mark.slow
+def test_a_decoder_is_quantized_as_it_starts_to_embed(tmp_path):
+    oracle, prompts = FAMILIES["Qwen3"].save(tmp_path), random_prompts([1, 7, 70])
+    assert cosines_with_last_states(tmp_path, oracle, prompts).min() > 0.998
 
 
 def test_quantize_keeps_the_pooling_and_eval_reports_the_least_cosine(tmp_path, capsys):

@@ -110,7 +110,9 @@ def test_every_request_gets_the_same_answer(folder, bits, draft_bits, backend):
         expected = answers(llm, adapter)
     assert {"stop", "length", "error"} == {each[4] for each in expected}
 
-    speculation = draft(folder / draft_bits) if draft_bits else ngram()
+    # A random model surely repeats some token, but may never repeat a pair.
+    lookup = ngram() | {"prompt_lookup_min": 1, "prompt_lookup_max": 8}
+    speculation = draft(folder / draft_bits) if draft_bits else lookup
     tight = {"num_gpu_blocks_override": 10, "speculative_config": speculation}
     with engine(folder / bits, **OPTIONS, **tight) as llm:
         assert answers(llm, adapter) == expected
