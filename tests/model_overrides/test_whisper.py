@@ -9,6 +9,7 @@ from vllm.engine.arg_utils import EngineArgs
 from support.checkpoints import with_plain_int8
 from support.engines import as_tensor, counted_ops, engine, quantize
 from support.speech import RATE, SENTENCE, SOUND, WHISPER, WORDS
+from vllm_backend_ops import ops
 
 shows, slow = pytest.mark.shows, pytest.mark.slow
 OPENING = "<|startoftranscript|><|en|><|transcribe|><|notimestamps|>"
@@ -102,11 +103,12 @@ def test_two_ranks(oracle):
 @pytest.mark.parametrize(
     "recipe", [{"activations": "per_tensor"}, {"keep_float": ("model.encoder.*",)}], ids=str
 )
-def test_an_int8_decoder_beside_a_float_encoder(recipe, tmp_path, backend):
-    folder = quantize(WHISPER, tmp_path / "int8", **recipe)
-    with engine(folder, **OPTIONS) as llm, counted_ops(backend) as counts:
+def test_an_int8_decoder_beside_a_float_encoder(recipe, tmp_path):
+    folder, floats = quantize(WHISPER, tmp_path / "int8", **recipe), set()
+    noted = ops.linear.observed(lambda x, weight, *_: floats.add(weight.data_ptr()))
+    with engine(folder, **OPTIONS) as llm, noted:
         assert WORDS in transcribe(llm, [SENTENCE])[0].outputs[0].text
-    assert counts["linear"] == 2 + 4 * 4
+    assert len(floats) == 2 + 4 * 4  # They are the convolutions, and four in each encoder layer.
 
 
 @slow

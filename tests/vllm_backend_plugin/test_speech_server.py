@@ -62,6 +62,12 @@ def test_ordinary_files(client, form):
     assert WORDS in transcribe(client, saved(SENTENCE, *form), language="en").text
 
 
+def test_with_pyav_as_the_named_backend(tmp_path):
+    flag = '--media-io-kwargs={"audio": {"audio_backend": "pyav"}}'
+    with client_of([WHISPER, flag], tmp_path) as client:
+        assert WORDS in transcribe(client, saved(layout="stereo"), language="en").text
+
+
 def test_it_finds_the_language(client):
     assert WORDS in transcribe(client, saved()).text
 

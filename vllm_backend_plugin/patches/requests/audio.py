@@ -1,5 +1,6 @@
 """Makes sure that a decoded sound is the sound that was sent."""
 
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,9 @@ def _always_convert(
 
 @NUMBER_PATCHES.wraps(f"{_AUDIO}.load_audio")
 def _refuse_what_is_no_sound(original: Method, path: Any, **options: Any) -> Any:
+    if options.get("backend") == "pyav":  # vLLM's table of backends has the unpatched function.
+        del options["backend"]
+        original = import_module(_AUDIO).load_audio_pyav
     samples, rate = original(path, **options)
     if not (samples.size and np.isfinite(samples).all()):
         raise ValueError("The audio has no samples, or some that are not numbers. Export it again.")
