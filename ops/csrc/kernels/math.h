@@ -44,13 +44,15 @@ VBP_INLINE Floats tanh(Floats x) {
   return magnitude(x) < 0.25f ? series : 2.f * sigmoid(2.f * x) - 1.f;
 }
 
-// The standard normal distribution function (Abramowitz and Stegun, 7.1.26).
+// The standard normal distribution function (Abramowitz and Stegun, 26.2.19), which needs no exp.
 VBP_INLINE Floats normal_cdf(Floats x) {
-  const Floats z = magnitude(x) * 0.70710678f;
-  const Floats t = 1.f / polynomial(z, 1.f, 0.3275911f);
-  const Floats tail =
-      0.5f * t * exp(-z * z) *
-      polynomial(t, 0.254829592f, -0.284496736f, 1.421413741f, -1.453152027f, 1.061405429f);
+  const Floats z = magnitude(x);
+  Floats excess = z * polynomial(z, 0.0498673470f, 0.0211410061f, 0.0032776263f, 0.0000380036f,
+                                 0.0000488906f, 0.0000053830f);
+  // The tail is (1 + excess)^-16 / 2. The 1 is added late, since each squaring doubles its
+  // rounding.
+  VBP_UNROLL for (int i = 0; i < 2; ++i) excess = multiply_add(excess, excess, excess + excess);
+  const Floats fourth = 1.f + excess, eighth = fourth * fourth, tail = 0.5f / (eighth * eighth);
   return x < 0.f ? tail : 1.f - tail;
 }
 
