@@ -21,9 +21,10 @@ class Settings(BaseModel):
             return cls.model_validate(additional_config or {})
         except ValidationError as error:
             faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+            options = (name for name in cls.model_fields if name != "local_replicas")
             raise ValueError(
                 f"--additional-config is not valid ({'; '.join(faults)}). "
-                f"Its options are: {', '.join(cls.model_fields)}."
+                f"Its options are: {', '.join(options)}."
             ) from None
 
     @classmethod
