@@ -16,4 +16,6 @@ with serve(arguments, Path("server.log")) as server:
     answer = server.complete(prompt="The capital of France is", max_tokens=4, temperature=0)
 text = answer["choices"][0]["text"]
 assert "Paris" in text, text
+# The other tests have Triton, so only here would vLLM complain that it is missing.
+assert "Failed to import Triton" not in (log := server.log.read_text()), log
 print(f"Served: {text!r}")

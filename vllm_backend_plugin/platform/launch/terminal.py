@@ -11,12 +11,17 @@ from types import TracebackType
 
 from vllm_backend_plugin.system.errors import cause_of, is_refusal
 
+_NO_TRITON_KERNELS = ("Failed to import Triton kernels",)
 # How the messages begin that mean nothing on this platform, by their logger.
 _IRRELEVANT = {
+    "torch._library.triton": ("Triton not available",),
     "torch.utils.cpp_extension": ("No CUDA runtime is found",),
+    "torch.utils.flop_counter": ("triton not found",),
     "vllm.config.compilation": ("Enabled custom fusions",),
     "vllm.config.kernel": ("Final IR op priority",),
     "vllm.config.vllm": ("Inductor compilation was disabled", "Enforce eager set"),
+    "vllm.model_executor.layers.fused_moe.config": _NO_TRITON_KERNELS,
+    "vllm.model_executor.layers.fused_moe.oracle.mxfp4": _NO_TRITON_KERNELS,
     "vllm.model_executor.model_loader": ("Registered model loader",),
     "vllm.multimodal.media.audio": ("torchcodec unavailable",),  # We install the other readers.
     "vllm.triton_utils.importing": ("Triton is installed but", "Triton not installed"),
