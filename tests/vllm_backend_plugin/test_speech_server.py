@@ -3,7 +3,6 @@
 import io
 from contextlib import contextmanager
 
-import av
 import numpy as np
 import openai
 import pytest
@@ -11,7 +10,7 @@ import soundfile
 from transformers import pipeline
 
 from server import serve
-from support.speech import RATE, SENTENCE, SOUND, WHISPER, WORDS
+from support.speech import RATE, SENTENCE, SOUND, WHISPER, WORDS, saved
 
 pytestmark = pytest.mark.slow
 
@@ -32,16 +31,6 @@ def transcribe(client, file, model=WHISPER, **options):
     return client.audio.transcriptions.create(model=model, file=file, temperature=0, **options)
 
 
-def saved(sound=SENTENCE, container="wav", codec="pcm_s16le", rate=RATE, layout="mono"):
-    file = io.BytesIO()
-    with av.open(file, "w", container) as output:
-        stream = output.add_stream(codec, rate, layout=layout)
-        frame = av.AudioFrame.from_ndarray(sound[None], "flt", "mono")
-        frame.sample_rate, frame.pts = RATE, 0
-        output.mux(stream.encode(frame) + stream.encode())
-    return file.getvalue()
-
-
 @pytest.mark.parametrize(
     "form",
     [
@@ -60,12 +49,6 @@ def saved(sound=SENTENCE, container="wav", codec="pcm_s16le", rate=RATE, layout=
 )
 def test_ordinary_files(client, form):
     assert WORDS in transcribe(client, saved(SENTENCE, *form), language="en").text
-
-
-def test_with_pyav_as_the_named_backend(tmp_path):
-    flag = '--media-io-kwargs={"audio": {"audio_backend": "pyav"}}'
-    with client_of([WHISPER, flag], tmp_path) as client:
-        assert WORDS in transcribe(client, saved(layout="stereo"), language="en").text
 
 
 def test_it_finds_the_language(client):

@@ -20,12 +20,22 @@ def _always_convert(
 ) -> Any:
     if not options.get("mono", True):
         return original(path, sr=sr, **options)
-    if sr is None:
-        _, sr = original(path, sr=None, **options)
-        if hasattr(path, "seek"):
-            path.seek(0)
+    sr = sr or _own_rate(path)
     # A fraction sends every file through the resampler, which drops it, and gives float mono.
     return original(path, sr=sr + 0.01, **options)[0], sr
+
+
+def _own_rate(path: Any) -> int:
+    import av  # Most servers never read a sound.
+
+    try:
+        with av.open(path, "r") as container:
+            rate = container.streams.audio[0].rate
+    except (av.FFmpegError, IndexError) as error:
+        raise ValueError("The file is damaged, or holds no audio. Export it again.") from error
+    if hasattr(path, "seek"):
+        path.seek(0)
+    return rate
 
 
 @NUMBER_PATCHES.wraps(f"{_AUDIO}.load_audio")
