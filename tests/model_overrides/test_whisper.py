@@ -10,6 +10,7 @@ from support.checkpoints import with_plain_int8
 from support.engines import as_tensor, counted_ops, engine, quantize
 from support.speech import RATE, SENTENCE, SOUND, WHISPER, WORDS
 from vllm_backend_ops import ops
+from vllm_backend_plugin import cli
 
 shows, slow = pytest.mark.shows, pytest.mark.slow
 OPENING = "<|startoftranscript|><|en|><|transcribe|><|notimestamps|>"
@@ -139,3 +140,9 @@ def test_mlus_layout_is_refused(tmp_path):
 def test_what_is_refused(options, message):
     with pytest.raises((ValueError, NotImplementedError), match=message):
         EngineArgs(WHISPER, **options).create_engine_config()
+
+
+def test_text_cannot_calibrate_it(tmp_path, capsys):
+    (text := tmp_path / "notes.txt").write_text("Bees dance.")
+    assert cli.run(["quantize", WHISPER, str(tmp_path / "int8"), f"--calibration={text}"]) != 0
+    assert "Leave out --calibration" in capsys.readouterr().err

@@ -104,7 +104,7 @@ def _write(out: Path, text: Text | None, args: argparse.Namespace) -> None:
         trust_remote_code=args.trust_remote_code,
         dtype=args.dtype,
     )
-    _require_convertible(source, args.bits)
+    _require_convertible(source, args.bits, text)
     rotation = WIDE_ROTATION if args.wide_rotation else USUAL_ROTATION
     recipe = Recipe(
         alpha=args.alpha,
@@ -127,14 +127,15 @@ def _write(out: Path, text: Text | None, args: argparse.Namespace) -> None:
     print(f"Wrote {args.out}: {in_mib(folders.size(out))}.")
     accuracy, agreement = Accuracy.of(result), getattr(result, "top_token_agreement", None)
     agreeing = "" if agreement is None else f", and {agreement:.1%} of top tokens agree"
-    print(f"On {result.tokens} tokens of held-out text, the {accuracy}{agreeing}.")
+    print(f"On {result.tokens} held-out tokens, the {accuracy}{agreeing}.")
     if warning := accuracy.warning(args.model, args.bits):
         print(f"warning: {warning}", file=sys.stderr)
 
 
-def _require_convertible(source: "Source", bits: int) -> None:
+def _require_convertible(source: "Source", bits: int, text: Text | None) -> None:
     from vllm.engine.arg_utils import EngineArgs
 
+    from vllm_backend_models.families import transcribes
     from vllm_backend_plugin.platform.launch.arguments import checked_config, require_json_files
     from vllm_backend_plugin.platform.launch.verdict import Verdict
     from vllm_backend_plugin.quantization.checkpoints.config import METHOD, METHOD_4_BITS
@@ -143,7 +144,10 @@ def _require_convertible(source: "Source", bits: int) -> None:
     arguments = EngineArgs(**asdict(source), quantization=METHOD_4_BITS if bits == 4 else METHOD)
     require_json_files(arguments)
     require_float(source)
-    Verdict(checked_config(arguments), converts_here=True).require_servable()
+    config = checked_config(arguments)
+    if text and transcribes(config.model_config.hf_config):
+        raise ValueError(f"Text cannot calibrate {source.model}. Leave out --calibration.")
+    Verdict(config, converts_here=True).require_servable()
 
 
 def _check_destination(out: Path, args: argparse.Namespace) -> None:

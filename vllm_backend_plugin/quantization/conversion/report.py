@@ -45,5 +45,5 @@ class Accuracy(NamedTuple):
         return (
             f"{model} is hard to quantize in this way: its {self}, and "
             f"{'below' if falls else 'above'} {limit} answers may suffer. Serve it in {wider}, or "
-            f"try `vllm-backend quantize` with {options} or your own --calibration."
+            f"try `vllm-backend quantize` with {options} or, for text, your own --calibration."
         )

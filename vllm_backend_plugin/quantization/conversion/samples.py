@@ -31,8 +31,6 @@ def held_out_windows(model: ModelConfig) -> list[list[int]]:
 
 def calibration_windows(model: ModelConfig, recipe: Recipe, text: Text | None) -> list[list[int]]:
     if transcribes(model.hf_config):
-        if text:
-            raise ValueError(f"Text cannot calibrate {model.model}. Leave out --calibration.")
         return _speech(model, held_out=False)
     windows: list[list[int]] = []
     for each in [text] if text else map(Text.read, recipe.built_in_texts):
