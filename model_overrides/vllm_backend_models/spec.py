@@ -143,6 +143,8 @@ class Family:
     """Config keys that vLLM's own forward would overlook too."""
     one_stage_options: tuple[str, ...] = ()
     """Config keys that tie layers together in a way that pipeline stages cannot follow."""
+    tensor_parallel: bool = True
+    """It is false where vLLM's class does not divide its layers rightly among ranks."""
 
     def layer_specs(self, config: Any) -> list[Layer]:
         """Raises a NotExpressibleError if the config alone shows that the model does not fit."""

@@ -8,6 +8,7 @@ from torch.nn import functional
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 from transformers import AutoModelForTokenClassification as AutoTokenClassifier
 from vllm.config import ModelConfig, PoolerConfig
+from vllm.engine.arg_utils import EngineArgs
 
 from support.checkpoints import (
     EMBEDDER,
@@ -18,7 +19,10 @@ from support.checkpoints import (
     with_plain_int8,
 )
 from support.engines import counted_ops, engine, quantize, random_prompts
+from support.int4 import with_even_levels
+from vllm_backend_plugin.platform.splits import recommended_split
 from vllm_backend_plugin.quantization.conversion.recipe import WIDE_ROTATION
+from vllm_backend_plugin.system import host
 
 shows, slow = pytest.mark.shows, pytest.mark.slow
 SIZES = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 4}
@@ -93,6 +97,19 @@ def test_int8_embeddings_are_close_and_the_same_in_any_batch(family, tmp_path, b
     assert functional.cosine_similarity(together, mean_embeddings(oracle)).min() > 0.998
 
 
+@pytest.mark.parametrize("family", [pytest.param("BERT", marks=slow), "ModernBERT"])
+def test_embeddings_in_4_bits(family, tmp_path, backend):
+    """ModernBERT's one table must not pass for a tied head."""
+    oracle = save(tmp_path, family)
+    model = quantize(tmp_path, tmp_path / "4-bit", bits=4, calibration_tokens=512)
+    with engine(model, **OPTIONS, **MEAN) as llm, counted_ops(backend) as counts:
+        actual = outputs(llm, "embed")
+    assert counts["linear"] == counts["int8_linear"] == 0
+    expected, plain = mean_embeddings(oracle), mean_embeddings(with_even_levels(oracle))
+    ours, theirs = (functional.cosine_similarity(each, expected).min() for each in (actual, plain))
+    assert ours > theirs
+
+
 @pytest.mark.parametrize("family", ["BERT", pytest.param("RoBERTa", marks=slow), "ModernBERT"])
 def test_classifying_in_float32_and_in_int8(family, tmp_path, plugin_log):
     oracle = save(tmp_path, family, AutoModelForSequenceClassification, num_labels=3)
@@ -151,3 +168,20 @@ def test_two_ranks(family, tmp_path):
     oracle = save(tmp_path, family)
     with engine(tmp_path, dtype="float32", tensor_parallel_size=2, **OPTIONS, **MEAN) as llm:
         assert (outputs(llm, "embed") - mean_embeddings(oracle)).abs().max() < 1e-5
+
+
+@each_family
+@shows("PP", result="Refused")
+def test_pipeline_stages_are_refused(family, tmp_path):
+    save(tmp_path, family)
+    with pytest.raises((ValueError, NotImplementedError), match=r"(?i)pipeline"):
+        EngineArgs(str(tmp_path), pipeline_parallel_size=2).create_engine_config()
+
+
+@shows("TP", family="ModernBERT", result="Refused")
+def test_modernbert_is_spread_as_replicas_and_not_as_ranks(tmp_path, monkeypatch):
+    save(tmp_path, "ModernBERT")
+    with pytest.raises(ValueError, match="tensor parallelism for ModernBERT"):
+        EngineArgs(str(tmp_path), tensor_parallel_size=2).create_engine_config()
+    monkeypatch.setattr(host, "node_count", lambda: 2)
+    assert set(recommended_split(ModelConfig(str(tmp_path))).values()) == {"--data-parallel-size 2"}

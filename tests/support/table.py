@@ -6,8 +6,8 @@ from collections import defaultdict
 from support.families import FAMILIES
 
 COLUMNS = "Float", "Int8", "TP", "PP"
-ORACLES = {"transformers": "transformers", "plain": "Plain", "answers": "Its answers"}
-OTHER_ORACLES = {"ChatGLM-6B": "plain", "SmolVLM": "answers"}
+ORACLES = {"transformers": "transformers", "plain": "Plain"}
+OTHER_ORACLES = {"ChatGLM-6B": "plain"}
 
 
 class SupportTable:

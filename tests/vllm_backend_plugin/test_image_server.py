@@ -1,4 +1,4 @@
-"""The published SmolVLM-256M-Instruct, through the OpenAI API."""
+"""The published SmolVLM-256M-Instruct, against transformers and through the OpenAI API."""
 
 import base64
 import io
@@ -7,9 +7,13 @@ import zlib
 
 import openai
 import pytest
+import torch
 from PIL import Image, ImageDraw
+from transformers import AutoModelForImageTextToText, AutoProcessor
+from vllm.engine.arg_utils import EngineArgs
 
 from server import serve
+from support.engines import as_tensor, engine, generate
 
 pytestmark = pytest.mark.slow
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -28,10 +32,43 @@ def claiming_to_be(side):
     return png("red")[:12] + header + struct.pack(">I", zlib.crc32(header)) + png("red")[33:]
 
 
+@pytest.mark.shows("Float", family="SmolVLM", real=True)
+def test_float32_matches_transformers():
+    image, one_tile = Image.open(io.BytesIO(png("red"))), {"do_image_splitting": False}
+    processor = AutoProcessor.from_pretrained(SMOLVLM, **one_tile)
+    content = [{"type": "image"}, {"type": "text", "text": "Describe this picture."}]
+    chat = [{"role": "user", "content": content}]
+    text = processor.apply_chat_template(chat, add_generation_prompt=True)
+    options = {"max_model_len": 512, "max_num_batched_tokens": 512, "mm_processor_kwargs": one_tile}
+    with engine(SMOLVLM, dtype="float32", **options) as llm:
+        prompt = {"prompt": text, "multi_modal_data": {"image": image}}
+        scoring = {"logprobs": -1, "detokenize": False, "temperature": 0}
+        (result,) = generate(llm, [prompt], max_tokens=8, **scoring)
+    (answer,) = result.outputs
+    oracle = AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
+    inputs = processor(text=text, images=image, return_tensors="pt")
+    expected = oracle.generate(
+        **inputs,
+        max_new_tokens=8,
+        do_sample=False,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    assert [*result.prompt_token_ids, *answer.token_ids] == expected.sequences[0].tolist()
+    logprobs = torch.cat(expected.logits).log_softmax(-1)
+    assert (as_tensor(answer.logprobs) - logprobs).abs().max() < 2e-3
+
+
+@pytest.mark.shows("PP", family="SmolVLM", result="Refused")
+def test_pipeline_stages_are_refused():
+    with pytest.raises((ValueError, NotImplementedError), match=r"(?i)pipeline"):
+        EngineArgs(SMOLVLM, pipeline_parallel_size=2).create_engine_config()
+
+
 @pytest.mark.parametrize(
     "options",
     [
-        pytest.param([], marks=pytest.mark.shows("Float", family="SmolVLM", real=True)),
+        [],
         pytest.param(
             ["--quantization", "smoothquant"],
             marks=pytest.mark.shows("Int8", family="SmolVLM", real=True),

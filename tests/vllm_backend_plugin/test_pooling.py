@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.nn import functional
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
@@ -13,9 +14,11 @@ from support.engines import counted_ops, engine, quantize, random_prompts
 from support.families import FAMILIES
 from support.int8_formats import with_stored_int8
 from vllm_backend_plugin import cli
+from vllm_backend_plugin.quantization.loading import cache
 from vllm_backend_plugin.system import own_files
 
 TEXTS = ["Bees dance to show where the flowers are.", "Hi", "The train leaves at nine. " * 20]
+W4A8 = "smoothquant_w4a8"
 WHOLE_PROMPTS = {"max_num_batched_tokens": 512, "max_logprobs": 20}
 
 
@@ -75,6 +78,42 @@ def test_a_quantized_decoder_as_an_embedder(tmp_path):
 def test_a_decoder_is_quantized_as_it_starts_to_embed(tmp_path):
     oracle, prompts = FAMILIES["Qwen3"].save(tmp_path), random_prompts([1, 7, 70])
     assert cosines_with_last_states(tmp_path, oracle, prompts).min() > 0.998
+
+
+@pytest.mark.parametrize(
+    "quantization",
+    [None, *(pytest.param(each, marks=pytest.mark.slow) for each in ["smoothquant", W4A8])],
+)
+def test_a_decoder_as_a_reranker(quantization, tmp_path, plugin_log, monkeypatch):
+    """As with Qwen3-Reranker, the score is the chance of one answer token against another."""
+    oracle, prompts = FAMILIES["Qwen3"].save(tmp_path), random_prompts([1, 7, 70])
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
+    answers = AutoTokenizer.from_pretrained(tmp_path).convert_tokens_to_ids(["n", "y"])
+    overrides = {
+        "architectures": ["Qwen3ForSequenceClassification"],
+        "classifier_from_token": ["n", "y"],
+        "is_original_qwen3_reranker": True,
+    }
+    options = {"runner": "pooling", "dtype": "float32", "quantization": quantization}
+    with engine(tmp_path, hf_overrides=overrides, **options) as llm:
+        results = llm.classify([{"prompt_token_ids": each} for each in prompts], use_tqdm=False)
+    actual = torch.tensor([each.outputs.probs[0] for each in results])
+    if quantization:
+        (entry,) = (each for each in cache.entries() if "-packed-" not in each.name)
+        oracle = with_stored_int8(entry, oracle.double())
+    logits = torch.stack([oracle(torch.tensor([each])).logits[0, -1, answers] for each in prompts])
+    assert (actual - logits.softmax(-1)[:, 1]).abs().max() < 1e-4
+    assert "runs on the fused decoder" in plugin_log.text
+
+
+def test_a_decoders_classifier_stays_in_float(tmp_path):
+    config = FAMILIES["Qwen3"].save(tmp_path).config
+    config.num_labels = 32
+    oracle = AutoModelForSequenceClassification.from_config(config).eval()
+    oracle.save_pretrained(tmp_path)
+    model = quantize(tmp_path, tmp_path / "int8", calibration_tokens=512)
+    stored = {name for file in model.glob("*.safetensors") for name in load_file(file)}
+    assert {"score.weight", "model.layers.0.mlp.down_proj.qweight"} <= stored
 
 
 def test_quantize_keeps_the_pooling_and_eval_reports_the_least_cosine(tmp_path, capsys):

@@ -45,10 +45,16 @@ def local_engine(window: int, **options: Any) -> Iterator[LLM]:
     try:
         yield llm
     finally:
-        (model,) = llm.apply_model(lambda model: model)
+        model = model_of(llm)
         llm.llm_engine.engine_core.shutdown()
         for parameter in model.parameters():  # the next engine needs the room now
             parameter.data = parameter.new_empty(0)
+
+
+def model_of(llm: LLM) -> Any:
+    """Returns the loaded model of an engine that has one worker, in this process."""
+    (model,) = llm.apply_model(lambda model: model)
+    return model
 
 
 def prompt_windows(

@@ -70,12 +70,16 @@ def why_one_stage(model: ModelConfig) -> str | None:
     """Names what the model has that pipeline stages cannot follow."""
     if model.is_encoder_decoder:
         return "cross-attention"
+    if not model.registry.is_pp_supported_model(model.architectures, model):
+        return "a class that vLLM cannot split into them"
     family = find_family(model.hf_config)
     options = family.one_stage_options if family else ()
     return next((each for each in options if getattr(model.hf_text_config, each, None)), None)
 
 
 def _takes_ranks(model: ModelConfig, ranks: int) -> bool:
+    if (family := find_family(model.hf_config)) and not family.tensor_parallel:
+        return ranks == 1
     config, kv_heads = model.hf_text_config, model.get_total_num_kv_heads()
     shared_out = [model.model_arch_config.total_num_attention_heads]
     shared_out += [kv_heads] if ranks % max(kv_heads, 1) else []  # Fewer are copied instead.

@@ -119,6 +119,9 @@ def _unsupported_for_speech(config: VllmConfig) -> Iterator[str]:
 def _unsupported_split(config: VllmConfig) -> Iterator[str]:
     layers = config.model_config.get_total_num_hidden_layers()
     factor = share_factor(config.model_config.hf_text_config)
+    family = find_family(config.model_config.hf_config)
+    if config.parallel_config.tensor_parallel_size > 1 and family and not family.tensor_parallel:
+        yield f"tensor parallelism for {family.name}. Use --data-parallel-size."
     stages = config.parallel_config.pipeline_parallel_size
     if stages > 1 and (obstacle := why_one_stage(config.model_config)):
         yield f"pipeline stages for a model with {obstacle}. Use --tensor-parallel-size."

@@ -13,9 +13,6 @@ from vllm_backend_models.blocks.norm import NoNorm, norm
 from vllm_backend_models.roles import Binder, child
 from vllm_backend_ops import ops
 
-TOKEN_TYPE_SHIFT = 30
-"""vLLM hands a token's type to its BERTs in this bit of the token's id."""
-
 
 @dataclass(frozen=True)
 class SummedEmbeddings:
@@ -29,6 +26,9 @@ class SummedEmbeddings:
     """Positions count on from the padding token's id, as in RoBERTa."""
 
     def bind(self, binder: Binder, decoder: nn.Module) -> Callable[[Batch], Batch]:
+        # vLLM hands a token's type to its BERTs in this bit of the token's id.
+        from vllm.model_executor.models.bert import TOKEN_TYPE_SHIFT
+
         block: Any = child(decoder, self.path)
 
         def table(path: str | None) -> Any:

@@ -31,4 +31,5 @@ FAMILY = Family(
     layers="encoder_layer.layers",
     final_norm="final_norm",
     amend_config={"modernbert": _drop_the_masked_head},
+    tensor_parallel=False,  # vLLM splits the projections, but gives each rank every head.
 )

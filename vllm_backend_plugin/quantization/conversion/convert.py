@@ -95,7 +95,7 @@ def write_checkpoint(
     llm: LLM, folder: Path, recipe: Recipe, text: Text | None = None
 ) -> dict[str, Any]:
     """Returns its `quantization_config`."""
-    (model,) = llm.apply_model(lambda model: model)
+    model = scoring.model_of(llm)
     # vllm-mlu's layout cannot say that a layer is float.
     steering = [] if recipe.mlu_layout else kept_float.steering(model)
     recipe = replace(recipe, keep_float=(*recipe.keep_float, *steering))
@@ -144,7 +144,8 @@ def _choose_layers(
     if tower and recipe.bits == 4:
         recipe = replace(recipe, keep_int8=(*recipe.keep_int8, f"{tower.path}.*"))
     layers = weights.layers_to_quantize(model, recipe)
-    if tied_table := weights.tied_table(model, layers, recipe):
+    has_head = config.runner_type != "pooling"
+    if has_head and (tied_table := weights.tied_table(model, layers, recipe)):
         layers = {name: each for name, each in layers.items() if not weights.is_table(each)}
         layers |= tied_table
     return recipe, layers

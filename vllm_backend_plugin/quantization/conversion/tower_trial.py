@@ -16,7 +16,7 @@ from vllm_backend_models.roles import NotExpressibleError
 from vllm_backend_models.towers import FusedTower, Tower
 from vllm_backend_ops.formats.int8 import Int8Weight
 from vllm_backend_ops.formats.weight import Weight
-from vllm_backend_plugin.evaluation.scoring import prefill_each
+from vllm_backend_plugin.evaluation.scoring import model_of, prefill_each
 from vllm_backend_plugin.patches.tower_forward import bind_tower
 from vllm_backend_plugin.quantization.conversion.calibration import calibrate
 from vllm_backend_plugin.quantization.conversion.recipe import Recipe
@@ -42,7 +42,7 @@ def fit(
 
 
 def _fused(llm: LLM, tower: Tower) -> FusedTower:
-    (model,) = llm.apply_model(lambda model: model)
+    model = model_of(llm)
     return bind_tower(tower, model, llm.model_config.hf_config, Settings().mlp_chunk_tokens)
 
 
@@ -60,7 +60,7 @@ def _cosine_in_int8(
     llm: LLM, tower: Tower, layers: Mapping[str, Any], transforms: Mapping[str, InputTransform]
 ) -> float:
     """Returns the patches' mean cosine with the float encoder's, in the worst picture."""
-    (model,) = llm.apply_model(lambda model: model)
+    model = model_of(llm)
     seen: list[tuple[Tensor, Tensor]] = []
 
     def note(_: Any, given: Any, named: Any, output: Tensor) -> None:
