@@ -31,7 +31,7 @@ TOKENS = 4 * WINDOW
 GROUPED, INT8_CACHE = "Groups of 32", "Default, int8 cache"
 
 Scheme = Recipe | peers.Peer | str | None
-"""A string is one of those two or a value of --quantization, and None serves in float."""
+"""A string is GROUPED, INT8_CACHE or a value of --quantization, and None serves in float."""
 
 SCHEMES: dict[str, Scheme] = {
     GROUPED: GROUPED,

@@ -47,7 +47,7 @@ class Machine:
     read_rate: float
     multiply_rate: float
     network_latency: float
-    """Of one exchange through gloo."""
+    """The seconds that one exchange through gloo takes."""
     network_rate: float = 1e9
     memory_latency: float = 10e-6
     memory_rate: float = 10e9

@@ -19,7 +19,7 @@ logger = init_logger(f"vllm.{__name__}")
 
 
 def held_tower(model: nn.Module, model_config: ModelConfig) -> Tower | None:
-    """Returns the family's, unless this engine or stage has left it out."""
+    """Returns the family's tower, unless this engine or stage has left it out."""
     family = find_family(model_config.hf_config)
     if not (family and family.tower):
         return None

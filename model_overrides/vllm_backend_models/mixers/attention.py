@@ -46,7 +46,7 @@ class Attention:
     interleaved_rotary: bool = False
     """This is for transformers' rotary modules. vLLM's own say so themselves."""
     rotary_kind: str | None = None
-    """So is this, where one module has the tables of several types of layer."""
+    """The type of layer to ask for, where one of transformers' modules has tables for several."""
 
     def bind(self, binder: Binder, layer: nn.Module) -> "FusedAttention":
         return FusedAttention(*self._parts(binder, layer))

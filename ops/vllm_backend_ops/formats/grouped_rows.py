@@ -52,7 +52,7 @@ class Layout:
     """A tensor-parallel rank's inputs may begin inside a block."""
     inputs: int
     levels: tuple[int, ...]
-    """Those of the first 16 codes. With more than 4 bits, they count up."""
+    """The levels of the first 16 codes. With more than 4 bits, they count up."""
 
     @classmethod
     def of(cls, row: Tensor) -> Self:

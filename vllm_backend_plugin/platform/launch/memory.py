@@ -28,7 +28,7 @@ _CHECK = "VBP_CHECK_MEMORY"  # Headers also count tensors that the model may nev
 class MemoryPlan:
     free_bytes: int
     weight_bytes: int
-    """Of the weights that this host's workers serve from."""
+    """The size of the weights that this host's workers serve from."""
     serving_bytes: int
     converting_bytes: int
     cache_tokens: int

@@ -44,7 +44,7 @@ class QuantizedConfig(QuantizationConfig):
     _float_experts: frozenset[str] = frozenset()
     """The blocks whose experts are stacked in float, as tools leave what is no linear to them."""
     _modules: frozenset[str] = frozenset()
-    """Those that have a tensor in the checkpoint."""
+    """The modules that have a tensor in the checkpoint."""
 
     @abstractmethod
     def scheme_of(self, name: str, is_head: bool, fused_name: str | None = None) -> Scheme | None:

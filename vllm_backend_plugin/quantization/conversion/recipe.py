@@ -10,7 +10,7 @@ CALIBRATION_TEXT = Path(__file__).with_name("calibration.jsonl")
 _MORE_TEXT = Path(__file__).with_name("calibration_4_bits.jsonl")
 
 USUAL_ROTATION, WIDE_ROTATION = 64, 2048
-"""The second is more accurate, but its checkpoint suits no more ranks than it was made for."""
+"""The widest rotation blocks. Wide ones are more accurate, but tie a checkpoint to its ranks."""
 
 
 @dataclass(frozen=True)

@@ -101,7 +101,7 @@ def smoothing(weights: Channels, inputs: Channels, alpha: float, mixed: bool) ->
 
 
 def with_random_signs(factors: Tensor) -> Tensor:
-    """Or a rotation would gather into one channel what all of them have in common."""
+    """Flips half of the factors, so that no rotation gathers what all channels share into one."""
     flips = torch.randint(2, factors.shape, generator=torch.Generator().manual_seed(0))
     return factors * (1 - 2 * flips)
 

@@ -23,7 +23,7 @@ Headers = dict[str, dict[str, Any]]
 
 class _Naming(NamedTuple):
     usual_name: str
-    """That of a single file. Shards are listed in this name plus `.index.json`."""
+    """The name of an unsharded file. Shards are listed in this name plus `.index.json`."""
     pattern: str
 
 

@@ -5,6 +5,6 @@ from vllm.distributed import parallel_state
 
 
 def drop_groups_without_experts(config: VllmConfig) -> None:
-    """It makes a group for experts only if that first model had some."""
+    """Has vLLM make its groups again if an earlier model needed none for experts."""
     if config.model_config.is_moe and parallel_state._EP is None:
         parallel_state.destroy_model_parallel()

@@ -7,7 +7,7 @@ _ENGLISH_VOCABULARY = 51_864
 
 
 def knows_only_english(config: Any) -> bool:
-    """Its config tells that only by the size of its vocabulary."""
+    """Recognizes the `.en` models, whose configs differ only in the size of the vocabulary."""
     return config.model_type == "whisper" and config.vocab_size == _ENGLISH_VOCABULARY
 
 
