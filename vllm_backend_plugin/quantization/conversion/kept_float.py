@@ -37,7 +37,7 @@ def steering(model: nn.Module) -> list[str]:
     widths = {each.moe.num_experts for each in experts_in(model).values()}
     mixers = (each for each in model.modules() if isinstance(each, MixerLayer))
     named = {mixer.get_submodule(name) for mixer in mixers for name in mixer.steering}
-    classifier = getattr(model, "score", None)
+    named |= {layer for name, layer in model.named_children() if name == "score"}
 
     def routes(layer: Any) -> bool:
         return min(layer.weight.shape) < _LEAST_INT8_WIDTH or layer.output_size in widths
@@ -45,7 +45,7 @@ def steering(model: nn.Module) -> list[str]:
     return [
         part
         for _, layer in _offered(model)
-        if layer in (*named, classifier) or (isinstance(layer, ReplicatedLinear) and routes(layer))
+        if layer in named or (isinstance(layer, ReplicatedLinear) and routes(layer))
         for part in layer.quant_config.parts_of(layer.prefix)
     ]
 
