@@ -117,7 +117,8 @@ def report(rates: Rates, shape: Shape, machine: Machine) -> None:
 def predict(measured: Machine, weight_bytes: int) -> None:
     """For Llama-3-8B's sizes, on sockets that have 32 of these cores and read 200 GB/s."""
     shape = Shape(32, 4096, 1024, 14_336, 128_256, weight_bytes)
-    socket = Machine(200e9, 16 * measured.multiply_rate, measured.network_latency + 30e-6, 3e9)
+    # The link is assumed, since the fitted one shares each worker's only core with gloo's thread.
+    socket = Machine(200e9, 16 * measured.multiply_rate, network_latency=230e-6, network_rate=3e9)
     splits = {
         "One socket": Split(),
         "Two sockets, as ranks": Split(ranks=2),
