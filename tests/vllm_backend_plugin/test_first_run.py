@@ -32,6 +32,17 @@ second, again = answer(pipeline_parallel_size=2)
 print("Answers:", json.dumps([tokens, again]))
 """
 REFUSED_BY_THE_ENGINE = "LLM({model!r}, kv_cache_memory_bytes=1 << 50)"
+KILLED_WHILE_AWAITED = """
+import psutil, signal, threading
+from vllm import LLM
+
+llm = LLM({model!r}, kv_cache_memory_bytes=8 << 20)
+(engine,) = (each for each in psutil.Process().children() if "EngineCore" in each.name())
+engine.suspend()
+threading.Timer(1, engine.kill).start()
+signal.alarm(60)
+llm.{call}
+"""
 
 
 @pytest.fixture(scope="module")
@@ -157,6 +168,15 @@ def test_killing_the_server_ends_its_engine(split, model, tmp_path):
         assert any("EngineCore" in process.name() for process in processes)
         server.process.kill()
         assert_all_end(processes)
+
+
+@pytest.mark.parametrize(
+    "call", ["generate('A prompt.')", pytest.param("reset_prefix_cache()", marks=slow)]
+)
+def test_a_script_learns_that_its_engine_was_killed(call, model):
+    result = run_python("-c", KILLED_WHILE_AWAITED.format(model=model, call=call))
+    assert result.returncode == 1
+    assert "EngineDeadError" in result.stdout
 
 
 def test_ctrl_c_in_a_first_start(model, tmp_path):

@@ -1,4 +1,4 @@
-"""Makes vLLM's child processes safe to fork, and quiet when they refuse to start."""
+"""Makes vLLM's child processes safe to fork, quiet when they refuse, and missed when they die."""
 
 import os
 from typing import Any
@@ -7,8 +7,9 @@ import torch.distributed
 from vllm.ray.lazy_utils import is_in_ray_actor
 from vllm.utils import system_utils
 from vllm.v1.engine.core import EngineCoreProc
+from vllm.v1.engine.exceptions import EngineDeadError
 
-from vllm_backend_plugin.patches.registry import PatchSet
+from vllm_backend_plugin.patches.registry import Method, PatchSet
 from vllm_backend_plugin.system.errors import is_refusal
 
 PROCESS_PATCHES = PatchSet(
@@ -39,3 +40,17 @@ def _run_engine(*args: Any, dp_rank: int = 0, local_dp_rank: int = 0, **kwargs: 
         if not is_refusal(error):
             raise
         raise SystemExit(1) from None  # vLLM has logged it
+
+
+DEATH_PATCHES = PatchSet(
+    "vLLM leaves a script waiting for ever if its engine is killed, as it is when memory runs out."
+)
+
+
+@DEATH_PATCHES.wraps("vllm.v1.engine.core_client.SyncMPClient.shutdown")
+def _wake_waiters(shutdown: Method, self: Any, timeout: float | None = None) -> None:
+    shutdown(self, timeout)
+    self.outputs_queue.put_nowait(EngineDeadError())
+    while self.utility_results:
+        _, awaited = self.utility_results.popitem()
+        awaited.set_exception(EngineDeadError())
