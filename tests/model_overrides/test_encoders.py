@@ -184,4 +184,8 @@ def test_modernbert_is_spread_as_replicas_and_not_as_ranks(tmp_path, monkeypatch
     with pytest.raises(ValueError, match="tensor parallelism for ModernBERT"):
         EngineArgs(str(tmp_path), tensor_parallel_size=2).create_engine_config()
     monkeypatch.setattr(host, "node_count", lambda: 2)
-    assert set(recommended_split(ModelConfig(str(tmp_path))).values()) == {"--data-parallel-size 2"}
+    model = ModelConfig(str(tmp_path))
+    assert set(recommended_split(model).values()) == {"--data-parallel-size 2"}
+    # Weights that outgrow a node would call for stages, which vLLM refuses for this class.
+    too_large = recommended_split(model, weight_bytes=host.total_memory())
+    assert set(too_large.values()) == {"one worker, which is the default"}
