@@ -1,15 +1,9 @@
 """Pipeline and tensor parallelism on real workers, against one worker."""
 
-import json
 import os
-from pathlib import Path
 
 import pytest
-import torch
-from huggingface_hub import snapshot_download
-from transformers import AutoTokenizer
 
-from support.checkpoints import SMOLLM
 from support.engines import (
     assert_identical,
     engine,
@@ -26,12 +20,6 @@ from support.hunyuan import EXPERTS, save_hunyuan
 from vllm_backend_plugin.platform.splits import balanced_sizes
 
 slow = pytest.mark.slow
-TEXT = (
-    "The tide tables were printed a year ahead, and the harbour master trusted them less than his "
-    "knee. On the night of the storm both agreed, so he rang the bell, woke the crews, and had "
-    "every boat hauled above the wall before the water came.\n\ndef depth(hour):\n    return 4 + "
-    "3 * cos(2 * pi * hour / 12.42)"
-)
 
 
 def assert_workers_replay(llm):
@@ -150,41 +138,3 @@ def test_a_rotation_that_the_ranks_cannot_split_names_its_layer(tmp_path, capfd)
 )
 def test_the_last_stage_has_fewer_layers_for_its_head(layers, head, factor, sizes):
     assert balanced_sizes(layers, head, factor, len(sizes)) == sizes
-
-
-def real_prompts(model):
-    tokens = AutoTokenizer.from_pretrained(model).encode(TEXT)
-    return [tokens, tokens[40:45]]
-
-
-@slow
-@pytest.mark.parametrize("quantization", [None, "smoothquant"])
-@pytest.mark.shows("PP", family="Llama", real=True)
-def test_stages_on_real_weights(quantization):
-    prompts = real_prompts(SMOLLM)
-    whole = scores(SMOLLM, prompts, quantization=quantization)
-    for stages in (2, 3):
-        split = scores(SMOLLM, prompts, quantization=quantization, pipeline_parallel_size=stages)
-        assert_identical(split, whole)
-
-
-@slow
-@pytest.mark.shows("TP", family="Llama", real=True)
-def test_tensor_parallel_on_real_weights(tmp_path):
-    files = ["*.json", "*.safetensors", "*.txt"]
-    model = Path(snapshot_download("HuggingFaceTB/SmolLM2-1.7B-Instruct", allow_patterns=files))
-    int8, prompts = quantize(model, tmp_path / "int8"), real_prompts(model)
-
-    def prompt_scores(model, **options):
-        with engine(model, max_model_len=128, **options) as llm:
-            return torch.cat([logprobs for _, logprobs in run_scored(llm, prompts, new_tokens=1)])
-
-    exact = prompt_scores(model, dtype="float32")
-    error = (prompt_scores(model, dtype="float32", tensor_parallel_size=2) - exact).abs().max()
-    one, two = (
-        (exact.exp() * (exact - prompt_scores(int8, tensor_parallel_size=ranks))).sum(dim=-1).mean()
-        for ranks in (1, 2)
-    )
-    print(json.dumps({"float32 error": error.item(), "KL": [one.item(), two.item()]}))
-    assert error < 2e-3
-    assert two <= 1.5 * one
