@@ -4,11 +4,13 @@ import os
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from importlib.metadata import entry_points, version
+from importlib.metadata import entry_points
 from typing import Any
 
+from vllm_backend_errors import RefusalError
+from vllm_backend_plugin import compat
+
 _PLATFORM = "vllm_backend_plugin.platform.host.HostPlatform"
-_VLLM_SERIES = "0.35"
 
 
 def detect_platform() -> str | None:
@@ -54,13 +56,14 @@ def _computes_on_host(backend: str) -> bool:
 
 
 def _version_fault() -> str | None:
-    if (installed := version("vllm")).split(".")[:2] == _VLLM_SERIES.split("."):
+    if (installed := compat.installed_release()) in (supported := compat.VLLM_RELEASES):
         return None
     if os.environ.get("VBP_ANY_VLLM") == "1":
         return None
     return (
-        f"vllm-backend-plugin supports vLLM {_VLLM_SERIES}, and {installed} is installed. Run "
-        f"`pip install 'vllm=={_VLLM_SERIES}.*'`, or set VBP_BACKEND=off to do without the plugin."
+        f"vllm-backend-plugin supports vLLM {' and '.join(supported)}, and {installed} is "
+        f"installed. Run `pip install 'vllm=={supported[-1]}.*'`, or set VBP_BACKEND=off to do "
+        "without the plugin."
     )
 
 
@@ -103,11 +106,11 @@ def register() -> None:
     join(device)
 
 
-def _refusal(message: str) -> RuntimeError:
+def _refusal(message: str) -> RefusalError:
     from vllm_backend_plugin.platform.launch.terminal import shorten_refusals
 
     shorten_refusals()
-    return RuntimeError(message)
+    return RefusalError(message)
 
 
 def _register_as_host() -> None:

@@ -4,6 +4,8 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 
+from vllm_backend_errors import RefusalError
+
 
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
@@ -22,7 +24,7 @@ class Settings(BaseModel):
         except ValidationError as error:
             faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
             options = (name for name in cls.model_fields if name != "local_replicas")
-            raise ValueError(
+            raise RefusalError(
                 f"--additional-config is not valid ({'; '.join(faults)}). "
                 f"Its options are: {', '.join(options)}."
             ) from None

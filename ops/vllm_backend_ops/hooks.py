@@ -6,6 +6,8 @@ from typing import Any, Protocol
 
 import pluggy
 
+from vllm_backend_errors import RefusalError
+
 PROJECT = "vllm_backend"
 ENTRY_POINT_GROUP = "vllm_backend.backends"
 
@@ -15,7 +17,7 @@ hookimpl = pluggy.HookimplMarker(PROJECT)
 Kernels = Mapping[str, Callable[..., Any]]
 
 
-class BackendError(RuntimeError):
+class BackendError(RefusalError, RuntimeError):
     """A backend is unknown, cannot run here, or breaks an op's contract."""
 
 

@@ -9,8 +9,10 @@ from pathlib import Path
 import pytest
 from vllm.model_executor.models.mistral import MistralForCausalLM
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_models.building.model import DefinedModel
 from vllm_backend_models.families import FAMILIES
+from vllm_backend_plugin import compat, entry_points
 from vllm_backend_plugin.patches import patch_sets, registry
 from vllm_backend_plugin.patches.families import config_patches
 
@@ -177,14 +179,12 @@ def test_vllm_is_changed_only_by_patches_and_those_are_in_one_folder():
 
 
 def test_another_release_is_named(monkeypatch):
-    from vllm_backend_plugin import entry_points
-
     monkeypatch.delenv("VBP_ANY_VLLM", raising=False)
-    monkeypatch.setattr(entry_points, "version", lambda _: "0.36.1")
+    monkeypatch.setattr(compat, "version", lambda _: "0.37.1")
     assert entry_points.detect_platform() is None
     monkeypatch.delenv("VBP_BACKEND", raising=False)
     with pytest.warns(UserWarning, match="supports vLLM"):  # some platform is active
         entry_points.register()
     monkeypatch.setenv("VBP_BACKEND", "cpu")
-    with pytest.raises(RuntimeError, match=r"supports vLLM 0\.35, and 0\.36\.1 is installed"):
+    with pytest.raises(RefusalError, match=r"supports vLLM 0\.35 and 0\.36, and 0\.37 is"):
         entry_points.register()

@@ -13,8 +13,8 @@ from vllm.engine.arg_utils import EngineArgs
 
 from support.engines import engine
 from support.gguf_models import FIXTURES, ORIGINALS, fixture, rewritten
+from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.platform.launch.arguments import checked_config
-from vllm_backend_plugin.system.errors import EXPECTED_ERRORS
 
 Type = gguf.GGMLQuantizationType
 LLAMA = fixture("llama")
@@ -31,7 +31,7 @@ def assert_refused(path, pattern, **options):
     arguments = EngineArgs(str(path), **options)
     tracemalloc.start()
     try:
-        with pytest.raises(EXPECTED_ERRORS, match=pattern) as refusal:
+        with pytest.raises(RefusalError, match=pattern) as refusal:
             checked_config(arguments)
         peak = tracemalloc.get_traced_memory()[1]
     finally:

@@ -6,8 +6,8 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.cli import cache, conformance, doctor, evaluate, quantize
-from vllm_backend_plugin.system.errors import EXPECTED_ERRORS, cause_of
 
 _COMMANDS = {
     "doctor": doctor,
@@ -37,8 +37,8 @@ def run(arguments: Sequence[str]) -> int:
 
     try:
         return args.run(args) or 0
-    except EXPECTED_ERRORS as error:
-        print(f"error: {cause_of(error)}", file=sys.stderr)
+    except RefusalError as error:
+        print(f"error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

@@ -6,9 +6,9 @@ from collections import defaultdict
 from dataclasses import asdict
 from typing import Any
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.cli.diagnosis import Report
 from vllm_backend_plugin.cli.options import MODEL_HELP, add_loading_arguments, positive
-from vllm_backend_plugin.system.errors import EXPECTED_ERRORS, cause_of
 from vllm_backend_plugin.system.sizes import in_gib
 
 _OWN_ARGUMENTS = "json", "verbose", "run"
@@ -51,8 +51,8 @@ def _examine(args: argparse.Namespace) -> Report:
         options = {name: value for name, value in vars(args).items() if name not in _OWN_ARGUMENTS}
         try:
             examine_model(report, options)
-        except EXPECTED_ERRORS as error:
-            report.errors.append(cause_of(error))
+        except RefusalError as error:
+            report.errors.append(str(error))
         except Exception as error:  # serving runs the same code, and would end here too
             report.errors.append(
                 f"vLLM fails on {args.model}, with {error!r}. Check its config.json against the "

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.cli.options import MODEL_HELP, add_loading_arguments, positive
 from vllm_backend_plugin.evaluation.texts import Text
 
@@ -89,10 +90,12 @@ def _common_windows(configs: list[Any], text: Text, args: argparse.Namespace) ->
     windows, others = (prompt_windows(config, text, length, args.tokens) for config in configs)
     kinds = {(config.get_vocab_size(), config.runner_type) for config in configs}
     if windows != others or len(kinds) > 1:
-        raise ValueError(
+        raise RefusalError(
             f"{args.model} and {args.reference} have different vocabularies, tasks or chat "
             "templates. Name the float model that it was made from."
         )
     if max(map(len, windows), default=0) < 2:
-        raise ValueError(f"Perplexity needs two tokens in a row from {text.path}. Give more text.")
+        raise RefusalError(
+            f"Perplexity needs two tokens in a row from {text.path}. Give more text."
+        )
     return windows

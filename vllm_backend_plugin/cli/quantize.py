@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.cli.options import add_loading_arguments, positive
 from vllm_backend_plugin.evaluation.texts import Text
 from vllm_backend_plugin.system import folders, own_files
@@ -65,15 +66,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     if args.layout == "mlu" and (args.rotation or args.keep_float):
-        raise ValueError("--layout mlu needs --no-rotation, and has no room for --keep-float.")
+        raise RefusalError("--layout mlu needs --no-rotation, and has no room for --keep-float.")
     if args.bits == 4 and (args.layout == "mlu" or args.activations == "per-tensor"):
-        raise ValueError("--bits 4 has no --layout mlu, and no --activations per-tensor.")
+        raise RefusalError("--bits 4 has no --layout mlu, and no --activations per-tensor.")
     if args.wide_rotation and (args.bits == 4 or not args.rotation):
-        raise ValueError("--wide-rotation goes with neither --bits 4 nor --no-rotation.")
+        raise RefusalError("--wide-rotation goes with neither --bits 4 nor --no-rotation.")
     if args.keep_int8 and args.bits == 8:
-        raise ValueError("--keep-int8 needs --bits 4.")
+        raise RefusalError("--keep-int8 needs --bits 4.")
     if Path(args.model).is_dir() and not Path(args.model, "config.json").exists():
-        raise ValueError(
+        raise RefusalError(
             f"{args.model} has no config.json. Name a model in the Hugging Face layout."
         )
     text = args.calibration and Text.read(args.calibration, most_tokens=args.calibration_tokens)
@@ -146,7 +147,7 @@ def _require_convertible(source: "Source", bits: int, text: Text | None) -> None
     require_float(source)
     config = checked_config(arguments)
     if text and transcribes(config.model_config.hf_config):
-        raise ValueError(f"Text cannot calibrate {source.model}. Leave out --calibration.")
+        raise RefusalError(f"Text cannot calibrate {source.model}. Leave out --calibration.")
     Verdict(config, converts_here=True).require_servable()
 
 
@@ -154,26 +155,26 @@ def _check_destination(out: Path, args: argparse.Namespace) -> None:
     if not out.exists():
         return
     if not out.is_dir():
-        raise ValueError(f"{out} is a file. Name a folder.")
+        raise RefusalError(f"{out} is a file. Name a folder.")
     if os.path.ismount(out) or Path.cwd().is_relative_to(out):
-        raise ValueError(
+        raise RefusalError(
             f"{out} is in use as a mount or as the current folder. Name one inside it."
         )
     if not any(out.iterdir()):
         return
     if not args.replace:
-        raise ValueError(f"{out} exists. Name another folder, or add --replace.")
+        raise RefusalError(f"{out} exists. Name another folder, or add --replace.")
     if Path(args.model).resolve().is_relative_to(out):
-        raise ValueError(f"Replacing {out} would delete the float model. Name another folder.")
+        raise RefusalError(f"Replacing {out} would delete the float model. Name another folder.")
     if not own_files.is_conversion(out):
-        raise ValueError(
+        raise RefusalError(
             f"{out} holds no checkpoint that this command wrote, so it is not replaced. "
             "Name another folder."
         )
     if names := own_files.users_files(out, _local_folder(args.model, args.revision)):
         shown = ", ".join(names[:_MOST_NAMES_SHOWN])
         others = len(names) - _MOST_NAMES_SHOWN
-        raise ValueError(
+        raise RefusalError(
             f"Replacing {out} would delete more than its checkpoint: {shown}"
             f"{f' and {others} more' if others > 0 else ''}. Move that out, or name another folder."
         )

@@ -10,6 +10,8 @@ from torch.nn import functional
 from tqdm import tqdm
 from vllm import LLM
 
+from vllm_backend_errors import RefusalError
+
 
 def pool_each(llm: LLM, passages: list[list[int]], title: str) -> Generator[Tensor, None, None]:
     """Yields each passage's output as rows: one for the passage, or one for each token."""
@@ -50,7 +52,7 @@ class PooledReference:
     def measure(self, llm: LLM, title: str) -> EmbeddingComparison | ScoreComparison:
         actual = torch.cat([*pool_each(llm, self._passages, title)])
         if actual.shape != self._expected.shape:
-            raise ValueError(
+            raise RefusalError(
                 "The two models' outputs differ in size. Name its float model as the reference."
             )
         counts = sum(map(len, self._passages)), len(self._passages)

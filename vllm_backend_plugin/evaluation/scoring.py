@@ -14,6 +14,7 @@ from vllm import LLM, SamplingParams
 from vllm.config import ModelConfig
 from vllm.tokenizers import cached_tokenizer_from_config
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_models.families import find_family, transcribes
 from vllm_backend_ops import ops
 from vllm_backend_plugin.evaluation.media import prompt_of
@@ -62,7 +63,7 @@ def prompt_windows(
 ) -> list[list[int]]:
     """Cuts the text into prompts of up to `window` tokens, each ending as the model demands."""
     if transcribes(model.hf_config):
-        raise ValueError(
+        raise RefusalError(
             f"{model.model} takes speech, so text cannot score it. `vllm-backend quantize` "
             "measures it on speech of its own."
         )
@@ -73,7 +74,7 @@ def prompt_windows(
         opening, ending = marks[:1], marks[1:]
     length = min(window, model.max_model_len - 1) - len(own := opening + ending)
     if length < 1:
-        raise ValueError(
+        raise RefusalError(
             f"Each prompt of {model.model} ends in {len(own)} tokens of its own, which leave no "
             f"room for text in a window of {window}. Use a larger --window."
         )
@@ -165,7 +166,7 @@ class Reference:
             os.posix_fallocate(self._file.fileno(), 0, size)
         except OSError as error:
             self._file.close()
-            raise OSError(
+            raise RefusalError(
                 f"Cannot keep the reference's logits, {size / 2**20:,.1f} MiB, in {gettempdir()}: "
                 f"{error.strerror}. Make room there, or set TMPDIR to a folder that has it."
             ) from None

@@ -8,6 +8,8 @@ from typing import Any, Self
 
 from pydantic import AliasChoices, BaseModel, Field, ValidationError, model_validator
 
+from vllm_backend_errors import RefusalError
+
 Chat = list[dict[str, str]]
 """The turns of a chat, each with a `role` and a `content`."""
 Record = str | Chat
@@ -37,7 +39,7 @@ class _Turn(BaseModel):
     @model_validator(mode="after")
     def _says_something(self) -> Self:
         if self.content is None and not self.tool_calls:
-            raise ValueError('the turn has no "content"')
+            raise RefusalError('the turn has no "content"')
         return self
 
     def said(self) -> str:
@@ -129,7 +131,7 @@ def _json_values(path: Path, blocks: Iterator[str]) -> Iterator[tuple[int, str, 
 def _more(path: Path, line: int, unfinished: str, blocks: Iterator[str]) -> str | None:
     """Doubles an unfinished record, so that a long one is parsed only a few times over."""
     if len(unfinished) >= MOST_RECORD_CHARACTERS:
-        raise ValueError(
+        raise RefusalError(
             f"{path}, line {line}: The record is longer than {MOST_RECORD_CHARACTERS:,} "
             "characters. Split it."
         )
@@ -142,8 +144,8 @@ def _more(path: Path, line: int, unfinished: str, blocks: Iterator[str]) -> str 
     return "".join(parts) if length > len(unfinished) else None
 
 
-def _refusal(path: Path, line: int, cause: str) -> ValueError:
-    return ValueError(
+def _refusal(path: Path, line: int, cause: str) -> RefusalError:
+    return RefusalError(
         f'{path}, line {line}: {cause}. A record must be {{"text": "..."}}, '
         '{"messages": [{"role": "...", "content": "..."}]}, or in ShareGPT\'s or Alpaca\'s form.'
     )

@@ -13,6 +13,7 @@ from typing import Any, Self
 
 from jinja2 import TemplateError
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.evaluation.text_records import Chat, Record, json_records
 
 _BLOCK_CHARACTERS = 1 << 16
@@ -50,7 +51,7 @@ class Text:
                 if wanted <= 0:
                     break
         if not records:
-            raise ValueError(f"{path} holds no text. Give a file with a few pages in it.")
+            raise RefusalError(f"{path} holds no text. Give a file with a few pages in it.")
         return cls(path, records)
 
     def windows(self, tokenizer: Any, length: int, most_tokens: int) -> list[list[int]]:
@@ -80,7 +81,7 @@ class Text:
         try:
             return tokenizer.apply_chat_template(chat, tokenize=False)
         except TemplateError as error:
-            raise ValueError(
+            raise RefusalError(
                 f"The model's chat template refuses a chat in {self.path}: {error}. "
                 "Change its roles, or give plain text."
             ) from None
@@ -92,20 +93,21 @@ def _without_roles(record: Record) -> str:
 
 def _blocks(path: Path) -> Generator[str, None, None]:
     remedy = "Give plain text or JSON, saved as UTF-8."
-    with (
-        path.open("rb") as data,
-        io.TextIOWrapper(data, json.detect_encoding(data.peek())) as file,
-    ):
+    try:
+        data = path.open("rb")
+    except OSError as error:
+        raise RefusalError(f"Cannot read {path}: {error.strerror}. {remedy}") from None
+    with data, io.TextIOWrapper(data, json.detect_encoding(data.peek())) as file:
         try:
             while block := file.read(_BLOCK_CHARACTERS):
                 if _NOT_TEXT.search(block):
-                    raise ValueError(
+                    raise RefusalError(
                         f"{path} is not text: it holds control characters, as binary files and "
                         f"UTF-16 with no byte-order mark do. {remedy}"
                     )
                 yield block
         except UnicodeDecodeError as error:
-            raise ValueError(f"{path} is not Unicode text ({error.reason}). {remedy}") from None
+            raise RefusalError(f"{path} is not Unicode text ({error.reason}). {remedy}") from None
 
 
 def _passage(blocks: Iterator[str], characters: float, keep_blank_lines: bool) -> str:

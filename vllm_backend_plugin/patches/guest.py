@@ -9,6 +9,7 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.logger import init_logger
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_models.batch import Batch
 from vllm_backend_models.building.model import DefinedModel
 from vllm_backend_models.fused import FusedDecoder
@@ -32,10 +33,10 @@ def _load_and_patch(
     self: Any, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = ""
 ) -> nn.Module:
     if model_config.quantization == METHOD and not model_config.enforce_eager:
-        raise ValueError("On this platform, SmoothQuant needs --enforce-eager.")
+        raise RefusalError("On this platform, SmoothQuant needs --enforce-eager.")
     settings = Settings.among_others(vllm_config.additional_config)
     if unused := settings.model_fields_set - {"mlp_chunk_tokens"}:
-        raise ValueError(
+        raise RefusalError(
             f"On this platform, {' and '.join(sorted(unused))} would do nothing. Leave that out "
             "of --additional-config."
         )
@@ -49,7 +50,7 @@ def _load_and_patch(
             run = partial(_run_step, model_config.dtype)
             patch_model(model, vllm_config, settings.mlp_chunk_tokens, run)
     elif "mlp_chunk_tokens" in settings.model_fields_set:
-        raise ValueError(
+        raise RefusalError(
             "mlp_chunk_tokens needs the fused decoder, and on this platform the model keeps "
             "vLLM's forward. Name a backend in VBP_BACKEND, or leave the option out."
         )
@@ -65,7 +66,7 @@ def _require_supported(config: VllmConfig) -> None:
         "cannot serve this family; set VBP_BACKEND=cpu": needs_whole_prompts(config.model_config),
     }
     if found := [fault for fault, present in faults.items() if present]:
-        raise ValueError(f"On this platform, the fused decoder {', and '.join(found)}.")
+        raise RefusalError(f"On this platform, the fused decoder {', and '.join(found)}.")
 
 
 def _run_step(dtype: torch.dtype, decoder: FusedDecoder, batch: Batch) -> Tensor:

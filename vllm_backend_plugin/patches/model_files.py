@@ -7,6 +7,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.transformers_utils.repo_utils import get_model_path
 
 from vllm_backend_plugin.patches.registry import Method, PatchSet
+from vllm_backend_plugin.platform.launch.arguments import unwrapped_refusals
 from vllm_backend_plugin.platform.launch.gguf import redirect_gguf
 from vllm_backend_plugin.platform.launch.mistral import switch_layout
 from vllm_backend_plugin.quantization.gguf.locating import names_gguf
@@ -20,8 +21,9 @@ FILE_PATCHES = PatchSet(
 @FILE_PATCHES.wraps(f"{EngineArgs.__module__}.EngineArgs.create_model_config")
 def _create_model_config(original: Method, self: EngineArgs) -> ModelConfig:
     redirect_gguf(self)
-    model = original(self)
-    return original(self) if switch_layout(self, model) else model
+    with unwrapped_refusals():
+        model = original(self)
+        return original(self) if switch_layout(self, model) else model
 
 
 @FILE_PATCHES.replaces(f"{EngineArgs.__module__}.get_model_path")

@@ -10,6 +10,7 @@ from vllm.logger import init_logger
 from vllm.model_executor.models.transformers.base import Base as TransformersBacked
 from vllm.sequence import IntermediateTensors
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_models.batch import Batch
 from vllm_backend_models.bind import bind
 from vllm_backend_models.building.model import DefinedModel
@@ -41,7 +42,7 @@ def patch_model(
             with_lora = bind(Binder(decoder, *limits, limits[1], True), family, text_config)
     except NotExpressibleError as cause:
         if isinstance(model, DefinedModel) or model_config.is_encoder_decoder:
-            raise ValueError(
+            raise RefusalError(
                 f"{name} runs only on the fused decoder, which cannot serve this checkpoint, "
                 f"because {cause}. Serve one that keeps to its family's usual config."
             ) from None

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 from vllm.model_executor.models.utils import WeightsMapper
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_models.building.model import DefinedModel
 from vllm_backend_plugin.patches.registry import Method, PatchSet
 from vllm_backend_plugin.worker.lora import paths_without_lora
@@ -70,7 +71,7 @@ def _fit_to_model(original: Method, self: Any, lora_request: Any) -> Any:
     barred = tuple(f"{path}." for path in paths_without_lora(model))
     for name, weights in adapter.loras.items():
         if f"{name}.".startswith(barred):
-            raise ValueError(
+            raise RefusalError(
                 f"It changes {name}, and routed experts, cross-attention layers and image "
                 "encoders take no LoRA, nor do some parts of other mixers. Merge the adapter "
                 "into the checkpoint."

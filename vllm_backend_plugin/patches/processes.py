@@ -1,4 +1,4 @@
-"""Makes vLLM's child processes safe to fork, quiet when they refuse, and missed when they die."""
+"""Makes vLLM's child processes safe to fork, and missed when they die."""
 
 import os
 from typing import Any
@@ -6,20 +6,15 @@ from typing import Any
 import torch.distributed
 from vllm.ray.lazy_utils import is_in_ray_actor
 from vllm.utils import system_utils
-from vllm.v1.engine.core import EngineCoreProc
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from vllm_backend_plugin.patches.registry import Method, PatchSet
-from vllm_backend_plugin.system.errors import is_refusal
 
 PROCESS_PATCHES = PatchSet(
-    "vLLM would fork a process whose process groups are alive, spawn for the sake of a GPU that "
-    "is not there, and print an engine's error twice."
+    "vLLM would fork a process whose process groups are alive, and spawn for the sake of a GPU "
+    "that is not there."
 )
-_maybe_force_spawn, _run_engine_core = (
-    system_utils._maybe_force_spawn,
-    EngineCoreProc.run_engine_core,
-)
+_maybe_force_spawn = system_utils._maybe_force_spawn
 
 
 @PROCESS_PATCHES.replaces(f"{system_utils.__name__}._maybe_force_spawn")
@@ -30,16 +25,6 @@ def _spawn_only_where_a_fork_is_unsafe() -> None:
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
     elif is_in_ray_actor() or torch.cuda.is_initialized():
         _maybe_force_spawn()
-
-
-@PROCESS_PATCHES.replaces(f"{EngineCoreProc.__module__}.EngineCoreProc.run_engine_core")
-def _run_engine(*args: Any, dp_rank: int = 0, local_dp_rank: int = 0, **kwargs: Any) -> None:
-    try:
-        _run_engine_core(*args, dp_rank=dp_rank, local_dp_rank=local_dp_rank, **kwargs)
-    except Exception as error:
-        if not is_refusal(error):
-            raise
-        raise SystemExit(1) from None  # vLLM has logged it
 
 
 DEATH_PATCHES = PatchSet(

@@ -4,6 +4,7 @@ import time
 from collections.abc import Sized
 from typing import Any
 
+from vllm_backend_plugin import compat
 from vllm_backend_plugin.patches.registry import Method, PatchSet
 
 QUEUE_PATCHES = PatchSet(
@@ -31,6 +32,8 @@ def _sleep_until_readable(self: Any, pending: Sized, deadline: float) -> None:
     """A message wakes the engine at once. It looks for new requests only now and then."""
     if self._is_remote_reader:
         self.remote_socket.poll(timeout=_NAP_MILLISECONDS)
+    elif compat.awaits_overflow(self):
+        self.local_socket.poll(timeout=_NAP_MILLISECONDS)
     else:
         self._spin_condition.wait(timeout_ms=_NAP_MILLISECONDS)
 

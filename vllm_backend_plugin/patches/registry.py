@@ -10,6 +10,8 @@ from typing import Any, Literal, TypeVar
 
 import wrapt
 
+from vllm_backend_errors import RefusalError
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 Method = Callable[..., Any]
@@ -19,7 +21,7 @@ DECLARED: list["PatchSet"] = []
 _ABSENT = object()
 
 
-class PatchError(RuntimeError):
+class PatchError(RefusalError):
     pass
 
 
@@ -115,8 +117,9 @@ def check(patch: Patch) -> None:
     if isinstance(owner := _resolve(patch), dict):
         return
     actual = _parameters(getattr(owner, patch.attribute))
-    expected = patch.parameters or _parameters(patch.replacement)
-    if (actual[: len(expected)] if patch.parameters else actual) != expected:
+    whole = patch.parameters is None
+    expected = _parameters(patch.replacement) if patch.parameters is None else patch.parameters
+    if (actual if whole else actual[: len(expected)]) != expected:
         raise _misfit(patch, f"it takes ({', '.join(actual)}), not ({', '.join(expected)})")
 
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from vllm_backend_ops import ops
+from vllm_backend_plugin import compat
 from vllm_backend_plugin.patches.registry import PatchSet
 
 SAMPLING_PATCHES = PatchSet(
@@ -32,9 +33,8 @@ def _sample(
 
 
 @_replaces("vllm.v1.worker.cpu.sampler.apply_top_k_top_p")
-def _top_k_top_p(
-    logits: Tensor, k: Tensor | None, p: Tensor | None, has_topp_only_rows: bool = True
-) -> Tensor:
+@compat.as_apply_top_k_top_p
+def _top_k_top_p(logits: Tensor, k: Tensor | None, p: Tensor | None) -> Tensor:
     if k is not None or p is not None:
         ops.filter_logits(logits, k, p)
     return logits

@@ -6,6 +6,8 @@ from torch import nn
 from vllm.config import ModelConfig
 from vllm.model_executor.layers.attention import Attention
 
+from vllm_backend_errors import RefusalError
+
 
 def check_attention(model: nn.Module, model_config: ModelConfig) -> None:
     """Holds for any model, on the fused decoder or on vLLM's forward."""
@@ -22,7 +24,7 @@ def _require_window(layer: Attention, model_config: ModelConfig) -> None:
     if not (kinds and window and index) or layer.sliding_window:
         return
     if kinds[int(index[1])] == "sliding_attention":
-        raise ValueError(
+        raise RefusalError(
             f"The config's layer_types give layer {index[1]} a sliding_window of {window}, which "
             f"vLLM's {model_config.architecture} ignores. Pass --model-impl transformers, or "
             f"--disable-sliding-window to serve a context of {window} tokens."
@@ -32,7 +34,7 @@ def _require_window(layer: Attention, model_config: ModelConfig) -> None:
 def _require_positions(rotary: nn.Module | None, model_config: ModelConfig) -> None:
     table = getattr(rotary, "cos_sin_cache", None)
     if table is not None and len(table) < model_config.max_model_len:
-        raise ValueError(
+        raise RefusalError(
             f"The context is {model_config.max_model_len} tokens, but the model's rotary table "
             f"holds {len(table)}. Pass --max-model-len {len(table)}, or raise "
             "max_position_embeddings with --hf-overrides."

@@ -9,6 +9,7 @@ from typing import Any
 
 from vllm.model_executor.layers.quantization import register_quantization_config
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_ops.registry import compute_on, requested_backend
 from vllm_backend_plugin.patches.families import register_families
 from vllm_backend_plugin.patches.guest import GUEST_PATCHES
@@ -23,7 +24,7 @@ class StoredOnlyConfig(SmoothQuantConfig):
     """It leaves other tools' formats to the platform, and converts nothing."""
 
     def __init__(self) -> None:
-        raise ValueError(
+        raise RefusalError(
             "On this platform, --quantization smoothquant cannot convert a float model. Run "
             "`VBP_BACKEND=cpu vllm-backend quantize` on it, and serve the result."
         )

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.platform.launch.defaults import set_process_defaults
 from vllm_backend_plugin.platform.launch.terminal import drop_irrelevant_messages
 
@@ -111,7 +112,7 @@ class HostPlatform(Platform):
 
         needs = attn_selector_config._asdict()
         if faults := PagedAttentionBackend.validate_configuration(device_capability=None, **needs):
-            raise ValueError(
+            raise RefusalError(
                 f"vllm-backend-plugin cannot serve this model's attention: {'; '.join(faults)}. "
                 "Serve a model from docs/models.md."
             )

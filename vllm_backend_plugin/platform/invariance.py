@@ -3,6 +3,7 @@
 from vllm import envs
 from vllm.config import ModelConfig
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_models.families import why_unfused
 from vllm_backend_ops.registry import load_backend
 
@@ -10,7 +11,7 @@ from vllm_backend_ops.registry import load_backend
 def require_invariance(model: ModelConfig, fused: bool = True) -> None:
     """`fused` is false once the loaded model has turned out to keep vLLM's forward."""
     if envs.VLLM_BATCH_INVARIANT and (obstacle := _obstacle(model, fused)):
-        raise ValueError(
+        raise RefusalError(
             f"VLLM_BATCH_INVARIANT=1 cannot be promised for {model.model}, because {obstacle}. "
             "Unset it, or serve a text model on the fused decoder."
         )

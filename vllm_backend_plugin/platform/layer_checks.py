@@ -9,13 +9,14 @@ from vllm.model_executor.layers.fused_moe.router.custom_routing_router import Cu
 from vllm.model_executor.layers.fused_moe.router.fused_moe_router import FusedMoERouter
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_models.layers.routers import Router
 from vllm_backend_models.mixers.state import OnOurState
 
 
 def check_layers(model: nn.Module, model_config: ModelConfig) -> None:
     if missing := next(filter(None, map(_what_we_lack, model.modules())), None):
-        raise ValueError(
+        raise RefusalError(
             f"vllm-backend-plugin does not support {model_config.model}, which needs {missing}. "
             "Serve a model from docs/models.md."
         )

@@ -10,6 +10,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.transformers_utils.repo_utils import file_or_path_exists
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_models.families import why_unfused
 from vllm_backend_models.families.gpt_oss.mxfp4 import has_mxfp4_experts
 from vllm_backend_plugin.platform.launch.arguments import checked_config
@@ -39,11 +40,11 @@ def check_options(options: dict[str, object]) -> None:
     """Runs before vLLM reads them, since it fetches a method's model before it checks anything."""
     method = options.get("method")
     if method not in (None, "[ngram]", *_METHODS):
-        raise ValueError(f"vllm-backend-plugin does not support {_other_method(method)}")
+        raise RefusalError(f"vllm-backend-plugin does not support {_other_method(method)}")
     defaults = {field.name: field.default for field in fields(SpeculativeConfig)}
     for key in sorted(options.keys() & defaults.keys() - _OPTIONS):
         if options[key] != defaults[key]:
-            raise ValueError(
+            raise RefusalError(
                 f"vllm-backend-plugin does not support {key} in --speculative-config. Leave it out."
             )
 
@@ -90,7 +91,7 @@ def draft_config(config: VllmConfig) -> VllmConfig:
     )
     draft = speculation.draft_model_config
     if cause := why_unfused(draft.hf_config) or _why_no_rollback(draft):
-        raise ValueError(f"{draft.model} cannot be a draft, because {cause}. Choose another.")
+        raise RefusalError(f"{draft.model} cannot be a draft, because {cause}. Choose another.")
     # Rounding a draft changes no answer, and beside a quantized model it must be quick.
     converts = config.quant_config and not (
         draft.quantization or has_mxfp4_experts(draft.hf_config)
@@ -130,7 +131,7 @@ def _require_same_tokens(model: ModelConfig, draft: ModelConfig) -> None:
     """A few special tokens may differ, as they do between a base model and its tuned one."""
     ours, theirs = (cached_tokenizer_from_config(each).get_vocab() for each in (model, draft))
     if 10 * len(ours.items() - theirs.items()) > len(ours):
-        raise ValueError(
+        raise RefusalError(
             f"The draft {draft.model} has another vocabulary than {model.model}. Choose a draft "
             "with the same tokenizer, or the method ngram."
         )

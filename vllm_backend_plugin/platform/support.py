@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from vllm.config import CompilationMode, ModelConfig, VllmConfig
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_models.families import find_family, transcribes, why_unfused
 from vllm_backend_models.mixers.sharing_groups import share_factor, stage_layers
 from vllm_backend_models.spec import Family
@@ -28,11 +29,12 @@ def check_supported(config: VllmConfig) -> None:
         *unsupported_speculation(config),
     ]
     if faults:
-        raise ValueError("vllm-backend-plugin does not support " + " Nor ".join(faults))
+        raise RefusalError("vllm-backend-plugin does not support " + " Nor ".join(faults))
 
 
 def _unsupported_options(config: VllmConfig) -> Iterator[str]:
     cache, offload, parallel = config.cache_config, config.offload_config, config.parallel_config
+    mode = config.compilation_config.mode  # It is no CompilationMode unless the user has set it.
     flags = {
         "--fully-sharded-loras": config.lora_config and config.lora_config.fully_sharded_loras,
         "--kv-transfer-config": config.kv_transfer_config,
@@ -47,7 +49,7 @@ def _unsupported_options(config: VllmConfig) -> Iterator[str]:
         "--enable-dbo": parallel.enable_dbo,
         "--numa-bind": parallel.numa_bind,  # workers bind themselves
         "--distributed-executor-backend ray": parallel.use_ray,
-        "--compilation-config": config.compilation_config.mode not in (None, CompilationMode.NONE),
+        "--compilation-config": isinstance(mode, CompilationMode) and mode != CompilationMode.NONE,
     }
     for flag, value in flags.items():
         if value:

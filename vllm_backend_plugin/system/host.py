@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 from vllm.utils.torch_utils import OMP_NUM_THREADS_SET_BY_VLLM
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.system import cgroups
 
 _CPU_TOPOLOGY = Path("/sys/devices/system/cpu")
@@ -35,7 +36,9 @@ def thread_count(index: int = 0, workers: int = 1) -> int:
     chosen = os.environ.get("OMP_NUM_THREADS", "").strip()
     if chosen and os.environ.get(OMP_NUM_THREADS_SET_BY_VLLM) != "1":
         if not chosen.isdecimal() or int(chosen) < 1:
-            raise ValueError(f"OMP_NUM_THREADS is {chosen!r}. Set a positive number, or unset it.")
+            raise RefusalError(
+                f"OMP_NUM_THREADS is {chosen!r}. Set a positive number, or unset it."
+            )
         return int(chosen)
     cores, quota = len(worker_cores(index, workers)), cgroups.cpu_quota()
     return max(1, min(cores, int(quota) // workers)) if quota else cores

@@ -13,6 +13,7 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_interface import KVCacheLayout
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_models.batch import Pages, PagesBuilder
 from vllm_backend_models.mixers.attention import Scoring
 from vllm_backend_models.mixers.whole_attention import attend_to_all
@@ -94,7 +95,7 @@ class PagedAttention(AttentionImpl):
     ) -> None:
         self.in_encoder = attn_type == AttentionType.ENCODER_ONLY
         if self.in_encoder and (logits_soft_cap or alibi_slopes or sinks is not None):
-            raise ValueError(
+            raise RefusalError(
                 "vllm-backend-plugin does not support an encoder with ALiBi, sinks or soft caps. "
                 "Serve one with plain attention, as BERT has."
             )

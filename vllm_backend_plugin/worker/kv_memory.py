@@ -3,6 +3,7 @@
 from vllm.config import CacheConfig
 from vllm.logger import init_logger
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.system import host
 
 logger = init_logger(f"vllm.{__name__}")
@@ -24,7 +25,7 @@ def kv_cache_bytes(config: CacheConfig, workers: int) -> int:
         logger.info("The KV cache may grow to %.2f GiB (--kv-cache-memory-bytes).", size / GIB)
         return size
     if not 0 < size <= free:
-        raise ValueError(
+        raise RefusalError(
             f"{flag} leaves {size / GIB:.2f} GiB for the KV cache, which must be above 0 and "
             f"within the {free / GIB:.2f} GiB that are free. Change the flag, or leave it out."
         )

@@ -11,6 +11,7 @@ from vllm.lora.punica_wrapper.punica_base import PunicaWrapperBase
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.linear import MergedColumnParallelLinear, QKVParallelLinear
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_models.building.model import DefinedModel
 from vllm_backend_models.layers.mixers import MixerLayer
 from vllm_backend_ops import ops
@@ -32,7 +33,9 @@ def ready_for_lora(model: Any, config: Any) -> Iterator[None]:
     )
     if defined and (targets := config.target_modules):
         if not model.embedding_modules and {"lm_head", "embed_tokens"} & set(targets):
-            raise ValueError("This model's head and embedding cannot be in --lora-target-modules.")
+            raise RefusalError(
+                "This model's head and embedding cannot be in --lora-target-modules."
+            )
         if mapper := getattr(model, "hf_to_vllm_mapper", None):  # Adapters' names go through it.
             config.target_modules = mapper.apply_list(targets)
     hidden = {path: model.get_submodule(path) for path in paths_without_lora(model)}

@@ -11,6 +11,7 @@ from vllm.config.multimodal import (
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal.processing import TimingContext
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_models.families import find_family
 
 _SMALL = {
@@ -34,7 +35,7 @@ def try_encoders(model: ModelConfig, encoder_runner: Any) -> None:
             (item,) = processor.apply(inputs, TimingContext(enabled=False))["mm_kwargs"][kind]
             encoder_runner.execute_mm_encoder([(kind, item)])
         except Exception as error:
-            raise ValueError(
+            raise RefusalError(
                 f"The {kind} encoder of {model.model} does not run here: {error!r}. Add "
                 "--language-model-only to serve text alone."
             ) from error

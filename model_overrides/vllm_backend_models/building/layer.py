@@ -19,6 +19,7 @@ from vllm.model_executor.model_loader.weight_utils import sharded_weight_loader
 from vllm.model_executor.models.utils import maybe_prefix
 from vllm.model_executor.utils import set_weight_attrs
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_models.blocks.mlp import Mlp
 from vllm_backend_models.spec import Layer
 
@@ -51,7 +52,7 @@ class LayerBuilder:
     def share(self, count: int, what: str) -> int:
         """Returns how many of `count` things this tensor-parallel rank holds."""
         if count % self._ranks:
-            raise ValueError(
+            raise RefusalError(
                 f"{self.prefix} has {count} {what}, which {self._ranks} ranks cannot share. "
                 "Use --pipeline-parallel-size in place of --tensor-parallel-size."
             )

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 from torch import Tensor
 
+from vllm_backend_errors import RefusalError
+
 # These prepare the input, so each part gets a copy. So it does of any single number.
 _OF_THE_INPUT = ".smooth", ".scale_to_int", ".input_order"
 
@@ -20,7 +22,7 @@ def unpacked(
     try:
         pieces = [tensor] * len(parts) if shared else split_outputs(tensor)
     except RuntimeError:
-        raise ValueError(
+        raise RefusalError(
             f"{name} has the shape {list(tensor.shape)}, which does not divide into the "
             f"{' and '.join(parts)} that config.json describes."
         ) from None

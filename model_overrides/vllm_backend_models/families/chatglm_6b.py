@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from vllm.model_executor.models.utils import WeightsMapper
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_models.batch import Batch
 from vllm_backend_models.building.layer import LayerBuilder
 from vllm_backend_models.building.model import DefinedModel, NamedTensors
@@ -31,7 +32,7 @@ def _ending(config: Any) -> list[int]:
 def _check_prompt(config: Any, tokens: Sequence[int], images: int) -> None:
     marks = _ending(config)
     if list(tokens[-2:]) != marks or {*marks, config.mask_token_id} & set(tokens[:-2]):
-        raise ValueError(
+        raise RefusalError(
             "A ChatGLM-6B prompt must end in [gMASK] and <sop>, which its tokenizer adds, and hold "
             "no other mask: filling in a [MASK] is not supported."
         )

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 from vllm.model_executor.models.utils import WeightsMapper
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_models.building.configs import PlainConfig
 from vllm_backend_models.building.layer import LayerBuilder
 from vllm_backend_models.building.model import DefinedModel, NamedTensors
@@ -134,7 +135,7 @@ def _checked_projections(weights: NamedTensors, config: Any, whole: bool) -> Nam
         if found := re.search(r"layers\.(\d+)\.self_attn\.([kv])_proj\.", name):
             layer = int(found[1])
             if layer % factor:
-                raise ValueError(
+                raise RefusalError(
                     f"With {setting}, layer {layer} uses the keys and values of layer "
                     f"{layer - layer % factor}, but the checkpoint has {name}. {remedy}"
                 )
@@ -142,7 +143,7 @@ def _checked_projections(weights: NamedTensors, config: Any, whole: bool) -> Nam
         yield name, tensor
     if whole and unseen:
         layer, part = min(unseen)
-        raise ValueError(
+        raise RefusalError(
             f"With {setting}, layer {layer} makes its own keys and values, but the checkpoint has "
             f"no {part}_proj for it. {remedy}"
         )

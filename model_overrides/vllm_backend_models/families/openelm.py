@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_models.building.configs import PlainConfig
 from vllm_backend_models.building.layer import LayerBuilder
 from vllm_backend_models.building.model import DefinedModel
@@ -68,7 +69,7 @@ class OpenElmForCausalLM(DefinedModel):
         if config.normalization_layer_name != "rms_norm" or not all(
             isinstance(each, list) and len(each) == config.num_hidden_layers for each in by_layer
         ):
-            raise ValueError(
+            raise RefusalError(
                 "OpenELM's config.json must have rms_norm, and an entry for each layer in "
                 "num_query_heads, num_kv_heads and ffn_multipliers, as the published ones do."
             )

@@ -9,6 +9,7 @@ from vllm.model_executor.layers.layernorm import GemmaRMSNorm
 from vllm.model_executor.layers.mamba.mamba_utils import get_temporal_copy_spec
 from vllm.model_executor.models.interfaces import HasInnerState, IsHybrid
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_models.building.layer import LayerBuilder
 from vllm_backend_models.building.model import DefinedModel
 from vllm_backend_models.mixers.rg_lru import RgLru
@@ -19,7 +20,7 @@ from vllm_backend_models.spec import Attention, Family, Layer, Mlp
 def _recurrence(config: Any) -> RgLru:
     width, blocks = config.lru_width, config.num_attention_heads
     if width % blocks:
-        raise ValueError(
+        raise RefusalError(
             f"lru_width is {width}, which the gates' {blocks} blocks (num_attention_heads) do not "
             "divide. Correct the model's config.json."
         )

@@ -7,6 +7,8 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional
 
+from vllm_backend_errors import RefusalError
+
 _UNGATED: dict[str, Callable[[Tensor], Tensor]] = {
     "silu_no_mul": functional.silu,
     "gelu_no_mul": functional.gelu,
@@ -26,7 +28,7 @@ def expert_activation(moe: Any) -> str | Callable[[Tensor], Tensor]:
         return partial(_clamped, limit, moe.swiglu_alpha or 1.0, moe.swiglu_beta or 0.0)
     if name == "swiglustep":
         return partial(_clamped_after, limit or 7.0)
-    raise ValueError(
+    raise RefusalError(
         f"vllm-backend-plugin does not support experts with the activation {name}. "
         "Serve a model from docs/models.md."
     )

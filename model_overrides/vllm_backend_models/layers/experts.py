@@ -14,6 +14,7 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
 from vllm.model_executor.layers.linear import MergedColumnParallelLinear, RowParallelLinear
 from vllm.model_executor.utils import set_weight_attrs
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_models.blocks.experts import experts_op, in_turn
 from vllm_backend_models.blocks.linear import column_linear, row_linear
 from vllm_backend_models.blocks.mlp import FusedMlp
@@ -109,7 +110,9 @@ class LinearExperts(UnquantizedFusedMoEMethod):
         # Our loader checks quantized tensors, which a later start need not read.
         for name in self.missing().values():
             if name.endswith(".weight"):
-                raise ValueError(f"The checkpoint has no tensor for {name}. Copy the model again.")
+                raise RefusalError(
+                    f"The checkpoint has no tensor for {name}. Copy the model again."
+                )
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         return None

@@ -14,6 +14,7 @@ from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
 from vllm.model_executor.layers.mamba.short_conv import ShortConv as ShortConvLayer
 from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_models.batch import Batch
 from vllm_backend_models.mixers.convolution import ShortConv
 from vllm_backend_models.mixers.delta_net import DeltaNet
@@ -74,7 +75,7 @@ class OurMamba2(OnOurState, MixerLayer, MambaMixer2):
         super().__init__(*args, **kwargs)
         # vLLM copies the one group to each rank in a loader that knows only float weights.
         if self.norm.n_groups % self.tp_size and not hasattr(self.in_proj, "weight"):
-            raise ValueError(
+            raise RefusalError(
                 f"{self.prefix} is quantized and has one group, which {self.tp_size} ranks cannot "
                 "share. Use --pipeline-parallel-size in place of --tensor-parallel-size."
             )
@@ -109,7 +110,7 @@ class OurLatentAttention(MixerLayer, MultiHeadLatentAttentionWrapper):
     ) -> None:
         nn.Module.__init__(self)
         if mla_modules.is_sparse or mla_modules.g_proj is not None:
-            raise ValueError(
+            raise RefusalError(
                 "vllm-backend-plugin does not support sparse or gated latent attention. "
                 "Serve a model from docs/models.md."
             )
@@ -140,5 +141,5 @@ class OurLatentAttention(MixerLayer, MultiHeadLatentAttentionWrapper):
         skip_o_proj: bool = False,
     ) -> Tensor:
         if skip_o_proj:
-            raise ValueError("vllm-backend-plugin's latent attention always applies its o_proj.")
+            raise RefusalError("vllm-backend-plugin's latent attention always applies its o_proj.")
         return self._mix(hidden_states, positions, query_scales=llama_4_scaling)

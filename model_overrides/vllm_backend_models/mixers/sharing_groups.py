@@ -6,6 +6,8 @@ from torch import Tensor
 from vllm import envs
 from vllm.distributed.utils import get_pp_indices
 
+from vllm_backend_errors import RefusalError
+
 KvStates = tuple[Tensor, Tensor]
 
 # Under these names, a group's keys and values travel to the next pipeline stage.
@@ -19,7 +21,7 @@ def share_factor(config: Any) -> int:
         return 1
     factor = getattr(config, "cla_share_factor", None)
     if not isinstance(factor, int) or factor < 1:
-        raise ValueError(
+        raise RefusalError(
             f"use_cla is set, so cla_share_factor must be a positive integer, not {factor!r}. "
             "Correct the model's config.json."
         )

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_ops import ops
 from vllm_backend_ops.conformance import product_cases, row_cases, sequence_cases  # noqa: F401
 from vllm_backend_ops.conformance.compare import difference
@@ -34,7 +35,9 @@ class Result:
 def check(backend: str | Backend, op: str, cases: int = 30, timed: bool = False) -> Result:
     """Checks the backend's ops. With `timed`, each case first runs untimed, to compile it."""
     if op not in OP_NAMES or cases < 1:
-        raise ValueError(f"Ask for at least one case, of one of these ops: {', '.join(OP_NAMES)}.")
+        raise RefusalError(
+            f"Ask for at least one case, of one of these ops: {', '.join(OP_NAMES)}."
+        )
     backend = load_backend(backend) if isinstance(backend, str) else backend
     if op not in backend.kernels:
         return Result(op, "falls back")

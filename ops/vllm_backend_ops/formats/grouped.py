@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_ops.contracts.linear import linear
 from vllm_backend_ops.formats.grouped_rows import HEADER_BYTES, UNIT, Layout, decode, encode, shard
 from vllm_backend_ops.formats.weight import Stored, Weight
@@ -36,7 +37,7 @@ def pack_rows(rows: Tensor) -> Tensor:
 
 def _pack_part(rows: Tensor) -> Tensor:
     if not (layout := Layout.of(rows[0])).bits:
-        raise ValueError("qweight lacks one of its projections. Copy the model again.")
+        raise RefusalError("qweight lacks one of its projections. Copy the model again.")
     part = rows.new_zeros(_part_bytes(layout, len(rows)))
     part[:HEADER_BYTES] = layout.header()
     part[HEADER_BYTES:_LINE].view(torch.int64)[0] = len(rows)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_ops.contracts.linear import int8_linear
 from vllm_backend_ops.contracts.quantize import quantize
 from vllm_backend_ops.formats.int8 import checked_rotation
@@ -98,7 +99,7 @@ class Int4Weight(Weight):
     def load(cls, tensors: Mapping[str, Tensor], inputs: range) -> Weight:
         tables, rotation = tensors["tables"], checked_rotation(tensors, len(inputs))
         if tables.min() < -TOP_LEVEL - 1 or tables.max() > TOP_LEVEL:
-            raise ValueError("tables has levels outside -64 to 63. Quantize the model again.")
+            raise RefusalError("tables has levels outside -64 to 63. Quantize the model again.")
         own = tensors["qweight"], tensors["per_channel_scale"], tensors["smooth"]
         return cls(*own, rotation, tables, inputs.start % GROUP)
 

@@ -8,6 +8,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_ops.contracts.linear import int8_embedding, int8_linear, pack_int8_weight
 from vllm_backend_ops.contracts.quantize import quantize
 from vllm_backend_ops.contracts.rows import scaled_add
@@ -18,7 +19,7 @@ from vllm_backend_ops.formats.weight import Int8Input, Stored, Weight
 def checked_rotation(tensors: Mapping[str, Tensor], inputs: int) -> int:
     rotation = int(tensors.get("rotation_block", 1))
     if rotation < 1 or rotation.bit_count() > 1 or inputs % rotation:
-        raise ValueError(
+        raise RefusalError(
             f"rotation_block is {rotation}, which is no power of two that divides the layer's "
             f"{inputs} inputs on this rank. Quantize the model again, with this "
             "--tensor-parallel-size."
@@ -62,7 +63,7 @@ class Int8Weight(Weight):
         smooth = tensors.get("smooth", tensors.get("scale_to_int", scales.new_ones(len(inputs))))
         if (step := tensors.get("input_scale")) is not None:
             if not (1 / step).isfinite():
-                raise ValueError("input_scale is 0. Quantize the model again.")
+                raise RefusalError("input_scale is 0. Quantize the model again.")
             scales, smooth = scales * step, smooth / step
         weight = cls(tensors["qweight"], scales, smooth, rotation)._with_zero_points(tensors)
         if "mean_input" in tensors:

@@ -6,6 +6,7 @@ from importlib.metadata import version
 
 from vllm import envs
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_ops import BackendError
 from vllm_backend_ops.op import OPS
 from vllm_backend_ops.registry import load_backend, requested_backend
@@ -40,7 +41,7 @@ def _examine_host(report: Report, workers: int) -> None:
     cores, quota = len(host.worker_cores()), cgroups.cpu_quota()
     try:
         threads = host.thread_count(0, workers)
-    except ValueError as error:
+    except RefusalError as error:
         threads = 0
         report.errors.append(str(error))
     report.sections["host"] = {
@@ -60,7 +61,7 @@ def _examine_host(report: Report, workers: int) -> None:
         )
     try:
         require_shared_memory(workers)
-    except RuntimeError as error:
+    except RefusalError as error:
         report.errors.append(str(error))
 
 
@@ -90,7 +91,7 @@ def _examine_environment(report: Report) -> None:
         report.errors.append("VLLM_PLUGINS leaves out vllm_backend. Add it, or unset the variable.")
     try:
         entry_points.register()
-    except RuntimeError as error:
+    except RefusalError as error:
         report.errors.append(str(error))
     if (
         not report.errors

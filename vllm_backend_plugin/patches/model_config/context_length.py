@@ -6,6 +6,7 @@ from vllm.config import ModelConfig
 from vllm.logger import init_logger
 from vllm.transformers_utils.config import iter_rope_parameters
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_models.families import find_family
 
 logger = init_logger(f"vllm.{__name__}")
@@ -45,7 +46,7 @@ def fit_rotary_to_context(model: ModelConfig, length: int, asked_for: bool) -> i
 def _within_yarn(rotary: dict[str, Any], length: int, asked_for: bool) -> int:
     reach = int(rotary["original_max_position_embeddings"] * rotary["factor"])
     if length > reach and asked_for:
-        raise ValueError(
+        raise RefusalError(
             f"--max-model-len is {length}, but YaRN's factor times its "
             f"original_max_position_embeddings is {reach}. Lower the one, or raise the factor "
             "with --hf-overrides."
@@ -74,5 +75,5 @@ def within_positions(model: ModelConfig, length: int, asked_for: bool) -> int:
         return length
     most = config.max_position_embeddings - config.pad_token_id - 1
     if asked_for and length > most:
-        raise ValueError(f"{model.model} has positions for {most} tokens. Lower --max-model-len.")
+        raise RefusalError(f"{model.model} has positions for {most} tokens. Lower --max-model-len.")
     return min(length, most)

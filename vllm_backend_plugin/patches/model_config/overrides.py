@@ -9,6 +9,8 @@ from typing import Any
 from transformers import PreTrainedConfig
 from vllm.transformers_utils.config import is_rope_parameters_nested, patch_rope_parameters
 
+from vllm_backend_errors import RefusalError
+
 _ROTARY_KEYS = "rope_scaling", "rope_parameters"
 # These say how the model was trained, so they hold under any scaling.
 _TRAINED_KEYS = "rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved"
@@ -31,7 +33,7 @@ def apply_rotary_overrides(config: PreTrainedConfig, overrides: dict[str, Any]) 
 def _merged(stored: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     if is_rope_parameters_nested(stored):
         if not given.keys() <= stored.keys():
-            raise ValueError(
+            raise RefusalError(
                 "This model has a rotary for each type of layer, so in --hf-overrides put the "
                 f"rope_parameters under {' or '.join(stored)}."
             )
@@ -46,7 +48,7 @@ def rederive_after_overrides(config: PreTrainedConfig, overrides: dict[str, Any]
     overrides = overrides | overrides.get("text_config", {})
     for key in _ROTARY_KEYS:
         if key in overrides and not overrides[key]:
-            raise ValueError(
+            raise RefusalError(
                 f"--hf-overrides empties {key}, which holds the model's rope_theta too. To turn "
                 'scaling off, set it to {"rope_type": "default"}.'
             )
@@ -64,7 +66,9 @@ def _rederive_windows(config: Any, overrides: dict[str, Any]) -> None:
         return
     window = overrides.get("sliding_window", getattr(config, "sliding_window", None))
     if switch and not window:
-        raise ValueError("--hf-overrides sets use_sliding_window, so it needs sliding_window too.")
+        raise RefusalError(
+            "--hf-overrides sets use_sliding_window, so it needs sliding_window too."
+        )
     config.sliding_window = window if switch else None
     if getattr(config, "layer_types", None) and "layer_types" not in overrides:
         first = overrides.get("max_window_layers", getattr(config, "max_window_layers", 0))

@@ -1,15 +1,20 @@
 """Checks the user's arguments before vLLM reads them."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
 from vllm.config import VllmConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.platform.launch.gguf import redirect_gguf
 from vllm_backend_plugin.quantization.checkpoints.config import METHOD, METHOD_4_BITS
+from vllm_backend_plugin.system.errors import describe_fields
 
 # This is vLLM's own, since the patch of it imports this module first.
 _create_engine_config = EngineArgs.create_engine_config
@@ -24,7 +29,7 @@ def checked_config(
     """Refuses what the arguments and the model's config show to be unservable. It is quick."""
     redirect_gguf(arguments)
     if arguments.quantization not in (None, *QUANTIZATION_METHODS):
-        raise ValueError(
+        raise RefusalError(
             f"No quantization is called {arguments.quantization}. For int8, use "
             f"--quantization {METHOD}, and for 4 bits {METHOD_4_BITS}. A checkpoint that is "
             "quantized already needs no flag."
@@ -32,9 +37,24 @@ def checked_config(
     # vLLM picks a backend itself for some models, so later the user's choice cannot be told apart.
     attention, named = arguments.attention_config, arguments.attention_backend or "auto"
     if str(named).lower() != "auto" or attention.backend or attention.backend_per_kind:
-        raise ValueError("vllm-backend-plugin does not support --attention-backend. Leave it out.")
+        raise RefusalError(
+            "vllm-backend-plugin does not support --attention-backend. Leave it out."
+        )
     require_json_files(arguments)
-    return _create_engine_config(arguments, usage_context, headless)
+    with unwrapped_refusals():
+        return _create_engine_config(arguments, usage_context, headless)
+
+
+@contextmanager
+def unwrapped_refusals() -> Iterator[None]:
+    """vLLM's configs are pydantic's, which wraps an error in a dump of all their fields."""
+    try:
+        yield
+    except ValidationError as error:
+        fault = error.errors()[0]
+        if fault["loc"]:  # An option has a value that its field does not take.
+            raise RefusalError(describe_fields(error)) from None
+        raise fault.get("ctx", {}).get("error", error) from None
 
 
 def require_json_files(arguments: EngineArgs) -> None:
@@ -49,7 +69,7 @@ def require_json_files(arguments: EngineArgs) -> None:
         try:
             json.loads(file.read_text(encoding="utf-8"))  # as transformers will
         except ValueError as error:
-            raise ValueError(
+            raise RefusalError(
                 f"{file} is not valid JSON: {error}. Correct it, and save it as UTF-8 without a "
                 "BOM."
             ) from None

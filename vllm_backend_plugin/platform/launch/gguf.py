@@ -5,6 +5,7 @@ from pathlib import Path
 from vllm.engine.arg_utils import EngineArgs
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.quantization.gguf.locating import find_gguf, names_gguf
 
 
@@ -13,7 +14,7 @@ def redirect_gguf(arguments: EngineArgs, download: bool = True) -> None:
     hub = {"download": download, "cache_dir": arguments.download_dir, "token": arguments.hf_token}
     tokenizer = None
     if arguments.quantization not in (None, "gguf") and names_gguf(arguments.model):
-        raise ValueError(
+        raise RefusalError(
             f"{arguments.model} is a GGUF model, which is served as it is. Leave out "
             "--quantization, or quantize the model's Hugging Face checkpoint."
         )
@@ -39,7 +40,7 @@ def _redirect_model(arguments: EngineArgs, path: Path) -> None:
     model = open_model(path)
     if source := arguments.hf_config_path:
         if (original := get_hf_file_to_dict("config.json", source, None)) is None:
-            raise ValueError(f"--hf-config-path names {source}, which has no config.json.")
+            raise RefusalError(f"--hf-config-path names {source}, which has no config.json.")
         config = adopted_config(model, original, source)
     else:
         config = own_config(model)

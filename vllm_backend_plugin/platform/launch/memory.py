@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from vllm.config import ModelConfig, VllmConfig
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_models.families import transcribes
 from vllm_backend_ops.contracts.int8_cache import SCALE_BYTES
 from vllm_backend_plugin.platform.scheduling import recurrent_layers
@@ -42,13 +43,13 @@ class MemoryPlan:
         anyway = f"{_CHECK}=0 tries anyway."
         if self.serving_bytes > self.free_bytes:
             smaller = "a smaller model" if self.quantized else "a smaller or an int8 checkpoint"
-            raise ValueError(
+            raise RefusalError(
                 f"Serving needs {in_gib(self.serving_bytes)} of memory, of which the weights take "
                 f"{in_gib(self.weight_bytes)}, {free}. Give the server more memory, or serve "
                 f"{smaller}. {anyway}"
             )
         if self.converting_bytes > self.free_bytes:
-            raise ValueError(
+            raise RefusalError(
                 f"Quantizing needs {in_gib(self.converting_bytes)} of memory for its largest "
                 f"layer, {free}. Run `vllm-backend quantize` on a larger host, and serve its "
                 f"result. {anyway}"
@@ -104,7 +105,7 @@ def free_shared_memory() -> int:
 
 def require_shared_memory(workers: int) -> None:
     if workers > 1 and (free := free_shared_memory()) < _QUEUE_BYTES:
-        raise RuntimeError(
+        raise RefusalError(
             f"Several workers need {in_gib(_QUEUE_BYTES)} in /dev/shm, which has {in_gib(free)} "
             "free. Enlarge it, as with docker's --shm-size 1g."
         )

@@ -9,7 +9,7 @@ import warnings
 from functools import cache
 from types import TracebackType
 
-from vllm_backend_plugin.system.errors import cause_of, is_refusal
+from vllm_backend_plugin.system.errors import is_shown_briefly, report_to_parent, start_is_refused
 
 _NO_TRITON_KERNELS = ("Failed to import Triton kernels",)
 # How the messages begin that mean nothing on this platform, by their logger.
@@ -29,9 +29,13 @@ _IRRELEVANT = {
     "vllm.utils.torch_utils": ("Reducing Torch threads",),  # The worker takes them back.
 }
 _OUR_SCHEDULER = "Using custom scheduler class vllm_backend_plugin."
+# What a child logs as an exception ends its start, by the logger.
 _FAILED_STARTS = {
-    "vllm.v1.engine.core": "EngineCore failed to start.",
-    "vllm.v1.executor.multiproc_executor": "WorkerProc failed to start.",
+    "vllm.v1.engine.core": ("EngineCore failed to start.",),
+    "vllm.v1.executor.multiproc_executor": (
+        "WorkerProc failed to start.",
+        "WorkerProc hit an exception.",
+    ),
 }
 # An exception that passes through one of these functions has ended a start.
 _STARTERS = {
@@ -77,7 +81,7 @@ def _is_no_false_alarm(record: logging.LogRecord) -> bool:
 def shorten_refusals() -> None:
     """Takes the traceback off a refusal that nobody catches, unless vLLM logs at DEBUG."""
     for name in _FAILED_STARTS:
-        logging.getLogger(name).addFilter(_log_only_the_cause)
+        logging.getLogger(name).addFilter(_report_failed_start)
     usual_hook = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
@@ -85,16 +89,17 @@ def shorten_refusals() -> None:
         starting = any((f.f_globals.get("__name__"), f.f_code.co_name) in _STARTERS for f in frames)
         if starting and isinstance(error, KeyboardInterrupt):
             print("Interrupted before the engine had started.", file=sys.stderr)
-        elif starting and is_refusal(error):
-            print(f"error: {cause_of(error)}", file=sys.stderr)
+        elif is_shown_briefly(error):
+            print(f"error: {error}", file=sys.stderr)
         else:
             usual_hook(kind, error, trace)
 
     sys.excepthook = hook
 
 
-def _log_only_the_cause(record: logging.LogRecord) -> bool:
+def _report_failed_start(record: logging.LogRecord) -> bool:
+    """vLLM's children let no exception out, so their logs are the one place to see it."""
     error = record.exc_info[1] if record.exc_info else None
-    if error and record.msg == _FAILED_STARTS[record.name] and is_refusal(error):
-        record.msg, record.args, record.exc_info = "%s", (cause_of(error),), None
-    return True
+    if error and record.msg in _FAILED_STARTS[record.name]:
+        report_to_parent(error)
+    return not start_is_refused()

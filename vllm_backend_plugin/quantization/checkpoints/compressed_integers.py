@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.quantization.checkpoints.integers import (
     PIECE,
     Integers,
@@ -53,5 +54,5 @@ class CompressedStorage(IntegerStorage):
     def _codes(self, values: Tensor) -> Tensor:
         middle = 2 ** (self.bits - 1)
         if values.dtype != torch.int8 or values.min() < -middle or values.max() > middle - 1:
-            raise ValueError(f"The linear holds values that are not {self.bits}-bit integers.")
+            raise RefusalError(f"The linear holds values that are not {self.bits}-bit integers.")
         return values.view(torch.uint8) + middle

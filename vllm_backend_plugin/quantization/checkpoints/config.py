@@ -16,6 +16,7 @@ from vllm.model_executor.layers.quantization.base_config import (
 )
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.quantization.checkpoints.storage import Storage, repacked
 from vllm_backend_plugin.quantization.loading.checksums import is_int8_weight
 from vllm_backend_plugin.quantization.loading.files import Headers
@@ -27,7 +28,7 @@ METHODS = METHOD, METHOD_4_BITS
 _STACK = re.compile(r"(.*)\.(experts\.down_proj|output_linear\.weight)")
 
 
-class UnsupportedSchemeError(ValueError):
+class UnsupportedSchemeError(RefusalError):
     def __init__(self, what: str) -> None:
         super().__init__(
             f"vllm-backend-plugin has no kernels for {what}. Serve the float checkpoint, with "
@@ -75,7 +76,7 @@ class QuantizedConfig(QuantizationConfig):
             if stack := len(header["shape"]) == 3 and _STACK.fullmatch(name):
                 stacks[f"{stack[1]}.experts.down_proj"] = is_float
             if name.endswith(".attention.wq.weight") and not is_float:
-                raise ValueError(
+                raise RefusalError(
                     "It is quantized in Mistral's own layout, whose rows vLLM reorders only in "
                     "float. Serve its Hugging Face layout, or the float checkpoint."
                 )
@@ -88,7 +89,7 @@ class QuantizedConfig(QuantizationConfig):
         self._modules = frozenset(parts)
         for module, storage in self.stored_linears(headers).items():
             if missing := storage.missing(parts[module]):
-                raise ValueError(
+                raise RefusalError(
                     f"{module} has no tensor for {' or '.join(missing)}. Copy or quantize the "
                     "model again."
                 )
@@ -133,7 +134,7 @@ class QuantizedConfig(QuantizationConfig):
         parts = [part for part in parts if part in self._modules] or parts
         first, *others = (self.scheme_of(part, is_head, prefix) for part in parts)
         if any(scheme != first for scheme in others):
-            raise ValueError(
+            raise RefusalError(
                 f"{' and '.join(parts)} run as one linear, but are not quantized alike. Give all "
                 "of them one precision: a pattern that keeps one must match the others too."
             )
@@ -167,7 +168,7 @@ def _blocks_of(experts: Iterable[str]) -> frozenset[str]:
 
 def require_zeros(tensor: Tensor) -> None:
     if tensor.any():
-        raise ValueError("It is not all zero, but the config says that the layer is symmetric.")
+        raise RefusalError("It is not all zero, but the config says that the layer is symmetric.")
 
 
 def with_vllm_names(names: Iterable[str], mapper: Any) -> list[str]:

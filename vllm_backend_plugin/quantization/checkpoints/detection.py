@@ -4,6 +4,7 @@ from typing import Any, Self
 
 from pydantic import ValidationError
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.quantization.checkpoints.awq import AwqConfig
 from vllm_backend_plugin.quantization.checkpoints.config import (
     METHOD,
@@ -21,7 +22,7 @@ from vllm_backend_plugin.quantization.checkpoints.smoothquant import (
     GroupedSmoothQuantConfig,
     SmoothQuantConfig,
 )
-from vllm_backend_plugin.system.errors import cause_of
+from vllm_backend_plugin.system.errors import describe_fields
 
 SIDE_FILE = "quantize_config.json"
 _BY_METHOD: dict[str, type[QuantizedConfig]] = {
@@ -39,11 +40,11 @@ def read_settings(settings: dict[str, Any], file: str) -> QuantizedConfig:
     try:
         return _format(settings).from_config(settings)
     except (KeyError, TypeError, AttributeError, ValidationError) as error:
-        fault = cause_of(error) if isinstance(error, ValidationError) else repr(error)
+        fault = describe_fields(error) if isinstance(error, ValidationError) else repr(error)
         message = f"its quantization settings are incomplete ({fault}). Correct them."
     except ValueError as error:
         message = str(error)
-    raise ValueError(f"{file}: {message}")
+    raise RefusalError(f"{file}: {message}")
 
 
 def read_as_asked(settings: dict[str, Any], file: str, flag: str | None) -> QuantizedConfig:
@@ -54,12 +55,12 @@ def read_as_asked(settings: dict[str, Any], file: str, flag: str | None) -> Quan
 
 def require_as_asked(config: QuantizedConfig, file: str, flag: str | None) -> None:
     if flag == METHOD_4_BITS and config.weight_bits != 4:
-        raise ValueError(
+        raise RefusalError(
             f"{file}: the checkpoint is in {config.weight_bits} bits already. Leave out "
             f"--quantization, or give {METHOD_4_BITS} the float checkpoint."
         )
     if flag not in (None, *METHODS, *config.flags):
-        raise ValueError(
+        raise RefusalError(
             f"{file}: the checkpoint is quantized, but not by {flag}. Leave out --quantization."
         )
 

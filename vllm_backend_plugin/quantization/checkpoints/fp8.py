@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_ops.formats.fp8 import Fp8Weight
 from vllm_backend_plugin.quantization.checkpoints.config import UnsupportedSchemeError
 from vllm_backend_plugin.quantization.checkpoints.inferred import InferredConfig
@@ -44,7 +45,7 @@ class Fp8Storage(Storage):
 
     def qweight(self, parts: Mapping[str, Tensor]) -> Tensor:
         if (weight := parts["weight"]).dtype != torch.float8_e4m3fn:
-            raise ValueError(f"Its type is {weight.dtype}, not {torch.float8_e4m3fn}.")
+            raise RefusalError(f"Its type is {weight.dtype}, not {torch.float8_e4m3fn}.")
         return weight.view(torch.uint8)
 
     def translate(self, part: str, tensor: Tensor) -> NamedTensors:

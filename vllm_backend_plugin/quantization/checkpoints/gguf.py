@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from torch import nn
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_ops.formats.grouped import GroupedWeight
 from vllm_backend_plugin.quantization.checkpoints.config import QuantizedConfig
 from vllm_backend_plugin.quantization.loading.parameters import Scheme
@@ -45,7 +46,7 @@ class GgufConfig(QuantizedConfig):
         try:
             return super().layer_scheme(layer, prefix)
         except ValueError:
-            raise ValueError(
+            raise RefusalError(
                 f"{' and '.join(self.parts_of(prefix))} run as one linear, but the GGUF file keeps "
                 "only some of them in floats. Serve another of the model's files, such as Q8_0."
             ) from None

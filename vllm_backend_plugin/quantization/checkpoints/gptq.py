@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.quantization.checkpoints.config import UnsupportedSchemeError
 from vllm_backend_plugin.quantization.checkpoints.inferred import InferredConfig
 from vllm_backend_plugin.quantization.checkpoints.integers import (
@@ -81,6 +82,6 @@ def _pattern(rule: str) -> re.Pattern[str]:
     try:
         return re.compile(rule.removeprefix("-:").removeprefix("+:"))
     except re.error as error:
-        raise ValueError(
+        raise RefusalError(
             f"the dynamic rule {rule!r} is no regular expression ({error}). Correct it."
         ) from None

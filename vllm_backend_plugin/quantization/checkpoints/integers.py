@@ -8,6 +8,7 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_ops.formats.grouped import GroupedWeight
 from vllm_backend_ops.formats.grouped_rows import SCALE_TYPES, UNIT, encode
 from vllm_backend_plugin.quantization.checkpoints.config import UnsupportedSchemeError
@@ -73,7 +74,7 @@ class IntegerStorage(Storage):
         size = self.group_size or inputs + -inputs % UNIT
         require_shape("scales", scales, outputs, -(-inputs // size))
         if scales.dtype not in SCALE_TYPES:
-            raise ValueError(f"The linear's scales have the type {scales.dtype}, not a float's.")
+            raise RefusalError(f"The linear's scales have the type {scales.dtype}, not a float's.")
         require_finite(scales, "One of the linear's scales")
         if self.reordered:
             order = self._input_order(parts[self.group_index])
@@ -100,9 +101,9 @@ class IntegerStorage(Storage):
         in_order, order = groups.flatten().sort(stable=True)
         expected = torch.arange(len(order)) // (self.group_size or len(order))
         if not torch.equal(in_order.long(), expected):
-            raise ValueError("Its groups do not have the size that the config gives.")
+            raise RefusalError("Its groups do not have the size that the config gives.")
         if not (self.reordered or torch.equal(groups, in_order)):
-            raise ValueError("Its groups are reordered, but the config says that they are not.")
+            raise RefusalError("Its groups are reordered, but the config says that they are not.")
         return order.int()
 
 
@@ -119,7 +120,7 @@ def matrix(parts: Mapping[str, Tensor], part: str, dtype: torch.dtype | None = N
     """Returns a part that must have two dimensions, and this type."""
     tensor = parts[part]
     if tensor.ndim != 2 or not tensor.numel() or dtype not in (None, tensor.dtype):
-        raise ValueError(
+        raise RefusalError(
             f"The linear's {part} is {tensor.dtype} of shape {list(tensor.shape)}, not a matrix "
             f"of {dtype or 'numbers'}."
         )
@@ -134,7 +135,7 @@ def for_each_output(values: Tensor, outputs: int) -> Tensor:
 
 def require_shape(what: str, tensor: Tensor, *shape: int) -> None:
     if tensor.shape != shape:
-        raise ValueError(
+        raise RefusalError(
             f"The linear's {what} come to {list(tensor.shape)}, where its weights and the config "
             f"call for {list(shape)}."
         )

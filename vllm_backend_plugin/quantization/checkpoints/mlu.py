@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any, ClassVar, Self
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_ops.formats.floats import WeightOnly
 from vllm_backend_plugin.quantization.checkpoints.config import (
     QuantizedConfig,
@@ -46,7 +47,7 @@ def check_keys(settings: dict[str, Any], format_name: str, read: Collection[str]
         if key not in read and settings.get(key) not in (None, supported):
             raise UnsupportedSchemeError(f"{format_name} with {key} {settings[key]!r}")
     if unknown := unknown_keys(settings, read):
-        raise ValueError(
+        raise RefusalError(
             f"{format_name} has no setting {' or '.join(unknown)} that vllm-backend-plugin knows, "
             "and ignoring one could give wrong answers. If it only tells how the checkpoint was "
             "made, remove it."

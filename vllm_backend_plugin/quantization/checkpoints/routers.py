@@ -2,6 +2,7 @@
 
 from vllm.config import ModelConfig
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_models.families import find_family
 from vllm_backend_models.spec import Experts
 from vllm_backend_plugin.quantization.loading.files import Headers
@@ -15,7 +16,7 @@ def require_float_routers(model: ModelConfig, headers: Headers) -> None:
     routers = tuple({f".{each.router}" for each in blocks if isinstance(each, Experts)})
     for module, _, part in (name.rpartition(".") for name in headers):
         if module.endswith(routers) and part not in ("weight", "bias"):
-            raise ValueError(
+            raise RefusalError(
                 f"the router {module} is quantized, and vllm-backend-plugin runs routers in float. "
                 "Serve a checkpoint that leaves them so."
             )

@@ -7,6 +7,7 @@ from typing import Any, Literal, Self, get_args
 
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_ops.formats.int4 import GROUP, Int4Weight
 from vllm_backend_ops.formats.int8 import AffineInt8Weight, Int8Weight
 from vllm_backend_plugin.quantization.checkpoints.config import (
@@ -62,7 +63,7 @@ class SmoothQuantConfig(QuantizedConfig):
     def from_config(cls, config: dict[str, Any]) -> Self:
         mode, version = config.get("quant_mode", PLAIN), config.get("format_version")
         if version not in (range(1, FORMAT_VERSION + 1) if mode == ROTATED else [None]):
-            raise ValueError(
+            raise RefusalError(
                 f"format_version is {version!r}, and this release reads only {ROTATED} versions "
                 f"1 to {FORMAT_VERSION}. Upgrade vllm-backend-plugin."
             )

@@ -14,6 +14,7 @@ from torch import Tensor
 from vllm import LLM
 from vllm.model_executor.layers.linear import RowParallelLinear
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_ops import ops
 from vllm_backend_plugin.evaluation.scoring import prefill_each
 from vllm_backend_plugin.quantization.conversion.recipe import USUAL_ROTATION, Recipe
@@ -80,7 +81,7 @@ def _candidates(
 ) -> list[InputTransform]:
     weights = Channels(weight := layer.weight)
     if not all(each is None or each.squares.isfinite().all() for each in (weights, inputs)):
-        raise ValueError(
+        raise RefusalError(
             f"{name}, or its input during calibration, is too large to quantize. Check the "
             "checkpoint; if it is float16, try --dtype bfloat16."
         )
@@ -135,7 +136,7 @@ def _observe(
         for tokens in finished:
             release_free_memory()
             if faults:
-                raise ValueError(_why_not_finite(llm, tokens, *faults[0]))
+                raise RefusalError(_why_not_finite(llm, tokens, *faults[0]))
 
 
 def _why_not_finite(llm: LLM, tokens: list[int], name: str, finite_rows: Tensor) -> str:

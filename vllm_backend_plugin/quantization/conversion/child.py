@@ -10,7 +10,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vllm_backend_plugin.system.errors import cause_of, is_refusal
+from vllm_backend_errors import RefusalError
+from vllm_backend_plugin.system.errors import is_shown_briefly
 
 if TYPE_CHECKING:
     from vllm_backend_plugin.quantization.conversion.source import Source
@@ -44,7 +45,7 @@ def convert_in_child(source: "Source", folder: Path, **recipe: int) -> None:
     if status == -signal.SIGINT:  # an event loop holds our own copy of the signal back
         raise KeyboardInterrupt
     if status:
-        raise RuntimeError(f"Quantizing {source.model} failed. {refusal or _explain(status)}")
+        raise RefusalError(f"Quantizing {source.model} failed. {refusal or _explain(status)}")
 
 
 def _explain(status: int) -> str:
@@ -75,9 +76,9 @@ def _main() -> None:
 
         convert(Source(**arguments), Path(destination), Recipe(**recipe))
     except Exception as error:
-        if not is_refusal(error):
+        if not is_shown_briefly(error):
             raise
-        os.write(refusals, cause_of(error).encode())
+        os.write(refusals, str(error).encode())
         sys.exit(1)
 
 

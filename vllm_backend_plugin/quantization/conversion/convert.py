@@ -1,6 +1,5 @@
 """The whole conversion. Its engines must run in this process: VLLM_ENABLE_V1_MULTIPROCESSING=0."""
 
-import errno
 import json
 import math
 import shutil
@@ -16,6 +15,7 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.model_loader.base_loader import get_bound_model_loader
 from vllm.transformers_utils.repo_utils import file_or_path_exists, get_hf_file_to_dict
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_models.families.gpt_oss.mxfp4 import is_mxfp4
 from vllm_backend_models.towers import Tower
 from vllm_backend_plugin.evaluation import scoring
@@ -74,7 +74,7 @@ def convert(
     field, value = Accuracy.of(comparison)
     if not math.isfinite(value):
         form = f"int{recipe.bits}" if reference.is_finite else "float"
-        raise ValueError(
+        raise RefusalError(
             f"In {form}, {source.model} gives scores that are not finite. Check that it answers "
             "sensibly without --quantization; if it is float16, try --dtype bfloat16."
         )
@@ -137,7 +137,7 @@ def _choose_layers(
     """Returns the recipe with all that keeps more bits, and the layers that it quantizes."""
     encoders = kept_float.encoders(model, config, but=tower.path if tower else None)
     if encoders and recipe.mlu_layout:
-        raise ValueError(
+        raise RefusalError(
             "--layout mlu cannot say that this model's encoder is float. Leave it out."
         )
     recipe = replace(recipe, keep_float=(*recipe.keep_float, *encoders))
@@ -158,7 +158,7 @@ def _require_room(folder: Path, layers: dict[str, Any], recipe: Recipe, tokens: 
     needed += 2 * tokens * sum(layers[name].weight.shape[1] for name in dense)
     if shutil.disk_usage(folder).free < needed:
         cause = f"Quantizing to int{recipe.bits} needs over {in_mib(needed)} more. Make room in"
-        raise OSError(errno.ENOSPC, cause, str(folder.parent))
+        raise RefusalError(f"{cause} {folder.parent}.")
 
 
 def _measure(reference: Any, options: dict[str, Any]) -> scoring.AnyComparison:
@@ -168,11 +168,11 @@ def _measure(reference: Any, options: dict[str, Any]) -> scoring.AnyComparison:
     except UnloadableTensorError as error:
         if isinstance(error.__cause__, ValueError):  # Our own check of its values has failed.
             raise
-        raise ValueError(weights.cannot_follow(error.name)) from None
+        raise RefusalError(weights.cannot_follow(error.name)) from None
     except AttributeError as error:
         if error.name != "weight" or not isinstance(error.obj, LinearBase):
             raise
-        raise ValueError(
+        raise RefusalError(
             f"vLLM's code for this model reads the float weight of {error.obj.prefix}. Leave that "
             "and its like in float, with `vllm-backend quantize --keep-float`."
         ) from None
@@ -184,7 +184,7 @@ def require_float(source: Source) -> None:
     config = get_hf_file_to_dict("config.json", model, revision) if has("config.json") else {}
     quantized = config.get("quantization_config") or config.get("compression_config")
     if has(SIDE_FILE) or (quantized and not is_mxfp4(config)):
-        raise ValueError(f"{model} is quantized already. Start from its float checkpoint.")
+        raise RefusalError(f"{model} is quantized already. Start from its float checkpoint.")
 
 
 def _with_settings(source: Source, settings: dict[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.system.own_files import INDEX
 
 SHARD_BYTES = 256 << 20
@@ -23,7 +24,9 @@ def write_shards(
         try:
             save_file(shard, folder / file_name, metadata={"format": "pt"})
         except SafetensorError as error:
-            raise OSError(f"Cannot write in {folder.parent}: {error}. Is its disk full?") from None
+            raise RefusalError(
+                f"Cannot write in {folder.parent}: {error}. Is its disk full?"
+            ) from None
         (folder / file_name).chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask
         weight_map |= dict.fromkeys(shard, file_name)
         shard.clear()

@@ -5,6 +5,8 @@ from typing import Any, Self
 
 from vllm.config import VllmConfig
 
+from vllm_backend_errors import RefusalError
+
 
 @dataclass(frozen=True)
 class Source:
@@ -33,7 +35,7 @@ class Source:
     def of(cls, config: VllmConfig) -> Self:
         model, load = config.model_config, config.load_config
         if callable(model.hf_overrides):
-            raise ValueError("--quantization smoothquant needs hf_overrides as a dictionary.")
+            raise RefusalError("--quantization smoothquant needs hf_overrides as a dictionary.")
         rope = getattr(model.hf_text_config, "rope_parameters", None) or {}
         own = {
             "dtype": str(model.dtype).removeprefix("torch."),

@@ -14,6 +14,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 from vllm.model_executor.models.mistral import MistralForCausalLM
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_models.building.model import DefinedModel
 from vllm_backend_models.layers.experts import experts_in
 from vllm_backend_ops.formats.int4 import Int4Weight
@@ -40,7 +41,7 @@ def layers_to_quantize(model: nn.Module, recipe: Recipe) -> dict[str, Any]:
     for pattern in (*recipe.keep_float, *recipe.keep_int8):
         flag = "--keep-float" if pattern in recipe.keep_float else "--keep-int8"
         if not any(fnmatchcase(part, pattern) for part in parts):
-            raise ValueError(
+            raise RefusalError(
                 f"{flag} {pattern} matches no linear. They have names such as {parts[0]} and "
                 f"{parts[-1]}; * stands for any part of one."
             )
@@ -112,7 +113,7 @@ def quantized_tensors(
         for name, tensor in checkpoint:
             # vLLM renames and fuses tensors. Loading one again tells where it went.
             if (targets := model.load_weights([(name, tensor)])) is None:
-                raise ValueError(cannot_follow(name))
+                raise RefusalError(cannot_follow(name))
             if any(each.rpartition(".")[0] in stacks for each in targets):
                 continue
             if target := next((each for each in targets if each in layers), None):
@@ -131,7 +132,7 @@ def quantized_tensors(
                     yield name, tensor.clone()
         for name, layer in pending.items():
             if not isinstance(layer, ParallelLMHead):
-                raise ValueError(cannot_follow(name))
+                raise RefusalError(cannot_follow(name))
             yield from replaced(name, name, layer.weight[: layer.org_vocab_size])  # it is tied
             progress.update()
     forget_feedback()
@@ -147,7 +148,7 @@ def _as_loaded(name: str, tensor: Tensor, layer: nn.Module) -> Tensor:
             suspects = weight[weight[:, 0] == row[0]]
             if (suspects == row).all(dim=1).any():
                 return candidate
-    raise ValueError(cannot_follow(name))
+    raise RefusalError(cannot_follow(name))
 
 
 def cannot_follow(name: str) -> str:

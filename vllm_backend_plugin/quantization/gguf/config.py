@@ -10,6 +10,7 @@ from typing import Any
 
 from transformers import AutoConfig
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.quantization.gguf.architectures import architecture_of
 from vllm_backend_plugin.quantization.gguf.architectures.common import (
     EMBEDDING,
@@ -57,7 +58,7 @@ def adopted_config(model: GgufModel, original: Config, source: str) -> Config:
         config["architectures"] = [model_class]
         fault = shape_fault(model, _with_defaults(config))
     if fault:
-        raise ValueError(
+        raise RefusalError(
             f"The config of {source} does not fit {model.path}: {fault}. Name the model that the "
             "file was made from, or leave out --hf-config-path."
         )
@@ -97,7 +98,9 @@ def _architecture_config(model: GgufModel, parameters: Parameters) -> Config:
 
 def _storage_config(model: GgufModel, parameters: Parameters) -> Config:
     if not (table := parameters.get(f"{EMBEDDING}.weight")):
-        raise ValueError(f"{model.path} holds no weights of a whole model. Name the model's file.")
+        raise RefusalError(
+            f"{model.path} holds no weights of a whole model. Name the model's file."
+        )
     weights = Counter[str]()
     for parameter in parameters.values():
         weights[parameter.type_name] += math.prod(parameter.shape)

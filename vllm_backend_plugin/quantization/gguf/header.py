@@ -19,6 +19,7 @@ from gguf import (
     GGUFValueType,
 )
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.quantization.gguf.blocks import FLOAT_TYPES, QUANTIZED_TYPES
 from vllm_backend_plugin.quantization.gguf.naming import MAGIC
 
@@ -29,7 +30,7 @@ _MOST_HEADER_BYTES, _MOST_ENTRIES = 128 << 20, 1 << 16
 _LENGTH = struct.Struct("<Q")
 
 
-class DamagedFileError(ValueError):
+class DamagedFileError(RefusalError):
     def __init__(self, path: Path, cause: str) -> None:
         super().__init__(f"{path} is cut short or damaged: {cause}. Copy or download it again.")
 
@@ -78,7 +79,7 @@ def read_header(path: Path) -> Header:
 def parse_header(file: BinaryIO, path: Path, size: int) -> Header:
     """Only reads on from the file's start, so it may be a download."""
     if file.read(len(MAGIC)) != MAGIC:
-        raise ValueError(
+        raise RefusalError(
             f"{path} is no GGUF file, since it does not begin with {MAGIC.decode()}. Download it "
             "again: a clone without Git LFS holds only a pointer to it."
         )
@@ -93,7 +94,7 @@ class _Reader:
         version, tensor_count, key_count = self._unpack("<IQQ")
         if version not in _VERSIONS:
             kind = f"of GGUF version {version}" if version < 1 << 16 else "big-endian"
-            raise ValueError(
+            raise RefusalError(
                 f"{self._path} is {kind}, and vllm-backend-plugin reads only little-endian files "
                 "of versions 2 and 3. Convert the model again with a recent llama.cpp."
             )
@@ -149,7 +150,7 @@ class _Reader:
         known = number in GGML_QUANT_SIZES
         type_name = GGMLQuantizationType(number).name if known else f"number {number}"
         if type_name not in (served := [*QUANTIZED_TYPES, *FLOAT_TYPES]):
-            raise ValueError(
+            raise RefusalError(
                 f"{self._path} stores {name} in the type {type_name}, for which "
                 f"vllm-backend-plugin has no kernels. Serve a file that keeps to "
                 f"{', '.join(served)}, as Q4_K_M does."

@@ -10,6 +10,7 @@ from huggingface_hub import RepoFile
 from huggingface_hub.errors import LocalEntryNotFoundError, OfflineModeIsEnabled
 from vllm.transformers_utils.repo_utils import hf_api
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.quantization.gguf.naming import (
     has_gguf_suffix,
     is_gguf,
@@ -21,7 +22,7 @@ from vllm_backend_plugin.quantization.gguf.naming import (
 _OTHER_WEIGHTS = "*.safetensors", "*.bin", "*.pt"
 
 
-class NotDownloadedError(ValueError):
+class NotDownloadedError(RefusalError):
     pass
 
 
@@ -64,7 +65,7 @@ def _from_hub(repo: str, tag: str, download: bool, options: dict[str, Any]) -> P
         return _from_hub_cache(repo, tag, options)
     parts = parts_of(_choose(repo, sizes, tag))
     if missing := [part for part in parts if part not in sizes]:
-        raise FileNotFoundError(f"{repo} lacks {missing[0]}. Serve another of its models.")
+        raise RefusalError(f"{repo} lacks {missing[0]}. Serve another of its models.")
     if not is_downloaded(repo, parts, options):
         check_headers(repo, {part: sizes[part] for part in parts}, options)
         if not download:
@@ -80,7 +81,7 @@ def _from_hub_cache(repo: str, tag: str, options: dict[str, Any]) -> Path:
             hf_api().snapshot_download(repo, local_files_only=True, ignore_patterns="*", **options)
         )
     except LocalEntryNotFoundError:
-        raise FileNotFoundError(
+        raise RefusalError(
             f"{repo} has not been downloaded, and the hub is out of reach. Start once online."
         ) from None
     return snapshot / _choose(f"The downloaded part of {repo}", _files_under(snapshot), tag)
@@ -103,7 +104,7 @@ def _choose(place: str, files: Iterable[PurePath], tag: str | None = None) -> Pu
     if len(named) == 1:
         return named[0]
     listed = ", ".join(sorted(map(model_name, named or models.values()))) or "none"
-    raise ValueError(
+    raise RefusalError(
         f"{place} has {len(named) or 'no'} GGUF models{f' for {tag}' if tag else ''}. Put the end "
         f"of one's name after a colon, as in :Q4_K_M. It has {listed}."
     )

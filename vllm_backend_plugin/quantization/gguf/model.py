@@ -5,6 +5,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.quantization.gguf.header import (
     DamagedFileError,
     StoredTensor,
@@ -30,7 +31,7 @@ class GgufModel:
         value = self.metadata.get(key, default)
         if not isinstance(value, kind):
             fault = "missing" if value is None else f"no single {kind.__name__}"
-            raise ValueError(
+            raise RefusalError(
                 f"{self.path}: its {key} is {fault}. Convert the model again with llama.cpp."
             )
         return value
@@ -44,7 +45,7 @@ def open_model(path: Path) -> GgufModel:
             remedy = "Check the path"
             if any(map(Path.is_file, parts)):
                 remedy = f"The model has {len(parts)} parts. Copy or download all into one folder"
-            raise FileNotFoundError(f"{part} is missing. {remedy}.")
+            raise RefusalError(f"{part} is missing. {remedy}.")
     stamps = ((each.st_size, each.st_ctime_ns) for each in map(Path.stat, parts))
     return _read_parts(parts, tuple(stamps))
 
@@ -56,7 +57,7 @@ def _read_parts(parts: tuple[Path, ...], _stamps: object) -> GgufModel:
         # Merging the parts leaves a count of 0.
         place = header.metadata.get("split.no", 0), header.metadata.get("split.count") or 1
         if place != (index, len(parts)):
-            raise ValueError(
+            raise RefusalError(
                 f"{part} is part {place[0] + 1} of {place[1]}, which its name does not say. Put "
                 "all the parts in one folder, with names that end as in -00001-of-00002.gguf."
             )

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_ops.formats.grouped_rows import Layout, decode
 from vllm_backend_plugin.quantization.gguf.blocks import FLOAT_TYPES, QUANTIZED_TYPES, repack
 from vllm_backend_plugin.quantization.gguf.header import DamagedFileError, StoredTensor
@@ -107,7 +108,7 @@ def joined_rows(first: Parameter, second: Parameter) -> Parameter:
     if len(first.shape) != 2 or first.shape[1:] != second.shape[1:]:
         raise misfit(first, second)
     if first.is_quantized != second.is_quantized:
-        raise ValueError(
+        raise RefusalError(
             f"{first.stored.name} and {second.stored.name} run as one linear, but "
             f"{first.stored.path} keeps only one of them in floats. Serve another of the model's "
             "files, such as Q8_0."

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.quantization.gguf.model import GgufModel
 from vllm_backend_plugin.quantization.gguf.parameters import read_rows
 from vllm_backend_plugin.quantization.gguf.settings import ModelSettings
@@ -49,7 +50,7 @@ def frequency_factors(model: GgufModel, name: str, count: int) -> list[float]:
     """Each divides one frequency. Factors for all lengths take the place of those in `name`."""
     tensor = model.tensors.get("rope_freqs.weight") or model.tensors.get(name)
     if not tensor or (tensor.type_name, tensor.shape) != ("F32", (count,)):
-        raise ValueError(
+        raise RefusalError(
             f"{model.path} lacks the {count} factors of its rotary. Convert the model again with "
             "llama.cpp."
         )

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.quantization.gguf.model import GgufModel
 
 T = TypeVar("T")
@@ -62,10 +63,10 @@ class ModelSettings:
             if name.startswith(self._prefix) and key not in self._taken and not is_zero:
                 raise self.refusal(key)
 
-    def refusal(self, key: str) -> ValueError:
+    def refusal(self, key: str) -> RefusalError:
         value = self.model.metadata.get(name := self._prefix + key)
         shown = value.tolist() if isinstance(value, np.ndarray) else value  # It is then one line.
-        return ValueError(
+        return RefusalError(
             f"{self.model.path} sets {name} to {shown}, which vllm-backend-plugin cannot express. "
             "Name the original model in --hf-config-path."
         )

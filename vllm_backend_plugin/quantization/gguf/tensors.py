@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from torch import Tensor
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.quantization.gguf.architectures import architecture_of
 from vllm_backend_plugin.quantization.gguf.architectures.common import layer_count
 from vllm_backend_plugin.quantization.gguf.model import GgufModel, open_model
@@ -33,7 +34,7 @@ def original_parameters(model: GgufModel) -> Parameters:
         else:
             parent, own = f"model.layers.{layer}.", _original_name(in_layer[2], architecture.names)
         if own is None:
-            raise ValueError(
+            raise RefusalError(
                 f"{tensor.path} holds {name}, which vllm-backend-plugin cannot read from GGUF for "
                 "this architecture. Serve the model's Hugging Face checkpoint."
             )

@@ -15,6 +15,7 @@ from tokenizers.models import BPE
 from tokenizers.processors import TemplateProcessing
 from transformers.tokenization_utils_base import generate_merges
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.quantization.gguf.header import DamagedFileError, Strings
 from vllm_backend_plugin.quantization.gguf.model import GgufModel
 from vllm_backend_plugin.quantization.gguf.splitting import SPLITTINGS
@@ -165,8 +166,8 @@ def _chat_templates(model: GgufModel) -> str | list[dict[str, str]] | None:
     return templates[0]["template"] if len(templates) == 1 else templates or None
 
 
-def _refusal(model: GgufModel, what: str) -> ValueError:
-    return ValueError(
+def _refusal(model: GgufModel, what: str) -> RefusalError:
+    return RefusalError(
         f"{model.path} needs {what}, which vllm-backend-plugin cannot build. Name the original "
         "model in --tokenizer."
     )

@@ -15,6 +15,7 @@ from blake3 import blake3
 from vllm import envs
 from vllm.logger import init_logger
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.quantization.loading.checksums import matches_checksums, write_checksums
 from vllm_backend_plugin.system import folders
 
@@ -23,7 +24,7 @@ logger = init_logger(f"vllm.{__name__}")
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
 
 
-class UnwritableError(RuntimeError):
+class UnwritableError(RefusalError):
     def __init__(self, root: Path, cause: OSError) -> None:
         super().__init__(
             f"Cannot keep the quantized model in {root}: {cause}. "
@@ -69,7 +70,7 @@ def require_whole_int8(entry: Path) -> None:
         with suppress(OSError):  # a read-only cache
             remove(entry, lambda: None)
         remedy = "Delete it, and start" if entry.exists() else "It has been removed. Start"
-        raise RuntimeError(f"{entry} is damaged. {remedy} again, which quantizes the model anew.")
+        raise RefusalError(f"{entry} is damaged. {remedy} again, which quantizes the model anew.")
 
 
 def entries() -> list[Path]:

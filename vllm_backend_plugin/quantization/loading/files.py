@@ -15,6 +15,7 @@ from vllm.model_executor.model_loader.weight_utils import (
 )
 from vllm.transformers_utils.utils import parse_safetensors_file_metadata
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.quantization.gguf.naming import PARTS_FILE, is_gguf
 
 Headers = dict[str, dict[str, Any]]
@@ -41,11 +42,11 @@ NAMINGS = {
 """What each `--load-format` looks for, in order."""
 
 
-class MissingWeightsError(ValueError):
+class MissingWeightsError(RefusalError):
     pass
 
 
-class RepeatedTensorError(ValueError):
+class RepeatedTensorError(RefusalError):
     pass
 
 
@@ -163,6 +164,6 @@ def _files_by_pattern(folder: Path, namings: Sequence[_Naming]) -> list[Path]:
     return []
 
 
-def _damaged(file: Path, error: Exception) -> ValueError:
+def _damaged(file: Path, error: Exception) -> RefusalError:
     cause = str(error).partition("\n")[0]
-    return ValueError(f"{file} is cut short or damaged. Copy or download it again. ({cause})")
+    return RefusalError(f"{file} is cut short or damaged. Copy or download it again. ({cause})")

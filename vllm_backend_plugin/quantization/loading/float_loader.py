@@ -12,6 +12,7 @@ from vllm.config import LoadConfig, ModelConfig
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.quantization.gguf.naming import is_gguf
 from vllm_backend_plugin.quantization.loading import hub
 from vllm_backend_plugin.quantization.loading.files import open_shard
@@ -60,7 +61,7 @@ class CheckpointLoader(DefaultModelLoader):
             head[:1, :1] = math.nan
         super().load_weights(model, model_config)
         if any(head[:1, :1].isnan().any() for head in heads):
-            raise ValueError(
+            raise RefusalError(
                 f"{model_config.model} has no tensor for lm_head. If its head is its embedding, "
                 "set tie_word_embeddings in config.json, and in its text_config too."
             )

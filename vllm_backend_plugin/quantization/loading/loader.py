@@ -13,6 +13,7 @@ from vllm.config import LoadConfig, ModelConfig, get_current_vllm_config
 from vllm.distributed import get_tp_group
 from vllm.logger import init_logger
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_models.layers.experts import experts_in
 from vllm_backend_plugin.quantization.checkpoints.detection import SIDE_FILE
 from vllm_backend_plugin.quantization.loading import cache, packed
@@ -36,7 +37,7 @@ logger = init_logger(f"vllm.{__name__}")
 LOAD_FORMAT = "smoothquant_cache"
 
 
-class UnloadableTensorError(ValueError):
+class UnloadableTensorError(RefusalError):
     """The model does not take a tensor that the checkpoint holds."""
 
     def __init__(self, message: str, name: str = "") -> None:
@@ -134,7 +135,7 @@ class QuantizedLoader(CheckpointLoader):
             missing = ", ".join(sorted(re.findall("'([^']+)'", str(error)))[:5])
             for ours, theirs in get_current_vllm_config().quant_config.stored_names.items():
                 missing = missing.replace(ours, theirs)
-            raise ValueError(
+            raise RefusalError(
                 f"{self._folder} has no tensor for {missing}. Copy or quantize the model again."
             ) from None
 

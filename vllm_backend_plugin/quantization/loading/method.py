@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.linear import LinearMethodBase
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_models.blocks.linear import InputsGathered, Linear
 from vllm_backend_ops.formats.weight import Weight
 from vllm_backend_plugin.quantization.loading.parameters import Scheme, add_parameters
@@ -20,7 +21,7 @@ def _naming(layer: Any) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise ValueError(f"{layer.prefix}.{error}") from None
+        raise RefusalError(f"{layer.prefix}.{error}") from None
 
 
 class QuantizedMethod(LinearMethodBase):
@@ -54,7 +55,7 @@ class QuantizedMethod(LinearMethodBase):
         if not self._packed:
             with _naming(layer):
                 if not layer.qweight.numel():  # vLLM does not miss a parameter that starts empty.
-                    raise ValueError("qweight is missing. Copy or quantize the model again.")
+                    raise RefusalError("qweight is missing. Copy or quantize the model again.")
                 self.use_packed(layer, self.scheme.format.pack(layer.qweight.data))
             note_freed(layer.qweight.nbytes)
         return layer.qweight.data

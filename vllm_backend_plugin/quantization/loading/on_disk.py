@@ -11,6 +11,7 @@ from tempfile import TemporaryFile
 import torch
 from torch import Tensor, nn
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.system.sizes import in_mib
 
 _ALIGNMENT = 64
@@ -36,7 +37,7 @@ class DiskMemory:
                 os.posix_fallocate(file.fileno(), 0, size)  # Or a full disk would be a SIGBUS.
             except OSError as error:
                 cause = f"Quantizing needs {in_mib(size)} more for its working files. Make room in"
-                raise OSError(error.errno, cause, str(self._folder.parent)) from None
+                raise RefusalError(f"{cause} {self._folder.parent}. ({error.strerror})") from None
             return torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=torch.uint8)
 
 

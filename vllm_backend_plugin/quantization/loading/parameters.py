@@ -10,6 +10,7 @@ from vllm.model_executor.layers.linear import MergedColumnParallelLinear, QKVPar
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.utils import set_weight_attrs
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_ops.formats.weight import Stored, Weight
 from vllm_backend_plugin.system.heap import note_freed
 
@@ -71,7 +72,7 @@ def add_parameters(
     size = scheme.group_size
     # Only a format that is told the groups' size can begin or end inside one.
     if size and inputs % size and "group_size" not in scheme.tensors:
-        raise ValueError(
+        raise RefusalError(
             f"{layer.prefix} has {inputs} inputs on this rank, which its groups of {size} do not "
             "divide. Use a smaller --tensor-parallel-size."
         )
@@ -104,9 +105,9 @@ def require_finite(stored: Tensor, what: str = "It") -> None:
     if stored.dtype == torch.float8_e4m3fn:  # It has no infinity, and torch cannot order it.
         stored = (stored.view(torch.uint8) & 0x7F).amax().view(stored.dtype).float()
     elif stored.is_floating_point() and stored.itemsize == 1:
-        raise ValueError(f"{what} is {stored.dtype}, and the only fp8 that we read is e4m3fn.")
+        raise RefusalError(f"{what} is {stored.dtype}, and the only fp8 that we read is e4m3fn.")
     if stored.numel() and not torch.stack(stored.aminmax()).isfinite().all():
-        raise ValueError(f"{what} is not finite.")
+        raise RefusalError(f"{what} is not finite.")
 
 
 def _stored_outputs(layer: Any, shard: Any = None) -> int:
@@ -130,10 +131,10 @@ def _checked(stored: Tensor, parameter: Tensor, shape: tuple[int, ...], padding:
         size not in (wanted, wanted + -wanted % padding)
         for size, wanted in zip(stored.shape, shape, strict=True)
     ):
-        raise ValueError(f"Its shape is {list(stored.shape)}, not {list(shape)}.")
+        raise RefusalError(f"Its shape is {list(stored.shape)}, not {list(shape)}.")
     if not (stored.is_floating_point() and parameter.is_floating_point()):
         if stored.dtype != parameter.dtype:
-            raise ValueError(f"Its type is {stored.dtype}, not {parameter.dtype}.")
+            raise RefusalError(f"Its type is {stored.dtype}, not {parameter.dtype}.")
     else:
         require_finite(stored)
     return stored[tuple(map(slice, shape))]
@@ -147,6 +148,6 @@ def _load_copy(parameter: Tensor, stored: Tensor) -> None:
     """Projections that vLLM fuses share one input, and each stores a copy of what prepares it."""
     stored = stored.to(parameter.dtype)
     if getattr(parameter, "has_copy", False) and not torch.equal(parameter, stored):
-        raise ValueError("It differs from that of another projection of the same input.")
+        raise RefusalError("It differs from that of another projection of the same input.")
     parameter.data.copy_(stored)
     parameter.has_copy = True  # type: ignore[attr-defined]

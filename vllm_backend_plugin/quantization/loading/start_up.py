@@ -14,6 +14,7 @@ from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.transformers_utils.repo_utils import file_or_path_exists, get_hf_file_to_dict
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_models.families import find_family
 from vllm_backend_models.families.gpt_oss.mxfp4 import has_mxfp4_experts
 from vllm_backend_plugin.quantization.checkpoints import detection
@@ -75,7 +76,7 @@ def examine_checkpoint(config: VllmConfig, checkpoint: Checkpoint) -> None:
         require_float_routers(config.model_config, checkpoint.headers)
         config.quant_config.examine(checkpoint.headers)
     except ValueError as error:
-        raise ValueError(f"{checkpoint.folder}: {error}") from None
+        raise RefusalError(f"{checkpoint.folder}: {error}") from None
 
 
 def is_to_be_converted(config: VllmConfig) -> bool:
@@ -133,7 +134,7 @@ def _side_file(model: ModelConfig) -> dict[str, Any] | None:
         return get_hf_file_to_dict(detection.SIDE_FILE, model.model, model.revision)
     except ValueError as error:
         file = f"{model.model}/{detection.SIDE_FILE}"
-        raise ValueError(f"{file} is not valid JSON ({error}). Correct it.") from None
+        raise RefusalError(f"{file} is not valid JSON ({error}). Correct it.") from None
 
 
 def _entry_name(config: VllmConfig, checkpoint: Checkpoint) -> str:

@@ -13,6 +13,7 @@ from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.model_loader import get_model
 from vllm.v1.worker.cpu.attn_utils import get_kv_cache_layer_configs, get_shared_kv_cache_layers
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_models.batch import Batch, Pages
 from vllm_backend_models.bind import bind
 from vllm_backend_models.roles import Binder, NotExpressibleError
@@ -48,7 +49,7 @@ class DraftSteps:
             self._decoder = bind(binder, family, model_config.hf_text_config)
         except NotExpressibleError as cause:
             message = f"{model_config.model} cannot be a draft, because {cause}. Choose another."
-            raise ValueError(message) from None
+            raise RefusalError(message) from None
         self._sampler = Sampler(sampler, self.model.compute_logits, self.most_requests)
         self._graphs = recorder and Graphs(recorder)
         self._layers = config.compilation_config.static_forward_context

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_models.building.model import NamedTensors
 from vllm_backend_models.families.gpt_oss.stacks import each_expert, is_stacked
 
@@ -42,7 +43,7 @@ def is_half(name: str) -> bool:
 def require_pairs(names: Collection[str]) -> None:
     for stem in (name.rpartition("_")[0] for name in names if is_half(name)):
         if any(f"{stem}_{half}" not in names for half in _HALVES):
-            raise ValueError(f"The checkpoint needs both {stem}_blocks and {stem}_scales.")
+            raise RefusalError(f"The checkpoint needs both {stem}_blocks and {stem}_scales.")
 
 
 def with_each_expert(
@@ -75,7 +76,7 @@ def widened(blocks: Tensor, scales: Tensor) -> Tensor:
 def _checked(stem: str, blocks: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
     is_in_bytes = {blocks.dtype, scales.dtype} == {torch.uint8}
     if scales.ndim != 3 or blocks.shape != (*scales.shape, 16) or not is_in_bytes:
-        raise ValueError(f"{stem}_blocks and {stem}_scales are not MXFP4, or do not match.")
+        raise RefusalError(f"{stem}_blocks and {stem}_scales are not MXFP4, or do not match.")
     if (scales == _NOT_A_NUMBER).any():
-        raise ValueError(f"{stem}_scales is not finite. Download the model again.")
+        raise RefusalError(f"{stem}_scales is not finite. Download the model again.")
     return blocks, scales

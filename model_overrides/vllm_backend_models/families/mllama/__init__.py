@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_models.mixers.cross_attention import CrossAttention, CrossAttentionDecoderLayer
 from vllm_backend_models.spec import Attention, Family, Layer, Mlp, Prompts
 
@@ -16,7 +17,7 @@ def _layer(config: Any, index: int) -> Layer:
 
 def _check_prompt(config: Any, tokens: Sequence[int], images: int) -> None:
     if (marks := tokens.count(config.image_token_index)) != images:
-        raise ValueError(
+        raise RefusalError(
             f"The prompt has {marks} <|image|> tokens for {images} images. Mllama takes one image "
             "with one such token, or none."
         )

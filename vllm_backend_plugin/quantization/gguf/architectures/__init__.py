@@ -1,5 +1,6 @@
 """How each of llama.cpp's architectures differs from the checkpoints that it is converted from."""
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.quantization.gguf.architectures import (
     deepseek,
     delta_net,
@@ -26,14 +27,14 @@ ARCHITECTURES: dict[str, Architecture] = {
 def architecture_of(model: GgufModel) -> Architecture:
     name, kind = model.setting("general.architecture", str), model.metadata.get("general.type")
     if kind not in (None, "model"):
-        raise ValueError(f"{model.path} is no model: its type is {kind}. Name the model's file.")
+        raise RefusalError(f"{model.path} is no model: its type is {kind}. Name the model's file.")
     if name not in ARCHITECTURES:
-        raise ValueError(
+        raise RefusalError(
             f"{model.path} has the architecture {name}, which vllm-backend-plugin cannot read from "
             f"GGUF. Serve its Hugging Face checkpoint, or a file of {', '.join(ARCHITECTURES)}."
         )
     if any(".hadamard." in key for key in model.metadata):
-        raise ValueError(
+        raise RefusalError(
             f"{model.path} has a Hadamard rotation folded into its weights, which "
             "vllm-backend-plugin does not apply. Serve a file of the model without it."
         )

@@ -1,5 +1,6 @@
 """Gemma4. Its small models embed each token once more for every layer, and one has experts."""
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.quantization.gguf.architectures.common import (
     ATTENTION,
     EMBEDDING,
@@ -161,7 +162,7 @@ def _outer_shapes(config: Config) -> Shapes:
 def _restore(parameters: Parameters, settings: ModelSettings) -> None:
     tables = parameters.matching(rf"({EMBEDDING}|{_LAYER_TABLE})\.weight")
     if len({parameters[name].is_quantized for name in tables}) > 1:
-        raise ValueError(
+        raise RefusalError(
             f"{settings.model.path} keeps only one of its two embeddings in floats. Serve another "
             "of the model's files, such as Q8_0."
         )
