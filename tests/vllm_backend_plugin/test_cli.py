@@ -322,6 +322,14 @@ def test_replace_spares_the_users_files(source, run, name, tmp_path):
     assert contents(tmp_path) == before
 
 
+def test_replace_spares_an_edit_in_a_checkpoint_with_no_digests(source, run, tmp_path):
+    out = earlier_checkpoint(source[0], tmp_path / "out")
+    (out / "chat_template.jinja").write_text("Mine")
+    printed = run("quantize", source[0], out, "--replace", status=1).err
+    assert "more than its checkpoint: chat_template.jinja." in printed
+    assert (out / "chat_template.jinja").read_text() == "Mine"
+
+
 @pytest.mark.parametrize("other", ["{source}", "{fixtures}/compressed-tensors/w8a8"])
 def test_replace_spares_a_model_that_it_did_not_write(source, run, other, tmp_path):
     out = shutil.copytree(other.format(source=source[0], fixtures=FIXTURES), tmp_path / "out")

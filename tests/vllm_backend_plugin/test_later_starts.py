@@ -1,20 +1,25 @@
 """A later start finds its conversion again, and reads only what it serves from."""
 
+import os
 import shutil
 from pathlib import Path
 
 import huggingface_hub.constants
 import psutil
 import pytest
+import torch
+from gguf import GGUFReader
 from vllm.engine.arg_utils import EngineArgs
 
 from support.checkpoints import SMOLLM, save_tiny
 from support.engines import assert_identical, engine, quantize, random_prompts, run_scored
+from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.quantization.loading import cache, start_up
 from vllm_backend_plugin.quantization.loading.files import find_checkpoint
 from vllm_backend_plugin.system import folders
 
 FIXTURE = next(Path(__file__).parents[1].glob("fixtures/format-2/**/config.json")).parent
+GGUF = Path(__file__).parents[1] / "fixtures/gguf/llama-Q4_0.gguf"
 
 
 @pytest.fixture(autouse=True)
@@ -57,7 +62,7 @@ def test_the_converted_int8_tensors_are_read_only_to_pack_them(tmp_path, monkeyp
         shard.seek(checkpoint.headers["lm_head.qweight"]["data_offsets"][0] - end, 2)
         shard.write(b"rot")
     shutil.rmtree(packed)
-    with pytest.raises(RuntimeError, match=r"is damaged\. It has been removed\. Start again"):
+    with pytest.raises(RefusalError, match=r"is damaged\. It has been removed\. Start again"):
         start(model)
     assert_identical(start(model)[1], first)
     assert len(conversions) == 2
@@ -71,3 +76,41 @@ def test_online_and_offline_share_one_entry(monkeypatch):
     assert offline.model_config.model != online.model_config.model
     assert len(conversions) == 1
     assert [entry.name[:-17] for entry in cache.entries()] == ["SmolLM2-135M-Instruct"]
+
+
+def test_a_float_model_that_is_edited_in_place_is_converted_again(tmp_path, monkeypatch):
+    save_tiny(model := tmp_path / "llama", "llama", intermediate_size=8192)
+    conversions = conversions_that_copy(FIXTURE, monkeypatch)
+    for edits in (False, False, True):
+        if edits:
+            flip_a_bit(model / "model.safetensors")
+        EngineArgs(str(model), quantization="smoothquant").create_engine_config()
+    assert len(conversions) == 2
+
+
+def flip_a_bit(file, from_end=2):
+    """It keeps the file's size and its mtime."""
+    status, data = file.stat(), bytearray(file.read_bytes())
+    data[-from_end] ^= 1
+    file.write_bytes(data)
+    os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def test_a_gguf_copy_shares_its_weights_until_it_is_edited(tmp_path):
+    original, copy = (shutil.copy(GGUF, tmp_path / name) for name in ("a.gguf", "b.gguf"))
+
+    def served(file):
+        with engine(file) as llm:
+            return run_scored(llm, random_prompts([20]), new_tokens=1)
+
+    def packed():
+        return [entry for entry in cache.entries() if "-packed-" in entry.name]
+
+    first = served(original)
+    assert_identical(served(copy), first)
+    assert len(packed()) == 1
+
+    (tensor,) = (each for each in GGUFReader(GGUF).tensors if each.name == "blk.0.ffn_up.weight")
+    flip_a_bit(copy, from_end=GGUF.stat().st_size - tensor.data_offset - 1)  # in a scale
+    assert not torch.equal(served(copy)[0][1], first[0][1])
+    assert len(packed()) == 2

@@ -10,7 +10,8 @@ from support.engines import (
 from support.hunyuan import EXPERTS, save_hunyuan
 from vllm_backend_ops import ops
 from vllm_backend_ops.formats.int8 import Int8Weight
-from vllm_backend_plugin.quantization.loading import cache, packed
+from vllm_backend_plugin.quantization.loading import packed
+from vllm_backend_plugin.quantization.loading.cache import roots
 
 
 def mapped_file(tensor):
@@ -48,7 +49,7 @@ def test_later_starts_map_what_the_first_one_packed(tmp_path, monkeypatch, plugi
     assert_identical(rebuilt, first)
 
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(file))  # not even root can make a folder in a file
-    monkeypatch.setattr(cache, "_spare_root", lambda: file)
+    monkeypatch.setattr(roots, "_spare_root", lambda: file)
     files, unmapped = start(model)
     assert file not in files
     assert "each start packs a copy of its own" in plugin_log.text

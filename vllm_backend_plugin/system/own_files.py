@@ -13,23 +13,6 @@ from typing import Any
 INDEX = "model.safetensors.index.json"
 _COPIED_FILES = "copied_files"
 _SETTINGS = {INDEX, "config.json", "quantize_config.json"}
-# A checkpoint that keeps no record of its copies is taken to have brought these.
-_USUAL_COPIES = {
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "vocab.txt",
-    "merges.txt",
-    "chat_template.jinja",
-    "chat_template.json",
-    "preprocessor_config.json",
-    "processor_config.json",
-    "video_preprocessor_config.json",
-}
 
 
 def index_metadata(copied: Iterable[Path], origin: Path) -> dict[str, Any]:
@@ -60,7 +43,7 @@ def users_files(folder: Path, float_model: Path | None) -> list[str]:
             return holds_copies and all(map(is_ours, path.iterdir()))
         if not path.is_file():
             return False
-        if name in written or (not recorded and name in _USUAL_COPIES):
+        if name in written:
             return True
         if name in recorded:
             return _digest(path) == recorded[name]

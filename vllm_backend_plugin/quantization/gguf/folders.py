@@ -5,11 +5,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from blake3 import blake3
+
 from vllm_backend_plugin.quantization.gguf import tokenizer
 from vllm_backend_plugin.quantization.gguf.config import generation_config
 from vllm_backend_plugin.quantization.gguf.model import GgufModel
 from vllm_backend_plugin.quantization.gguf.naming import PARTS_FILE, model_name
 from vllm_backend_plugin.quantization.loading import cache
+from vllm_backend_plugin.quantization.loading.cache.keys import Kind
 
 
 def model_folder(model: GgufModel, config: dict[str, Any]) -> Path:
@@ -26,10 +29,17 @@ def model_folder(model: GgufModel, config: dict[str, Any]) -> Path:
         for file, contents in files.items():
             (entry / name / file).write_text(json.dumps(contents, indent=2))
 
-    return cache.provide(cache.entry_name(f"{name}-config", [], files), fill) / name
+    return cache.provide(_key("config", model, files), fill) / name
 
 
 def tokenizer_folder(model: GgufModel) -> Path:
     """It is apart from the config, since transformers would choose another class by that."""
-    name = cache.entry_name(f"{model_name(model.path)}-tokenizer", [model.path], tokenizer.VERSION)
-    return cache.provide(name, partial(tokenizer.write_tokenizer, model))
+    return cache.provide(_key("tokenizer", model), partial(tokenizer.write_tokenizer, model))
+
+
+def _key(kind: Kind, model: GgufModel, settings: Any = None) -> cache.Key:
+    """These folders come from the header alone, so `doctor` need not read the weights."""
+    offsets = (each.offset for each in model.tensors.values() if each.path == model.path)
+    with model.path.open("rb") as file:
+        header = blake3(file.read(min(offsets, default=-1))).hexdigest()
+    return cache.Key(kind, model_name(model.path), model.path, header=header, settings=settings)

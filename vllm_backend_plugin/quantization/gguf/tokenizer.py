@@ -21,9 +21,6 @@ from vllm_backend_plugin.quantization.gguf.model import GgufModel
 from vllm_backend_plugin.quantization.gguf.splitting import SPLITTINGS
 from vllm_backend_plugin.quantization.gguf.vocabulary import PREFIX, special_ids, tokens_and_types
 
-VERSION = 1
-"""Cached tokenizers are written again when this changes."""
-
 _SPACE = "\u2581"
 _TEMPLATE = "tokenizer.chat_template"
 _SPECIAL = TokenType.CONTROL, TokenType.UNKNOWN

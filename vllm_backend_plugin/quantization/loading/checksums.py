@@ -10,6 +10,7 @@ from blake3 import blake3
 from vllm_backend_plugin.quantization.loading.files import read_headers
 
 CHECKSUMS = "checksums.json"
+RECORD = "record.json"  # It changes as the entry is used, so it has no checksum.
 _CHUNK_BYTES = 8 << 20
 
 
@@ -33,7 +34,8 @@ def matches_checksums(entry: Path, of_int8: bool) -> bool:
 
 
 def _checksums(entry: Path, of_int8: bool) -> dict[str, Any]:
-    files = (file for file in entry.rglob("*") if file.is_file() and file.name != CHECKSUMS)
+    own = entry / CHECKSUMS, entry / RECORD
+    files = (file for file in entry.rglob("*") if file.is_file() and file not in own)
     return {str(file.relative_to(entry)): _checksum(file, _spans(file, of_int8)) for file in files}
 
 

@@ -16,6 +16,7 @@ from vllm.logger import init_logger
 from vllm_backend_errors import RefusalError
 from vllm_backend_models.layers.experts import experts_in
 from vllm_backend_plugin.quantization.checkpoints.detection import SIDE_FILE
+from vllm_backend_plugin.quantization.gguf.naming import is_gguf
 from vllm_backend_plugin.quantization.loading import cache, packed
 from vllm_backend_plugin.quantization.loading.checksums import CHECKSUMS
 from vllm_backend_plugin.quantization.loading.files import find_checkpoint, is_shard, open_shard
@@ -94,7 +95,7 @@ class QuantizedLoader(CheckpointLoader):
             packed.write_packed(((n, m.quant_method.pack(m)) for n, m in layers.items()), folder)
 
         try:
-            entry = cache.provide(self._packed_name(layers, model_config), load_and_pack)
+            entry = cache.provide(self._packed_key(layers, model_config), load_and_pack)
         except cache.UnwritableError as error:
             logger.warning("%s Until then, each start packs a copy of its own.", error)
             if not loaded:
@@ -182,7 +183,7 @@ class QuantizedLoader(CheckpointLoader):
                     if config.is_packed(name, shard.get_slice(name).get_dtype()) == wants_packed:
                         yield file, name, shard.get_tensor(name)
 
-    def _packed_name(self, layers: dict[str, Any], model_config: ModelConfig) -> str:
+    def _packed_key(self, layers: dict[str, Any], model_config: ModelConfig) -> cache.Key:
         formats = {name: layer.quant_method.scheme.format for name, layer in layers.items()}
         layouts = {kind: packed.layout(kind) for kind in set(formats.values())}
         settings = {
@@ -196,6 +197,9 @@ class QuantizedLoader(CheckpointLoader):
             files = [self._entry.folder / CHECKSUMS]
         else:
             files = self.weight_files(model_config.model, model_config.revision)
-            configs = (files[0].parent / name for name in ("config.json", SIDE_FILE))
-            files = [*files, *filter(Path.exists, configs)]
-        return cache.entry_name(f"{short_name(model_config.model)}-packed", files, settings)
+            folder = Path(model_config.model) if is_gguf(files[0]) else files[0].parent
+            files = [*files, *folder.glob("config.json"), *folder.glob(SIDE_FILE)]
+            # A float head that is quantized as it loads has been cast first.
+            settings["dtype"] = str(model_config.dtype)
+        name = short_name(model_config.model)
+        return cache.Key("packed", name, files[0], files, settings=settings)

@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from blake3 import blake3
 from vllm.config import ModelConfig, VllmConfig
 from vllm.logger import init_logger
 from vllm.model_executor.layers.quantization import register_quantization_config
@@ -15,7 +14,6 @@ from vllm.model_executor.model_loader import register_model_loader
 from vllm.transformers_utils.repo_utils import file_or_path_exists, get_hf_file_to_dict
 
 from vllm_backend_errors import RefusalError
-from vllm_backend_models.families import find_family
 from vllm_backend_models.families.gpt_oss.mxfp4 import has_mxfp4_experts
 from vllm_backend_plugin.quantization.checkpoints import detection
 from vllm_backend_plugin.quantization.checkpoints.config import (
@@ -26,12 +24,12 @@ from vllm_backend_plugin.quantization.checkpoints.config import (
 )
 from vllm_backend_plugin.quantization.checkpoints.mxfp4 import Mxfp4Config
 from vllm_backend_plugin.quantization.checkpoints.routers import require_float_routers
-from vllm_backend_plugin.quantization.checkpoints.smoothquant import FORMAT_VERSION
 from vllm_backend_plugin.quantization.conversion.child import convert_in_child
 from vllm_backend_plugin.quantization.conversion.recipe import USUAL_ROTATION, WIDE_ROTATION, Recipe
 from vllm_backend_plugin.quantization.conversion.report import Accuracy
 from vllm_backend_plugin.quantization.conversion.source import Source
 from vllm_backend_plugin.quantization.loading import cache, float_loader
+from vllm_backend_plugin.quantization.loading.cache.digests import file_digest
 from vllm_backend_plugin.quantization.loading.files import NAMINGS, Checkpoint
 from vllm_backend_plugin.quantization.loading.hub import short_name
 from vllm_backend_plugin.quantization.loading.loader import LOAD_FORMAT, QuantizedLoader
@@ -85,7 +83,7 @@ def is_to_be_converted(config: VllmConfig) -> bool:
 
 
 def is_converted(config: VllmConfig, checkpoint: Checkpoint) -> bool:
-    return cache.exists(_entry_name(config, checkpoint))
+    return cache.is_known(_key(config, checkpoint))
 
 
 def prepare_quantized(config: VllmConfig, checkpoint: Checkpoint, options: dict[str, Any]) -> None:
@@ -94,7 +92,7 @@ def prepare_quantized(config: VllmConfig, checkpoint: Checkpoint, options: dict[
     if (settings := _stored_settings(model)) is None:
         fill = partial(_convert, Source.of(config), _recipe(config))
         # A worker that has packed the int8 tensors before never reads them here.
-        entry = cache.provide(_entry_name(config, checkpoint), fill, check_int8=False)
+        entry = cache.provide(_key(config, checkpoint), fill, check_int8=False)
         logger.info("The int%d weights are in %s.", _recipe(config).bits, entry)
         settings = json.loads((entry / "config.json").read_text())["quantization_config"]
         config.quant_config = detection.read_settings(settings, str(entry / "config.json"))
@@ -137,7 +135,7 @@ def _side_file(model: ModelConfig) -> dict[str, Any] | None:
         raise RefusalError(f"{file} is not valid JSON ({error}). Correct it.") from None
 
 
-def _entry_name(config: VllmConfig, checkpoint: Checkpoint) -> str:
+def _key(config: VllmConfig, checkpoint: Checkpoint) -> cache.Key:
     source, recipe = Source.of(config), _recipe(config)
     # The files stand for the model, which has another name and no revision when vLLM is offline.
     own_tokenizer = source.tokenizer in (None, source.model)
@@ -150,16 +148,15 @@ def _entry_name(config: VllmConfig, checkpoint: Checkpoint) -> str:
         load_format="",
         download_dir=None,
     )
-    usual = ("runner", "auto"), ("convert", "auto")
-    settings: dict[str, Any] = {
-        "source": {key: value for key, value in asdict(maths).items() if (key, value) not in usual},
-        "recipe": [FORMAT_VERSION, asdict(recipe)],
-        "text": blake3(b"".join(map(Path.read_bytes, recipe.built_in_texts))).hexdigest(),
-    }
-    if (family := find_family(config.model_config.hf_config)) and family.tower:
-        settings["tower"] = family.tower.path  # An entry without this has it in float.
-    files = [*checkpoint.files, *checkpoint.folder.glob("config.json")]
-    return cache.entry_name(short_name(source.model), files, settings)
+    # --hf-config-path names the config that is obeyed, and --hf-overrides is among the maths.
+    configs = _config_files(Path(source.hf_config_path)) if source.hf_config_path else []
+    settings = asdict(maths), asdict(recipe), list(map(file_digest, configs))
+    files = [*checkpoint.files, *_config_files(checkpoint.folder)]
+    return cache.Key("converted", short_name(source.model), files[0], files, settings=settings)
+
+
+def _config_files(folder: Path) -> list[Path]:
+    return [*folder.glob("config.json"), *folder.glob("params.json")]
 
 
 def _convert(source: Source, recipe: Recipe, folder: Path) -> None:
