@@ -65,11 +65,11 @@ class HostPlatform(Platform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
-        from vllm_backend_models.families import transcribes
         from vllm_backend_plugin.platform.scheduling import (
             cross_attention_tokens,
             needs_whole_images,
         )
+        from vllm_backend_plugin.platform.suppressed_tokens import suppressed_tokens
 
         parallel = vllm_config.parallel_config
         if parallel.worker_cls == "auto":
@@ -84,11 +84,8 @@ class HostPlatform(Platform):
                 model_config.original_max_model_len = -1  # vLLM's word for "as much as fits"
             if kept := cross_attention_tokens(model_config):  # or vLLM reserves a whole step's
                 vllm_config.scheduler_config.max_num_encoder_input_tokens = kept
-            if transcribes(model_config.hf_config) and model_config.masked_token_ids is None:
-                # These stand for what is no speech, and transformers never samples them.
-                tokens = model_config.try_get_generation_config().get("suppress_tokens") or ()
-                known = range(model_config.get_vocab_size())
-                model_config.masked_token_ids = [each for each in tokens if each in known] or None
+            if model_config.masked_token_ids is None:
+                model_config.masked_token_ids = suppressed_tokens(model_config)
             if needs_whole_images(model_config):
                 vllm_config.scheduler_config.disable_chunked_mm_input = True
             if model_config.has_inner_state or model_config.is_hybrid:

@@ -21,7 +21,7 @@ from vllm_backend_plugin.settings import Settings
 from vllm_backend_plugin.worker.distributed.stages import NoBroadcast, take_sampled_tokens
 from vllm_backend_plugin.worker.lora import ready_for_lora
 from vllm_backend_plugin.worker.media import try_encoders
-from vllm_backend_plugin.worker.sampler import Sampler
+from vllm_backend_plugin.worker.sampler import Sampler, masked_head
 from vllm_backend_plugin.worker.step import Step
 
 
@@ -71,10 +71,11 @@ class HostModelRunner(StandaloneCPUModelRunner):
         if (
             recorder
             and hidden_states is self._step.output  # An outer forward may still scale them.
-            and self.masked_token_ids is None
             and Sampler.can_replace(self.sampler)
             and not recorder.record(lambda: head(last)).obstacle
         ):
+            if self.masked_token_ids is not None:
+                head = masked_head(head, self.masked_token_ids, head(last).shape[-1])
             self._common_sampler = Sampler(self.sampler, head, self._most_logit_rows)
 
     def add_requests(self, scheduler_output: Any) -> None:

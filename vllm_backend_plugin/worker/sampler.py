@@ -16,11 +16,22 @@ from vllm_backend_ops import ops
 
 _SETTINGS = "temperature", "top_k", "top_p", "min_p", "seeds"
 
+Head = Callable[[Tensor], Tensor]
+
+
+def masked_head(head: Head, token_ids: Tensor, vocabulary: int) -> Head:
+    """Returns a head that gives -inf for `token_ids`, and leaves the other logits as they are."""
+    mask = torch.zeros(vocabulary, dtype=torch.float32).index_fill_(0, token_ids, -torch.inf)
+
+    def masked(hidden_states: Tensor) -> Tensor:
+        logits = head(hidden_states)
+        return ops.scaled_add(logits, 1.0, mask.expand_as(logits))
+
+    return masked
+
 
 class Sampler:
-    def __init__(
-        self, general: CPUSampler, head: Callable[[Tensor], Tensor], most_rows: int
-    ) -> None:
+    def __init__(self, general: CPUSampler, head: Head, most_rows: int) -> None:
         """It reads each request's settings from vLLM's `general` sampler."""
         self._general, self._head, self.rows = general, head, 0
         states = general.sampling_states
