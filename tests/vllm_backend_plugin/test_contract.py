@@ -3,10 +3,13 @@
 import ast
 import inspect
 import pkgutil
+import re
+import tomllib
 from importlib import import_module
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 from vllm.model_executor.models.mistral import MistralForCausalLM
 
 from vllm_backend_errors import RefusalError
@@ -188,3 +191,13 @@ def test_another_release_is_named(monkeypatch):
     monkeypatch.setenv("VBP_BACKEND", "cpu")
     with pytest.raises(RefusalError, match=r"supports vLLM 0\.35 and 0\.36, and 0\.37 is"):
         entry_points.register()
+
+
+def test_the_package_asks_for_exactly_the_supported_releases():
+    """When the oldest release goes, so do the shims in `compat` that name it."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    (wanted,) = (each for each in map(Requirement, project["dependencies"]) if each.name == "vllm")
+    allowed = [f"0.{minor}" for minor in range(100) if f"0.{minor}.0" in wanted.specifier]
+    assert allowed == list(compat.VLLM_RELEASES)
+    assert f"vllm=={allowed[-1]}." in (ROOT / "ci/constraints.txt").read_text()
+    assert set(re.findall(r"Until (0\.\d+)", inspect.getsource(compat))) <= set(allowed[:-1])
