@@ -23,7 +23,12 @@ from vllm_backend_plugin import cli
 from vllm_backend_plugin.settings import Settings
 
 PACKAGES = "vllm_backend_ops", "vllm_backend_models", "vllm_backend_plugin"
-EXPORTERS = (*PACKAGES[:2], "vllm_backend_ops.conformance", "vllm_backend_plugin.quantization")
+EXPORTERS = (
+    *PACKAGES[:2],
+    "vllm_backend_errors",
+    "vllm_backend_ops.conformance",
+    "vllm_backend_plugin.quantization",
+)
 
 
 def parameter_facts(name, function):
