@@ -6,6 +6,7 @@ from transformers import AutoConfig
 
 from support.checkpoints import save_tiny
 from support.engines import scores
+from vllm_backend_errors import RefusalError
 from vllm_backend_ops import ops
 from vllm_backend_plugin import cli
 from vllm_backend_plugin.system import cgroups
@@ -99,5 +100,5 @@ def test_two_workers_with_dockers_default_shared_memory(doctor, llama, monkeypat
     monkeypatch.setattr(shutil, "disk_usage", lambda path: real(path)._replace(free=64 << 20))
     assert doctor()["ready"]
     assert "--shm-size" in doctor("--pipeline-parallel-size", "2")["errors"][0]
-    with pytest.raises(RuntimeError, match=r"0\.06 GiB free.*--shm-size"):
+    with pytest.raises(RefusalError, match=r"0\.06 GiB free.*--shm-size"):
         scores(llama[0], pipeline_parallel_size=2)

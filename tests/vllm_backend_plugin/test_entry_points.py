@@ -7,6 +7,7 @@ import sys
 import pytest
 import vllm.platforms
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.entry_points import detect_platform, register
 
 OURS = "vllm_backend_plugin.platform.host.HostPlatform"
@@ -49,7 +50,7 @@ def test_it_gives_way_to_another_plugin_that_vllm_may_load(monkeypatch):
 
 def test_a_left_over_target_device_is_explained(monkeypatch):
     monkeypatch.setenv("VLLM_TARGET_DEVICE", "cpu")
-    with pytest.raises(RuntimeError, match=r"VLLM_TARGET_DEVICE=cpu.*Unset it"):
+    with pytest.raises(RefusalError, match=r"VLLM_TARGET_DEVICE=cpu.*Unset it"):
         register()
 
 

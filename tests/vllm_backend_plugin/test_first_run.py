@@ -94,8 +94,8 @@ def test_a_script_with_no_main_guard(model, tmp_path):
     assert_answered_twice(result.stdout)
     assert_quiet(result.stdout)
     errors = [line for line in result.stdout.splitlines() if re.search("ERROR|^error:", line)]
-    assert (result.returncode, len(errors)) == (1, 2)
-    assert "Change the flag, or leave it out" in errors[0]
+    assert (result.returncode, len(errors)) == (1, 1)
+    assert errors[0].endswith("Change the flag, or leave it out.")
 
 
 @slow
@@ -120,14 +120,53 @@ def test_a_jupyter_kernel(model, capfd):
     assert_answered_twice("".join(printed))
 
 
-def test_the_server_refuses_in_one_line(model, tmp_path):
-    with launch([model, "--block-size", "8"], tmp_path / "log") as server:
+TOO_LARGE = "--kv-cache-memory-bytes=1000G", r"are free\. Change the flag, or leave it out\."
+
+
+@pytest.mark.parametrize(
+    ("split", "flag", "ending"),
+    [
+        ("--tensor-parallel-size=1", "--block-size=8", r"--block-size 8\. Use a multiple of 16\."),
+        ("--tensor-parallel-size=2", *TOO_LARGE),
+        pytest.param("--pipeline-parallel-size=2", *TOO_LARGE, marks=slow),
+        pytest.param("--data-parallel-size=2", *TOO_LARGE, marks=slow),
+    ],
+)
+def test_the_server_refuses_in_one_last_line(split, flag, ending, model, tmp_path):
+    with launch([model, split, flag], tmp_path / "log") as server:
         assert server.process.wait(PATIENCE) == 1
     printed = server.log.read_text()
-    assert_quiet(printed)
-    assert re.fullmatch(
-        r"error: .* --block-size 8\. Use a multiple of 16\.", printed.split("\n")[-2]
-    )
+    assert not re.search("Traceback|ERROR", printed)
+    assert re.fullmatch(f"error: .*{ending}", printed.splitlines()[-1])
+    if flag == "--block-size=8":
+        assert_quiet(printed)
+
+
+WITH_A_BUG = """
+from vllm import LLM
+from vllm_backend_plugin.{module} import {owner}
+
+def bug(*_):
+    return int("no number")
+
+{owner}.{method} = bug
+LLM({model!r}, kv_cache_memory_bytes=8 << 20)
+"""
+
+
+@pytest.mark.parametrize(
+    ("module", "owner", "method"),
+    [
+        ("worker.worker", "HostWorker", "_take_cores"),
+        pytest.param("platform.host", "HostPlatform", "check_and_update_config", marks=slow),
+    ],
+)
+def test_a_bug_keeps_its_traceback_and_is_the_last_line(module, owner, method, model):
+    script = WITH_A_BUG.format(module=module, owner=owner, method=method, model=model)
+    result = run_python("-c", script)
+    assert result.returncode == 1
+    assert "line 6, in bug" in result.stdout
+    assert "ValueError: invalid literal for int()" in result.stdout.splitlines()[-1]
 
 
 @pytest.mark.parametrize(("program", "turns"), [("vllm", 5000), ("another", 300000)])
@@ -189,4 +228,4 @@ def test_ctrl_c_in_a_first_start(model, tmp_path):
     printed = server.log.read_text()
     assert_quiet(printed)
     assert printed.endswith("Interrupted before the engine had started.\n")
-    assert list((tmp_path / "cache/smoothquant").iterdir()) == []
+    assert [path.name for path in (tmp_path / "cache/smoothquant").iterdir()] == [".digests"]

@@ -26,6 +26,7 @@ from support.hunyuan import EXPERTS, save_hunyuan
 from support.int8_formats import with_stored_int8
 from support.numerics import hadamard
 from support.rounding import assert_rounds_as
+from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.evaluation.texts import Text
 from vllm_backend_plugin.quantization import (
     SmoothQuantConfig,
@@ -282,7 +283,7 @@ def test_a_failed_conversion_shows_its_cause(tmp_path, capfd):
     model.lm_head.weight.data[5, 5] = torch.nan
     model.save_pretrained(tmp_path)
     (tmp_path / "int8").mkdir()
-    with pytest.raises(RuntimeError, match=r"cannot load lm_head\.weight\. It is not finite"):
+    with pytest.raises(RefusalError, match=r"cannot load lm_head\.weight\. It is not finite"):
         convert_in_child(Source(str(tmp_path)), tmp_path / "int8", ranks=1)
     assert "Traceback" not in capfd.readouterr().err
 

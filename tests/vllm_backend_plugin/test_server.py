@@ -69,7 +69,12 @@ def test_start_up_shows_progress_and_what_runs(server, backend):
     log = server.log.read_text()
     assert "Calibrating: 100%" in log
     assert backend.table() in log
-    assert "LlamaForCausalLM runs on the fused decoder" in log
+    assert re.search(
+        r"LlamaForCausalLM runs on the fused decoder\. Weights: SmoothQuant, in 8 bits\. "
+        rf"KV cache: up to [\d.]+ GiB in bfloat16\. Threads: \d+, on {backend.name} ",
+        log,
+    )
+    assert "Transformers modeling backend" not in log
 
 
 def test_chat_streamed_and_whole(client):

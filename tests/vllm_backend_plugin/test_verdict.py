@@ -25,6 +25,7 @@ from support.engines import (
     scores,
 )
 from support.families import FAMILIES
+from vllm_backend_errors import RefusalError
 from vllm_backend_plugin import cli
 from vllm_backend_plugin.system import host
 
@@ -46,7 +47,7 @@ def doctor_errors(vllm_logging, capsys):
 
 
 def refusal_of_serving(model, **options):
-    with pytest.raises(ValueError, match=r".") as refusal, engine(model, **options):
+    with pytest.raises(RefusalError) as refusal, engine(model, **options):
         pass
     return str(refusal.value)
 
@@ -207,3 +208,49 @@ def test_batch_invariance_is_refused_where_it_does_not_hold(tmp_path, monkeypatc
     save_tiny(tmp_path, "gpt2")
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     assert "because it keeps vLLM's forward. Unset it" in refusal_of_serving(tmp_path)
+
+
+NO_SUCH = {"architectures": ["NewForCausalLM"], "model_type": "new"}
+MLX = {"group_size": 64, "bits": 4}
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "cause"),
+    [
+        ({"architectures": ["NewModel"]}, {"model_impl": "vllm"}, "architecture NewModel. Serve"),
+        (NO_SUCH, {}, "model type `new`"),
+        (NO_SUCH | {"auto_map": {"AutoConfig": "own.Config"}}, {}, "--trust-remote-code"),
+        ({"quantization": MLX, "quantization_config": MLX}, {}, "an MLX checkpoint"),
+        ({"quantization": MLX | {"mode": "mxfp4"}}, {}, "an MLX checkpoint"),
+        ({}, {"max_model_len": 99_999}, "max_model_len (99999) is greater"),
+        ({}, {"max_num_seqs": 100}, "max_num_seqs (100)"),
+        ({}, {"tensor_parallel_size": 3}, "divisible by tensor parallel size (3)"),
+        ({}, {"dtype": "int3"}, "dtype: Input should be"),
+        ({}, {"kv_cache_memory_bytes": 100}, "Raise --kv-cache-memory-bytes"),
+        ({}, {"kv_cache_memory_bytes": 60_000, "max_model_len": 256}, "lower --max-model-len"),
+    ],
+)
+def test_a_common_mistake_is_a_short_refusal(config, options, cause, tmp_path):
+    save_tiny(tmp_path, "llama")
+    update_config(tmp_path, **config)
+    refusal = refusal_of_serving(tmp_path, **options)
+    assert cause in refusal
+    assert len(refusal) < 1000
+    assert "\n" not in refusal
+
+
+def test_a_missing_model_is_a_refusal(tmp_path):
+    assert "The model cannot be found" in refusal_of_serving(tmp_path / "missing")
+    assert "Invalid repository ID or local directory" in refusal_of_serving(tmp_path)
+
+
+def test_mlx_is_told_from_vllm_mlu_by_its_tensors(tmp_path, doctor_errors):
+    save_tiny(tmp_path, "llama")
+    update_config(tmp_path, quantization_config=MLX)
+    parts = {"weight": torch.zeros(8, 8, dtype=torch.uint32)}
+    parts |= {"scales": torch.ones(8, 1), "biases": torch.ones(8, 1)}
+    tensors = {f"model.layers.0.mlp.up_proj.{part}": each for part, each in parts.items()}
+    save_file(tensors, tmp_path / "model.safetensors")
+    (error,) = doctor_errors(tmp_path)
+    assert "It is an MLX checkpoint" in error
+    assert refusal_of_serving(tmp_path) == error

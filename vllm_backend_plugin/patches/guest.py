@@ -48,7 +48,8 @@ def _load_and_patch(
         logger.info("Ops:\n%s", select_backend().table())
         with torch.device(vllm_config.device_config.device):
             run = partial(_run_step, model_config.dtype)
-            patch_model(model, vllm_config, settings.mlp_chunk_tokens, run)
+            if patch_model(model, vllm_config, settings.mlp_chunk_tokens, run):
+                logger.info("%s runs on the fused decoder.", model_config.architectures[0])
     elif "mlp_chunk_tokens" in settings.model_fields_set:
         raise RefusalError(
             "mlp_chunk_tokens needs the fused decoder, and on this platform the model keeps "

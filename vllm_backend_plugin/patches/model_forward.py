@@ -87,7 +87,6 @@ def patch_model(
         applied.append(Patch(model, "make_empty_intermediate_tensors", empty, reason))
     for patch in applied:
         registry.apply(patch)
-    logger.info("%s runs on the fused decoder.", name)
     return tuple(applied)
 
 

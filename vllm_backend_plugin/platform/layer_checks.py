@@ -15,7 +15,8 @@ from vllm_backend_models.mixers.state import OnOurState
 
 
 def check_layers(model: nn.Module, model_config: ModelConfig) -> None:
-    if missing := next(filter(None, map(_what_we_lack, model.modules())), None):
+    own_state = "a model runner for GPUs" if hasattr(model, "get_model_state_cls") else None
+    if missing := next(filter(None, map(_what_we_lack, model.modules())), own_state):
         raise RefusalError(
             f"vllm-backend-plugin does not support {model_config.model}, which needs {missing}. "
             "Serve a model from docs/models.md."

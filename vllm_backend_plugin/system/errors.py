@@ -16,7 +16,7 @@ from pydantic import ValidationError
 
 from vllm_backend_errors import RefusalError
 
-_CAUSES = "VBP_START_CAUSES"  # It names the file of causes to the children, forked or spawned.
+_CAUSES = "_VBP_START_CAUSES"  # It names the file of causes to the children, forked or spawned.
 
 
 class Cause(NamedTuple):

@@ -1,12 +1,9 @@
 """The KV cache's memory, and how much of it there is."""
 
 from vllm.config import CacheConfig
-from vllm.logger import init_logger
 
 from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.system import host
-
-logger = init_logger(f"vllm.{__name__}")
 
 GIB = 1 << 30
 DEFAULT_LIMIT = 4 * GIB
@@ -21,9 +18,7 @@ def kv_cache_bytes(config: CacheConfig, workers: int) -> int:
         share = int(config.gpu_memory_utilization * host.total_memory()) // workers
         flag, size = "--gpu-memory-utilization", share - host.used_memory()
     else:
-        size = min(DEFAULT_LIMIT, free // 2)
-        logger.info("The KV cache may grow to %.2f GiB (--kv-cache-memory-bytes).", size / GIB)
-        return size
+        return min(DEFAULT_LIMIT, free // 2)
     if not 0 < size <= free:
         raise RefusalError(
             f"{flag} leaves {size / GIB:.2f} GiB for the KV cache, which must be above 0 and "

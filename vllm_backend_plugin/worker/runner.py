@@ -43,7 +43,8 @@ class HostModelRunner(StandaloneCPUModelRunner):
         check_layers(self.model, self.model_config)
         chunk_tokens = Settings.parse(self.vllm_config.additional_config).mlp_chunk_tokens
         self._patches = patch_model(self.model, self.vllm_config, chunk_tokens, self._step)
-        require_invariance(self.model_config, fused=bool(self._patches))
+        self.is_fused = bool(self._patches)
+        require_invariance(self.model_config, fused=self.is_fused)
         self._patches += patch_tower(self.model, self.model_config, chunk_tokens)
         if not self.is_first_pp_rank:
             self.intermediate_tensors = self.model.make_empty_intermediate_tensors(

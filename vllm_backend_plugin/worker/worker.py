@@ -26,12 +26,14 @@ from vllm_backend_plugin.worker.kv_memory import kv_cache_bytes
 from vllm_backend_plugin.worker.layers import register_layers
 from vllm_backend_plugin.worker.runner import HostModelRunner
 from vllm_backend_plugin.worker.speculation.runner import SpeculatingRunner
+from vllm_backend_plugin.worker.summary import summary
 
 logger = init_logger(f"vllm.{__name__}")
 
 
 class HostWorker(Worker):
     heartbeat: Heartbeat | None = None
+    cache_bytes = 0  # vLLM asks for none where no layer has a cache.
 
     def init_device(self) -> None:
         gc.freeze()  # or each of vLLM's collections during loading walks all the imported modules
@@ -42,8 +44,8 @@ class HostWorker(Worker):
         self._split_layers()
         # vLLM wraps some helpers in torch.compile, and serving must need no compiler.
         torch.compiler.set_stance("force_eager")
-        backend = select_backend()
-        logger.info("Ops, on %d threads:\n%s", self.threads, backend.table())
+        self.backend = backend = select_backend()
+        logger.info("Ops:\n%s", backend.table())
 
         register_layers()
         apply_patches("worker")
@@ -117,10 +119,13 @@ class HostWorker(Worker):
         return nullcontext()
 
     def determine_available_memory(self) -> int:
-        return self.model_runner.own_share(kv_cache_bytes(self.cache_config, self.local_workers))
+        self.cache_bytes = kv_cache_bytes(self.cache_config, self.local_workers)
+        return self.model_runner.own_share(self.cache_bytes)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         self.model_runner.warm_up()
+        facts = self.backend, self.model_runner.is_fused, self.threads, self.cache_bytes
+        logger.info("%s", summary(self.vllm_config, *facts))
         set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
         return CompilationTimes(language_model=0.0, encoder=0.0)
 

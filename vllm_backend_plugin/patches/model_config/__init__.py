@@ -15,6 +15,7 @@ from vllm_backend_plugin.patches.model_config.overrides import (
     rederive_after_overrides,
 )
 from vllm_backend_plugin.patches.registry import Method, PatchSet
+from vllm_backend_plugin.quantization.checkpoints import mlx
 
 CONFIG_PATCHES = PatchSet(
     "vLLM has no hook between reading a config and choosing the model's class and length. It "
@@ -35,6 +36,7 @@ CONFIG_PATCHES.replaces(f"{_OWNER}._apply_dict_overrides")(staticmethod(_apply_o
 def _settle_config(original: Method, self: ModelConfig) -> Any:
     # Only the first call comes before vLLM draws any conclusion from the config.
     if "model_arch_config" not in vars(self):
+        mlx.refuse_by_config(self.model, self.hf_config)
         if isinstance(self.hf_overrides, dict):
             rederive_after_overrides(self.hf_text_config, self.hf_overrides)
         if self.model_impl == "auto" and _needs_transformers(self.hf_config):

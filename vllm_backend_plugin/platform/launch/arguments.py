@@ -15,6 +15,7 @@ from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.platform.launch.gguf import redirect_gguf
 from vllm_backend_plugin.quantization.checkpoints.config import METHOD, METHOD_4_BITS
 from vllm_backend_plugin.system.errors import describe_fields
+from vllm_backend_plugin.system.foreign_checks import as_refusal
 
 # This is vLLM's own, since the patch of it imports this module first.
 _create_engine_config = EngineArgs.create_engine_config
@@ -47,14 +48,18 @@ def checked_config(
 
 @contextmanager
 def unwrapped_refusals() -> Iterator[None]:
-    """vLLM's configs are pydantic's, which wraps an error in a dump of all their fields."""
+    """Raises a refusal as itself. vLLM's configs would wrap it in a dump of all their fields."""
     try:
         yield
     except ValidationError as error:
         fault = error.errors()[0]
         if fault["loc"]:  # An option has a value that its field does not take.
             raise RefusalError(describe_fields(error)) from None
-        raise fault.get("ctx", {}).get("error", error) from None
+        raise as_refusal(fault.get("ctx", {}).get("error", error)) from None
+    except (ValueError, OSError) as error:
+        if (refusal := as_refusal(error)) is error:
+            raise
+        raise refusal from None
 
 
 def require_json_files(arguments: EngineArgs) -> None:

@@ -10,6 +10,7 @@ from functools import cache
 from types import TracebackType
 
 from vllm_backend_plugin.system.errors import is_shown_briefly, report_to_parent, start_is_refused
+from vllm_backend_plugin.system.foreign_checks import as_refusal
 
 _NO_TRITON_KERNELS = ("Failed to import Triton kernels",)
 # How the messages begin that mean nothing on this platform, by their logger.
@@ -23,6 +24,8 @@ _IRRELEVANT = {
     "vllm.model_executor.layers.fused_moe.config": _NO_TRITON_KERNELS,
     "vllm.model_executor.layers.fused_moe.oracle.mxfp4": _NO_TRITON_KERNELS,
     "vllm.model_executor.model_loader": ("Registered model loader",),
+    # The worker's summary says which forward runs. These tell only how vLLM has built the model.
+    "vllm.model_executor.models.transformers.base": ("Using Transformers", "Fused: ", "Found: "),
     "vllm.multimodal.media.audio": ("torchcodec unavailable",),  # We install the other readers.
     "vllm.triton_utils.importing": ("Triton is installed but", "Triton not installed"),
     "vllm.utils.numa_utils": ("Automatic NUMA binding unavailable",),
@@ -89,8 +92,8 @@ def shorten_refusals() -> None:
         starting = any((f.f_globals.get("__name__"), f.f_code.co_name) in _STARTERS for f in frames)
         if starting and isinstance(error, KeyboardInterrupt):
             print("Interrupted before the engine had started.", file=sys.stderr)
-        elif is_shown_briefly(error):
-            print(f"error: {error}", file=sys.stderr)
+        elif is_shown_briefly(cause := as_refusal(error) if starting else error):
+            print(f"error: {cause}", file=sys.stderr)
         else:
             usual_hook(kind, error, trace)
 
@@ -101,5 +104,5 @@ def _report_failed_start(record: logging.LogRecord) -> bool:
     """vLLM's children let no exception out, so their logs are the one place to see it."""
     error = record.exc_info[1] if record.exc_info else None
     if error and record.msg in _FAILED_STARTS[record.name]:
-        report_to_parent(error)
+        report_to_parent(as_refusal(error))
     return not start_is_refused()

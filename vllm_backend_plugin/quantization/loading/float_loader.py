@@ -13,6 +13,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 from vllm_backend_errors import RefusalError
+from vllm_backend_plugin.platform.layer_checks import check_layers
 from vllm_backend_plugin.quantization.gguf.naming import is_gguf
 from vllm_backend_plugin.quantization.loading import hub
 from vllm_backend_plugin.quantization.loading.files import open_shard
@@ -49,6 +50,7 @@ class CheckpointLoader(DefaultModelLoader):
 
     def load_weights(self, model: nn.Module, model_config: ModelConfig) -> None:
         """vLLM would serve a float head that it never loaded, with whatever its memory held."""
+        check_layers(model, model_config)  # Before the long work, and before vLLM's own refusal.
         if not model_config.quantization:
             _move_to_huge_pages(model)
         layers = model.modules() if model_config.runner_type == "generate" else ()

@@ -15,7 +15,7 @@ from vllm.transformers_utils.repo_utils import file_or_path_exists, get_hf_file_
 
 from vllm_backend_errors import RefusalError
 from vllm_backend_models.families.gpt_oss.mxfp4 import has_mxfp4_experts
-from vllm_backend_plugin.quantization.checkpoints import detection
+from vllm_backend_plugin.quantization.checkpoints import detection, mlx
 from vllm_backend_plugin.quantization.checkpoints.config import (
     METHOD,
     METHOD_4_BITS,
@@ -71,9 +71,10 @@ def _flag_for_floats(config: VllmConfig) -> str | None:
 def examine_checkpoint(config: VllmConfig, checkpoint: Checkpoint) -> None:
     """Shows a quantized checkpoint's headers to its config, and refuses what they give away."""
     try:
+        mlx.refuse_by_tensors(checkpoint.headers)
         require_float_routers(config.model_config, checkpoint.headers)
         config.quant_config.examine(checkpoint.headers)
-    except ValueError as error:
+    except RefusalError as error:
         raise RefusalError(f"{checkpoint.folder}: {error}") from None
 
 
