@@ -10,6 +10,7 @@ from vllm_backend_plugin.patches.model_config.context_length import (
     fit_rotary_to_context,
     within_positions,
 )
+from vllm_backend_plugin.patches.model_config.long_contexts import within_memory
 from vllm_backend_plugin.patches.model_config.overrides import (
     apply_rotary_overrides,
     rederive_after_overrides,
@@ -51,6 +52,6 @@ def _needs_transformers(config: PreTrainedConfig) -> bool:
 
 @CONFIG_PATCHES.wraps(f"{_OWNER}.get_and_verify_max_len")
 def _choose_context(original: Method, self: ModelConfig, max_model_len: int) -> int:
-    length = original(self, max_model_len)
     asked_for = max_model_len not in (None, -1)
+    length = within_memory(self, original(self, max_model_len), asked_for)
     return fit_rotary_to_context(self, within_positions(self, length, asked_for), asked_for)
