@@ -11,17 +11,23 @@ COMMIT = "1" * 40
 
 
 @contextmanager
-def hub(files):
-    """Serves `files`, each name's bytes, as any repository. Yields its URL."""
+def hub(files, status=200, requests=None):
+    """Serves `files`, each name's bytes, as any repository. Yields its URL.
+
+    With another `status`, it answers only that. It notes each path in the list `requests`.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
             path = unquote(urlsplit(self.path).path)
+            if requests is not None:
+                requests.append(path)
+            if status != 200:
+                self.send_error(status)
+                return
             name = path.partition("/resolve/")[2].partition("/")[2]
-            listing = [
-                {"type": "file", "path": each, "size": len(files[each]), "oid": COMMIT}
-                for each in files
-            ]
+            siblings = [{"rfilename": each, "size": len(files[each])} for each in files]
+            listing = {"id": "owner/repo", "sha": COMMIT, "siblings": siblings}
             body = files[name] if name else json.dumps(listing).encode()
             self.send_response(200)
             self.send_header("Content-Length", str(len(body)))

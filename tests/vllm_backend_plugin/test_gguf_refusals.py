@@ -1,10 +1,15 @@
 """Each GGUF model that cannot be served is refused from its header, in one message."""
 
+import json
+import math
 import os
+import random
 import re
 import shutil
 import struct
 import tracemalloc
+from contextlib import suppress
+from dataclasses import replace
 
 import gguf
 import numpy as np
@@ -12,9 +17,14 @@ import pytest
 from vllm.engine.arg_utils import EngineArgs
 
 from support.engines import engine
-from support.gguf_models import FIXTURES, ORIGINALS, fixture, rewritten
+from support.gguf_models import FIXTURES, ORIGINALS, fixture, rewritten, stored_weights
 from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.platform.launch.arguments import checked_config
+from vllm_backend_plugin.quantization.gguf.config import generation_config, own_config
+from vllm_backend_plugin.quantization.gguf.model import open_model
+from vllm_backend_plugin.quantization.gguf.pooling import pooling_of
+from vllm_backend_plugin.quantization.gguf.sampling import require_vllm_sampling
+from vllm_backend_plugin.quantization.gguf.tokenizer import write_tokenizer
 
 Type = gguf.GGMLQuantizationType
 LLAMA = fixture("llama")
@@ -117,7 +127,21 @@ def test_a_type_that_we_lack(tmp_path, number, name):
         ({"llama.attention.head_count_kv": [2, 1]}, "head_count_kv is no single int"),
         ({"llama.context_length": None}, "llama.context_length is missing"),
         ({"llama.attention.causal": False}, "sets llama.attention.causal to False"),
-        ({"llama.pooling_type": 3}, "sets llama.pooling_type to 3.*--hf-config-path"),
+        ({"llama.pooling_type": 4}, "pooling_type 4, which is a reranker's"),
+        ({"llama.novelty": 3}, "sets llama.novelty to 3.*--hf-config-path"),
+        ({"llama.attention.layer_norm_rms_epsilon": math.nan}, "rms_epsilon to nan, which must"),
+        ({"llama.attention.layer_norm_rms_epsilon": -1.0}, "rms_epsilon to -1.0, which must"),
+        ({"llama.attention.layer_norm_rms_epsilon": 0.0}, "rms_epsilon to 0.0, which must"),
+        ({"llama.rope.freq_base": 0.0}, "sets llama.rope.freq_base to 0.0, which must be above 1"),
+        ({"llama.rope.freq_base": math.inf}, "sets llama.rope.freq_base to inf"),
+        ({"llama.attention.head_count_kv": 3}, "head_count_kv to 3, which must be a divisor"),
+        ({"split.no": "0"}, "its split.no is no single int"),
+        ({"general.sampling.temp": math.nan}, "sets general.sampling.temp to nan"),
+        ({"general.sampling.mirostat": 2}, "mirostat to 2.*--generation-config vllm"),
+        ({"general.sampling.xtc_probability": 0.5}, "xtc_probability to 0.5"),
+        ({"general.sampling.sequence": "top_k;temp"}, "sequence to top_k;temp"),
+        ({"tokenizer.ggml.suppress_tokens": ["a"]}, "suppress_tokens .* a list of integers"),
+        ({"tokenizer.ggml.tokens": ["a"] * 403}, "it has the token 'a' twice"),
         ({"llama.rope.scaling.factor": 2.0}, "sets llama.rope.scaling.factor"),
         ({"tokenizer.ggml.model": "rwkv"}, "the tokenizer rwkv.*--tokenizer"),
         ({"tokenizer.ggml.pre": "viking"}, "the pre-tokenizer viking.*--tokenizer"),
@@ -142,6 +166,11 @@ def test_a_tensor_that_is_missing_or_unknown(tmp_path):
         ("glm4", {"glm4.rope.dimension_sections": [2, 1, 1, 0]}, r"sections to \[2, 1, 1, 0\]"),
         ("glm4-moe", {"glm4moe.expert_gating_func": 1}, "sets glm4moe.expert_gating_func"),
         ("glm4-moe", {"glm4moe.nextn_predict_layers": 4}, "sets glm4moe.nextn_predict_layers"),
+        ("mixtral", {"llama.expert_used_count": 5}, "used_count to 5, which must be at most 4"),
+        ("deepseek-v3", {"deepseek2.expert_group_count": 4}, "a divisor of the 6 experts"),
+        ("gemma2", {"gemma2.attn_logit_softcapping": 0.0}, "softcapping to 0.0, which must"),
+        ("gemma3", {"gemma3.rope.freq_base_swa": 0.0}, "freq_base_swa to 0.0, which must"),
+        ("mistral", {"llama.rope.scaling.factor": 1e30}, "The rotary's table would have"),
         ("granite", {"granite.rope.scaling.finetuned": False}, "finetuned to False"),
         ("granite4", {"granitehybrid.ssm.state_size": 1 << 30}, "shape of blk.0.ssm_in.weight"),
         ("lfm2", {"lfm2.attention.head_count_kv": [2]}, r"head_count_kv to \[2\]"),
@@ -171,6 +200,65 @@ def test_settings_of_other_families(tmp_path, name, settings, message):
 def test_tensors_that_cannot_be_joined(tmp_path, name, tensor, shape, message):
     changed = {f"{tensor}.weight": (np.zeros(shape, np.float32), Type.F32)}
     assert_refused(rewritten(fixture(name), tmp_path / "model.gguf", tensors=changed), message)
+
+
+def test_a_file_that_cannot_be_read(tmp_path):
+    assert_refused(tmp_path / f"{'long' * 100}.gguf", "cannot be read: File name too long")
+    model = open_model(shutil.copy(LLAMA, tmp_path / "model.gguf"))
+    model.path.unlink()
+    with pytest.raises(RefusalError, match=r"model\.gguf cannot be read: No such file"):
+        generation_config(model)
+
+
+def test_tensors_that_overlap_or_are_not_finite(tmp_path):
+    path = overwritten(tmp_path, after(b"blk.0.attn_q.weight") + 24, "<Q", 0)
+    assert_refused(path, "damaged: .* overlaps ")
+    norm = {"output_norm.weight": (np.full(32, np.nan, np.float32), Type.F32)}
+    with pytest.raises(RefusalError, match=r"values of output_norm\.weight are not finite"):
+        list(stored_weights(rewritten(LLAMA, tmp_path / "nan.gguf", tensors=norm)))
+
+
+def read_as_a_start_does(model, folder):
+    """Any file is refused, or gives configs whose numbers are all finite."""
+    json.dumps([own_config(model), generation_config(model), pooling_of(model)], allow_nan=False)
+    require_vllm_sampling(model)
+    write_tokenizer(model, folder)
+
+
+ODD_VALUES = 0, 1, 3, -1, 2**31, 2**63, 0.0, -1.0, math.nan, math.inf, True, "x", None
+ODD_VALUES += np.array([0, 1]), np.array([]), np.full(403, -1), np.full(403, np.nan)
+
+
+@pytest.mark.parametrize(
+    "name", [x if x == "llama" else pytest.param(x, marks=pytest.mark.slow) for x in ORIGINALS]
+)
+def test_no_value_of_any_setting_fails_but_by_a_refusal(tmp_path, name):
+    model, refused = open_model(fixture(name)), 0
+    for key in model.metadata:
+        for value in ODD_VALUES:
+            settings = {x: y for x, y in (model.metadata | {key: value}).items() if y is not None}
+            try:
+                read_as_a_start_does(replace(model, metadata=settings), tmp_path)
+            except RefusalError:
+                refused += 1
+    assert refused > len(model.metadata) * len(ODD_VALUES) / 2
+
+
+@pytest.mark.parametrize(
+    "name", [x if x == "llama" else pytest.param(x, marks=pytest.mark.slow) for x in ORIGINALS]
+)
+def test_no_changed_byte_of_a_header_fails_but_by_a_refusal(tmp_path, name):
+    parts = [shutil.copy(part, tmp_path / part.name) for part in open_model(fixture(name)).parts]
+    whole, generator, served = parts[0].read_bytes(), random.Random(0), 0
+    end = gguf.GGUFReader(parts[0]).data_offset
+    # The vocabulary, which is most of a header, lies between the settings and the tensors.
+    places = [*range(whole.index(b"tokenizer.ggml.tokens")), *range(end - 2000, end)]
+    for place in generator.sample(places, 150):
+        parts[0].write_bytes(whole[:place] + generator.randbytes(1) + whole[place + 1 :])
+        with suppress(RefusalError):
+            read_as_a_start_does(open_model(parts[0]), tmp_path)
+            served += bool(list(stored_weights(parts[0])))
+    assert 0 < served < 100
 
 
 def test_options_that_do_not_fit(tmp_path):

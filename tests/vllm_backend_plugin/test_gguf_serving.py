@@ -34,6 +34,7 @@ from support.gguf_models import (
     with_rounded_inputs,
 )
 from support.hub import hub
+from vllm_backend_errors import RefusalError
 from vllm_backend_plugin import cli
 from vllm_backend_plugin.platform.launch.arguments import checked_config
 from vllm_backend_plugin.quantization.gguf import parameters
@@ -210,7 +211,7 @@ def test_a_tag_downloads_its_parts_alone_and_then_works_offline(tmp_path, monkey
             ValueError, match=r"owner/repo has no GGUF models for Q6_K.* qwen3-Q4_0"
         ):
             config_of("owner/repo:Q6_K")
-        with pytest.raises(FileNotFoundError, match=r"lacks qwen3-Q8_0-00002-of-00002\.gguf"):
+        with pytest.raises(RefusalError, match=r"lacks qwen3-Q8_0-00002-of-00002\.gguf"):
             config_of("owner/repo:Q8_0")
         with pytest.raises(ValueError, match=r"repo/mamba-Q5_0\.gguf has the architecture mamba"):
             config_of("owner/repo:Q5_0")
@@ -220,7 +221,7 @@ def test_a_tag_downloads_its_parts_alone_and_then_works_offline(tmp_path, monkey
         assert downloaded() == [part.name for part in PARTS]
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
         assert config_of("owner/repo:Q4_0").model == online.model
-        with pytest.raises(FileNotFoundError, match="has not been downloaded"):
+        with pytest.raises(RefusalError, match="has not been downloaded"):
             config_of("owner/other:Q4_0")
     assert (online.served_model_name, online.hf_config.model_type) == ("owner/repo:Q4_0", "qwen3")
 

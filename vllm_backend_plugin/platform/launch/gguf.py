@@ -1,7 +1,11 @@
 """Points arguments that name a GGUF model at the folders that stand in for it."""
 
+from copy import copy
 from pathlib import Path
+from typing import Any
 
+from vllm.config import PoolerConfig
+from vllm.config.pooler import SequencePoolingType
 from vllm.engine.arg_utils import EngineArgs
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
@@ -36,6 +40,8 @@ def _redirect_model(arguments: EngineArgs, path: Path) -> None:
     from vllm_backend_plugin.quantization.gguf.config import adopted_config, own_config
     from vllm_backend_plugin.quantization.gguf.folders import model_folder
     from vllm_backend_plugin.quantization.gguf.model import open_model
+    from vllm_backend_plugin.quantization.gguf.pooling import pooling_of
+    from vllm_backend_plugin.quantization.gguf.sampling import require_vllm_sampling
 
     model = open_model(path)
     if source := arguments.hf_config_path:
@@ -44,6 +50,10 @@ def _redirect_model(arguments: EngineArgs, path: Path) -> None:
         config = adopted_config(model, original, source)
     else:
         config = own_config(model)
+    if (pooling := pooling_of(model)) and arguments.runner in ("auto", "pooling"):
+        _pool(arguments, pooling)
+    elif arguments.generation_config == "auto":
+        require_vllm_sampling(model)
 
     # Commands that were written for vLLM's own GGUF loader name it in these.
     arguments.quantization = None
@@ -52,6 +62,14 @@ def _redirect_model(arguments: EngineArgs, path: Path) -> None:
     arguments.served_model_name = arguments.served_model_name or arguments.model
     arguments.model, arguments.config_format = str(model_folder(model, config)), "hf"
     arguments.hf_config_path = None
+
+
+def _pool(arguments: EngineArgs, pooling: SequencePoolingType) -> None:
+    """The user's own choice of pooling comes first."""
+    given: Any = arguments.pooler_config or {}
+    pooler = PoolerConfig(**given) if isinstance(given, dict) else copy(given)
+    pooler.seq_pooling_type = pooler.seq_pooling_type or pooling
+    arguments.runner, arguments.pooler_config = "pooling", pooler
 
 
 def _has_tokenizer(folder: Path) -> bool:

@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from transformers import AutoConfig
+from vllm.logger import init_logger
 
 from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.quantization.gguf.architectures import architecture_of
@@ -22,25 +23,31 @@ from vllm_backend_plugin.quantization.gguf.blocks import QUANTIZED_TYPES
 from vllm_backend_plugin.quantization.gguf.header import DamagedFileError
 from vllm_backend_plugin.quantization.gguf.model import GgufModel
 from vllm_backend_plugin.quantization.gguf.parameters import Parameters
+from vllm_backend_plugin.quantization.gguf.sampling import sampling_defaults
 from vllm_backend_plugin.quantization.gguf.settings import ModelSettings
 from vllm_backend_plugin.quantization.gguf.shapes import shape_fault
 from vllm_backend_plugin.quantization.gguf.tensors import original_parameters
-from vllm_backend_plugin.quantization.gguf.vocabulary import special_ids, stop_ids
+from vllm_backend_plugin.quantization.gguf.vocabulary import (
+    PREFIX,
+    special_ids,
+    stop_ids,
+)
 
-_SAMPLING = {
-    "temp": "temperature",
-    "top_k": "top_k",
-    "top_p": "top_p",
-    "min_p": "min_p",
-    "penalty_repeat": "repetition_penalty",
-}
+logger = init_logger(f"vllm.{__name__}")
 
 
 def own_config(model: GgufModel) -> Config:
-    parameters = original_parameters(model)
-    config = _storage_config(model, parameters) | _architecture_config(model, parameters)
+    parameters, settings = original_parameters(model), ModelSettings(model)
+    config = _storage_config(model, parameters) | _architecture_config(settings, parameters)
     if fault := shape_fault(model, config):
         raise DamagedFileError(model.path, fault)
+    if settings.assumptions:
+        logger.info(
+            "%s lacks some of its model's settings, so it is assumed that %s. If the original "
+            "differs, name it in --hf-config-path.",
+            model.path.name,
+            "; ".join(settings.assumptions),
+        )
     return config
 
 
@@ -66,11 +73,10 @@ def adopted_config(model: GgufModel, original: Config, source: str) -> Config:
 
 
 def generation_config(model: GgufModel) -> Config:
-    stored = {
-        ours: model.metadata.get(f"general.sampling.{key}") for key, ours in _SAMPLING.items()
-    }
-    sampling = {key: value for key, value in stored.items() if value is not None}
+    sampling = sampling_defaults(model)
     config = sampling | ({"do_sample": True} if sampling else {})
+    if suppressed := model.integers(f"{PREFIX}suppress_tokens", []):
+        config["suppress_tokens"] = suppressed
     return config | _token_ids(model) | {"eos_token_id": stop_ids(model) or None}
 
 
@@ -81,8 +87,8 @@ def _with_defaults(config: Config) -> Config:
         return AutoConfig.from_pretrained(folder).to_dict()
 
 
-def _architecture_config(model: GgufModel, parameters: Parameters) -> Config:
-    architecture, settings = architecture_of(model), ModelSettings(model)
+def _architecture_config(settings: ModelSettings, parameters: Parameters) -> Config:
+    architecture = architecture_of(model := settings.model)
     # Some settings become lists with an entry for each layer, so their count is checked first.
     layers = {name.split(".")[2] for name in parameters if name.startswith("model.layers.")}
     if layer_count(settings) > len(layers):
@@ -91,6 +97,7 @@ def _architecture_config(model: GgufModel, parameters: Parameters) -> Config:
     config = {"model_type": next(iter(architecture.classes))} | architecture.config(settings)
     if not settings.take("attention.causal", bool, True):
         raise settings.refusal("attention.causal")
+    settings.ignore("pooling_type")  # It goes in vLLM's arguments.
     settings.require_all_taken()
     model_class = architecture.classes[config["model_type"]]
     return {"architectures": [model_class], **config, **_token_ids(model)}

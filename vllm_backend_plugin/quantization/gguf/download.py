@@ -14,7 +14,19 @@ from vllm_backend_plugin.quantization.gguf.architectures import architecture_of
 from vllm_backend_plugin.quantization.gguf.header import parse_header
 from vllm_backend_plugin.quantization.gguf.model import GgufModel
 
-_TIMEOUT_SECONDS = 60
+_TIMEOUT_SECONDS, _LISTING_SECONDS = 60, 10
+
+
+def file_sizes(repo: str, options: dict[str, Any]) -> dict[PurePath, int]:
+    """Asks only once, unlike the hub's other listings, so that a cached model need not wait."""
+    info = hf_api().model_info(
+        repo,
+        revision=options["revision"],
+        token=options["token"],
+        files_metadata=True,
+        timeout=_LISTING_SECONDS,
+    )
+    return {PurePath(each.rfilename): each.size or 0 for each in info.siblings or ()}
 
 
 def is_downloaded(repo: str, parts: list[PurePath], options: dict[str, Any]) -> bool:

@@ -11,6 +11,7 @@ from vllm_backend_plugin.quantization.gguf import tokenizer
 from vllm_backend_plugin.quantization.gguf.config import generation_config
 from vllm_backend_plugin.quantization.gguf.model import GgufModel
 from vllm_backend_plugin.quantization.gguf.naming import PARTS_FILE, model_name
+from vllm_backend_plugin.quantization.gguf.reading import opened
 from vllm_backend_plugin.quantization.loading import cache
 from vllm_backend_plugin.quantization.loading.cache.keys import Kind
 
@@ -40,6 +41,6 @@ def tokenizer_folder(model: GgufModel) -> Path:
 def _key(kind: Kind, model: GgufModel, settings: Any = None) -> cache.Key:
     """These folders come from the header alone, so `doctor` need not read the weights."""
     offsets = (each.offset for each in model.tensors.values() if each.path == model.path)
-    with model.path.open("rb") as file:
+    with opened(model.path) as file:
         header = blake3(file.read(min(offsets, default=-1))).hexdigest()
     return cache.Key(kind, model_name(model.path), model.path, header=header, settings=settings)

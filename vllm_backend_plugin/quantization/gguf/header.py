@@ -7,6 +7,7 @@ That of transformers trusts them too, and refuses the later parts of a split mod
 import math
 import struct
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -22,6 +23,7 @@ from gguf import (
 from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.quantization.gguf.blocks import FLOAT_TYPES, QUANTIZED_TYPES
 from vllm_backend_plugin.quantization.gguf.naming import MAGIC
+from vllm_backend_plugin.quantization.gguf.reading import opened
 
 _VERSIONS = 2, 3
 _MOST_DIMENSIONS = 4
@@ -59,7 +61,7 @@ class Strings:
     count: int
 
     def read(self) -> list[str]:
-        with self.path.open("rb") as file:
+        with opened(self.path) as file:
             file.seek(self.offset)
             reader = _Reader(file, self.path, self.path.stat().st_size, self.offset)
             return [reader.string() for _ in range(self.count)]
@@ -72,7 +74,7 @@ class Header:
 
 
 def read_header(path: Path) -> Header:
-    with path.open("rb") as file:
+    with opened(path) as file:
         return parse_header(file, path, path.stat().st_size)
 
 
@@ -101,17 +103,26 @@ class _Reader:
         for count, what in (tensor_count, "tensors"), (key_count, "settings"):
             if count > _MOST_ENTRIES:
                 raise DamagedFileError(self._path, f"its header claims {count:,} {what}")
-        metadata = {self.string(): self._value(*self._unpack("<I")) for _ in range(key_count)}
+        metadata = {}
+        for _ in range(key_count):
+            if (key := self.string()) in metadata:
+                raise DamagedFileError(self._path, f"it sets {key!r} twice")
+            metadata[key] = self._value(*self._unpack("<I"))
         tensors = [self._tensor() for _ in range(tensor_count)]
 
         alignment = metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
-        if not isinstance(alignment, int) or alignment < 1:
-            raise DamagedFileError(self._path, f"its alignment is {alignment}")
+        if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
+            raise DamagedFileError(self._path, "its general.alignment is no power of two")
         start = self._offset + -self._offset % alignment
         tensors = [replace(each, offset=start + each.offset) for each in tensors]
         if (end := max((each.end for each in tensors), default=0)) > self._size:
             cause = f"its header claims {end:,} bytes, and it has {self._size:,}"
             raise DamagedFileError(self._path, cause)
+        for first, second in pairwise(sorted(tensors, key=lambda each: each.offset)):
+            if second.offset < first.end:
+                raise DamagedFileError(self._path, f"{first.name} overlaps {second.name}")
+        if stray := next((each for each in tensors if each.offset % alignment), None):
+            raise DamagedFileError(self._path, f"{stray.name} is not aligned")
         return Header(metadata, tensors)
 
     def string(self) -> str:
@@ -167,7 +178,9 @@ class _Reader:
     def _take(self, count: int) -> bytes:
         self._require(count)
         self._offset += count
-        return self._file.read(count)
+        if len(taken := self._file.read(count)) < count:  # A download may end early.
+            raise DamagedFileError(self._path, "it ends inside its header")
+        return taken
 
     def _require(self, count: int) -> None:
         if (end := self._offset + count) > self._size or end > _MOST_HEADER_BYTES:

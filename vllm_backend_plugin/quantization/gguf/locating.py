@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import Any
 
-from httpx2 import TransportError
-from huggingface_hub import RepoFile
-from huggingface_hub.errors import LocalEntryNotFoundError, OfflineModeIsEnabled
+from httpx2 import HTTPError
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
 from vllm.transformers_utils.repo_utils import hf_api
 
 from vllm_backend_errors import RefusalError
@@ -18,6 +18,7 @@ from vllm_backend_plugin.quantization.gguf.naming import (
     parts_of,
     split_tag,
 )
+from vllm_backend_plugin.quantization.gguf.reading import refusing_unreadable
 
 _OTHER_WEIGHTS = "*.safetensors", "*.bin", "*.pt"
 
@@ -28,10 +29,11 @@ class NotDownloadedError(RefusalError):
 
 def names_gguf(model: str) -> bool:
     path = Path(model)
-    if not path.is_dir():
-        return bool(split_tag(model)) or is_gguf(path)
-    has_others = any(any(path.glob(pattern)) for pattern in _OTHER_WEIGHTS)
-    return not has_others and any(map(has_gguf_suffix, path.glob("*")))
+    with refusing_unreadable(model):
+        if not path.is_dir():
+            return bool(split_tag(model)) or is_gguf(path)
+        has_others = any(any(path.glob(pattern)) for pattern in _OTHER_WEIGHTS)
+        return not has_others and any(map(has_gguf_suffix, path.glob("*")))
 
 
 def find_gguf(model: str, download: bool = True, **hub_options: Any) -> Path | None:
@@ -49,20 +51,29 @@ def find_gguf(model: str, download: bool = True, **hub_options: Any) -> Path | N
 
 
 def _from_hub(repo: str, tag: str, download: bool, options: dict[str, Any]) -> Path:
+    try:
+        return _from_hub_listing(repo, tag, download, options)
+    except HFValidationError:
+        raise RefusalError(f"{repo} is no folder, and no name on the hub. Check it.") from None
+    except (HTTPError, OSError) as error:
+        if snapshot := _cached_snapshot(repo, options):
+            with suppress(RefusalError):  # What was downloaded is another of its models.
+                return snapshot / _choose(repo, _files_under(snapshot), tag)
+        raise RefusalError(
+            f"{repo}:{tag} has not been downloaded, and {_hub_fault(error)}"
+        ) from None
+
+
+def _from_hub_listing(repo: str, tag: str, download: bool, options: dict[str, Any]) -> Path:
     # The gguf package takes a while to import, which other starts should not pay for.
     from vllm_backend_plugin.quantization.gguf.download import (
         check_headers,
         download_parts,
+        file_sizes,
         is_downloaded,
     )
 
-    try:
-        tree = hf_api().list_repo_tree(
-            repo, recursive=True, revision=options["revision"], token=options["token"]
-        )
-        sizes = {PurePath(each.path): each.size for each in tree if isinstance(each, RepoFile)}
-    except (OfflineModeIsEnabled, TransportError):
-        return _from_hub_cache(repo, tag, options)
+    sizes = file_sizes(repo, options)
     parts = parts_of(_choose(repo, sizes, tag))
     if missing := [part for part in parts if part not in sizes]:
         raise RefusalError(f"{repo} lacks {missing[0]}. Serve another of its models.")
@@ -75,16 +86,24 @@ def _from_hub(repo: str, tag: str, download: bool, options: dict[str, Any]) -> P
     )[0]
 
 
-def _from_hub_cache(repo: str, tag: str, options: dict[str, Any]) -> Path:
+def _cached_snapshot(repo: str, options: dict[str, Any]) -> Path | None:
     try:
-        snapshot = Path(
+        return Path(
             hf_api().snapshot_download(repo, local_files_only=True, ignore_patterns="*", **options)
         )
-    except LocalEntryNotFoundError:
-        raise RefusalError(
-            f"{repo} has not been downloaded, and the hub is out of reach. Start once online."
-        ) from None
-    return snapshot / _choose(f"The downloaded part of {repo}", _files_under(snapshot), tag)
+    except OSError:
+        return None
+
+
+def _hub_fault(error: Exception) -> str:
+    """Says why a download failed, and what to do."""
+    if isinstance(error, HfHubHTTPError):
+        if (status := error.response.status_code) in (401, 403, 404):
+            return f"the hub answers {status}. Check the name, --revision and HF_TOKEN."
+        return f"the hub answers {status}. Try again later."
+    if isinstance(error, HTTPError | ConnectionError | LocalEntryNotFoundError):
+        return "the hub is out of reach. Start once online."
+    return f"downloading it failed: {error}. Check the hub's cache folder, and try again."
 
 
 def _files_under(folder: Path) -> list[PurePath]:

@@ -1,8 +1,10 @@
-"""Tells GGUF files by their names. Every start imports this, so it needs no other package."""
+"""Tells GGUF files by their names. Every start imports this, so it imports little."""
 
 import re
 from pathlib import Path, PurePath
 from typing import TypeVar
+
+from vllm_backend_plugin.quantization.gguf.reading import opened
 
 P = TypeVar("P", bound=PurePath)
 
@@ -22,7 +24,7 @@ def is_gguf(path: Path) -> bool:
     """Also knows a file with no suffix, as a store of blobs keeps it."""
     if not path.is_file():
         return has_gguf_suffix(path) and not path.exists()
-    with path.open("rb") as file:
+    with opened(path) as file:
         return has_gguf_suffix(path) or file.read(len(MAGIC)) == MAGIC
 
 

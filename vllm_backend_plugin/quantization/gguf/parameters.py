@@ -14,6 +14,7 @@ from vllm_backend_errors import RefusalError
 from vllm_backend_ops.formats.grouped_rows import Layout, decode
 from vllm_backend_plugin.quantization.gguf.blocks import FLOAT_TYPES, QUANTIZED_TYPES, repack
 from vllm_backend_plugin.quantization.gguf.header import DamagedFileError, StoredTensor
+from vllm_backend_plugin.quantization.gguf.reading import opened
 
 Shape = tuple[int, ...]
 
@@ -22,7 +23,7 @@ _WEIGHTS_AT_A_TIME = 1 << 20  # Their copies then stay in the processor's cache.
 
 def read_rows(tensor: StoredTensor, rows: range) -> Tensor:
     """Returns floats as they are stored, and blocks as the grouped format's rows."""
-    with tensor.path.open("rb") as file:  # Mapping it would hold its pages beside the model's copy.
+    with opened(tensor.path) as file:  # Mapping it would hold its pages beside the model's copy.
         file.seek(tensor.offset + rows.start * tensor.row_bytes)
 
         def take(count: int) -> np.ndarray:
@@ -32,7 +33,10 @@ def read_rows(tensor: StoredTensor, rows: range) -> Tensor:
             return stored
 
         if dtype := FLOAT_TYPES.get(tensor.type_name):
-            return torch.from_numpy(take(len(rows))).view(dtype)
+            floats = torch.from_numpy(take(len(rows))).view(dtype)
+            if len(tensor.shape) == 1 and not floats.isfinite().all():
+                raise DamagedFileError(tensor.path, f"the values of {tensor.name} are not finite")
+            return floats
         step, result = max(1, _WEIGHTS_AT_A_TIME // tensor.shape[-1]), torch.empty(0)
         for first in range(0, len(rows), step):
             stored = take(min(step, len(rows) - first))

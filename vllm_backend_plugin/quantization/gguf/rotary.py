@@ -4,24 +4,28 @@ import math
 from typing import Any
 
 from vllm_backend_errors import RefusalError
+from vllm_backend_plugin.quantization.gguf.header import DamagedFileError
 from vllm_backend_plugin.quantization.gguf.model import GgufModel
 from vllm_backend_plugin.quantization.gguf.parameters import read_rows
 from vllm_backend_plugin.quantization.gguf.settings import ModelSettings
 
 ROTARY_FACTORS = {f"rope_{kind}.weight" for kind in ("freqs", "factors_long", "factors_short")}
 
-_YARN_OPTIONS = {"beta_fast": float, "beta_slow": float, "truncate": bool}
+
+def rotary_base(settings: ModelSettings, ending: str = "", default: float = 10_000.0) -> float:
+    return settings.above(1, f"rope.freq_base{ending}", default)
 
 
 def rope_parameters(settings: ModelSettings, head_size: int) -> dict[str, Any]:
     context = settings.size("context_length")
-    rotary: dict[str, Any] = {"rope_theta": settings.take("rope.freq_base", float, 10_000.0)}
-    if (width := settings.size("rope.dimension_count", head_size)) != head_size:
+    rotary: dict[str, Any] = {"rope_theta": rotary_base(settings)}
+    if (width := settings.at_most(head_size, "rope.dimension_count", head_size)) % 2:
+        raise settings.invalid("rope.dimension_count", "even")
+    if width != head_size:
         rotary["partial_rotary_factor"] = width / head_size
     trained = settings.size("rope.scaling.original_context_length", context)
     kind = settings.take("rope.scaling.type", str, "linear")
-    factor = settings.take("rope.scaling.factor", float, 0.0)
-    factor = factor or settings.take("rope.scale_linear", float, 0.0) or 1.0
+    factor = settings.scale("rope.scaling.factor", settings.scale("rope.scale_linear"))
     is_scaled = kind != "none" and factor != 1
 
     if ROTARY_FACTORS & settings.model.tensors.keys():
@@ -32,14 +36,19 @@ def rope_parameters(settings: ModelSettings, head_size: int) -> dict[str, Any]:
         raise settings.refusal("rope.scaling.type")
     if not is_scaled:
         return rotary | {"rope_type": "default"}
+    if factor < 1:
+        key = "rope.scaling.factor" if settings.has("rope.scaling.factor") else "rope.scale_linear"
+        raise settings.invalid(key, "at least 1")
     rotary |= {"rope_type": kind, "factor": factor}
     if kind == "yarn":
         rotary |= {"original_max_position_embeddings": trained}
-        for option, option_type in _YARN_OPTIONS.items():
+        for option in "beta_fast", "beta_slow":
             if settings.has(key := f"rope.scaling.yarn_{option}"):
-                rotary[option] = settings.take(key, option_type)
+                rotary[option] = settings.above(0, key)
+        if settings.has(key := "rope.scaling.yarn_truncate"):
+            rotary["truncate"] = settings.take(key, bool)
         # Checkpoints mean different things by a magnitude, so only YaRN's usual one is taken.
-        usual = 1 + 0.1 * math.log(max(factor, 1))
+        usual = 1 + 0.1 * math.log(factor)
         for key in "rope.scaling.attn_factor", "rope.scaling.yarn_attn_factor":
             if not math.isclose(settings.take(key, float, usual), usual, rel_tol=1e-6):
                 raise settings.refusal(key)
@@ -54,7 +63,9 @@ def frequency_factors(model: GgufModel, name: str, count: int) -> list[float]:
             f"{model.path} lacks the {count} factors of its rotary. Convert the model again with "
             "llama.cpp."
         )
-    return read_rows(tensor, range(1))[0].tolist()
+    if min(factors := read_rows(tensor, range(1))[0].tolist()) <= 0:
+        raise DamagedFileError(tensor.path, f"the factors in {tensor.name} are not all above 0")
+    return factors
 
 
 def _by_frequency(

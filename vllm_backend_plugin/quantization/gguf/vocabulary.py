@@ -1,6 +1,7 @@
 """The tokens of a GGUF model, and which of them have a role."""
 
-import numpy as np
+from collections import Counter
+
 from gguf import TokenType
 
 from vllm_backend_plugin.quantization.gguf.header import DamagedFileError, Strings
@@ -14,29 +15,50 @@ _ROLES = {
     "pad": "padding",
     "eot": "eot",
     "eom": "eom",
+    **{role: role for role in ("fim_pad", "fim_rep", "fim_sep")},
 }
+_ENDING_ROLES = "eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"
 _SENTENCEPIECE_IDS = {"unk": 0, "bos": 1, "eos": 2}
 # The converter keeps only one of a model's end tokens, so llama.cpp too knows the rest by sight.
 _ENDS = {
     *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>"),
     *("<end_of_turn>", "<|end|>", "<|return|>", "<|call|>"),
     *("<eos>", "<turn|>", "<|tool_response>", "<|observation|>"),
+    *("<|eot|>", "<|flush|>", "<|calls|>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]", "[e~["),
+    *("<end_of_utterance>", "<\uff5cend\u2581of\u2581sentence\uff5c>", "<|ifm|im_end|>"),
+    # Models of code go on to another file after these.
+    *("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]", "<|file_sep|>"),
+    *("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
 }
+# For Qwen and Gemma it is a tag of HTML, so it ends a reply only where it is a control token.
+_END_OR_TAG = "</s>"
+
+
+def _token_count(model: GgufModel) -> int:
+    key = f"{PREFIX}tokens"
+    return model.setting(key, Strings).count if key in model.metadata else 0
 
 
 def tokens_and_types(model: GgufModel) -> list[tuple[str, int]]:
-    tokens = model.setting(f"{PREFIX}tokens", Strings).read()
-    types = model.setting(f"{PREFIX}token_type", np.ndarray, np.full(len(tokens), TokenType.NORMAL))
+    """An end token is a control token, though some files have it as a normal one."""
+    stored = model.setting(f"{PREFIX}tokens", Strings).read()
+    tokens = [token or f"[EMPTY_{index}]" for index, token in enumerate(stored)]
+    types = model.integers(f"{PREFIX}token_type", [TokenType.NORMAL] * len(tokens))
     if len(types) != len(tokens):
         raise DamagedFileError(model.path, f"it has {len(tokens)} tokens, and {len(types)} types")
-    return list(zip(tokens, types.tolist(), strict=True))
+    if len(set(tokens)) < len(tokens):
+        ((repeated, _),) = Counter(tokens).most_common(1)
+        raise DamagedFileError(model.path, f"it has the token {repeated!r} twice")
+    return [
+        (token, TokenType.CONTROL if token in _ENDS and kind == TokenType.NORMAL else kind)
+        for token, kind in zip(tokens, types, strict=True)
+    ]
 
 
 def special_ids(model: GgufModel) -> dict[str, int]:
     """Leaves out an id beyond the vocabulary, which some files have for a role that is unused."""
-    if f"{PREFIX}tokens" not in model.metadata:
+    if not (count := _token_count(model)):
         return {}
-    count = model.setting(f"{PREFIX}tokens", Strings).count
     usual = _SENTENCEPIECE_IDS if model.setting(f"{PREFIX}model", str) == "llama" else {}
     ids = {
         role: model.setting(f"{PREFIX}{name}_token_id", int, usual.get(role, -1))
@@ -46,14 +68,15 @@ def special_ids(model: GgufModel) -> dict[str, int]:
 
 
 def stop_ids(model: GgufModel) -> list[int]:
-    if not (ids := special_ids(model)):
+    if not _token_count(model):
         return []
     ends = {
         token: index
         for index, (token, kind) in enumerate(tokens_and_types(model))
-        if token in _ENDS and kind != TokenType.NORMAL
+        if token in _ENDS or (token == _END_OR_TAG and kind == TokenType.CONTROL)
     }
-    if "<|return|>" in ends:  # GPT-OSS ends each message with this, and then goes on.
+    if ends.keys() & {"<|return|>", "<|flush|>"}:  # GPT-OSS and Solar go on after each message.
         ends.pop("<|end|>", None)
-    named = [ids[role] for role in ("eos", "eot", "eom") if role in ids]
+    ids = special_ids(model)
+    named = [ids[role] for role in _ENDING_ROLES if role in ids]
     return list(dict.fromkeys([*named, *ends.values()]))

@@ -25,8 +25,8 @@ ARCHITECTURES: dict[str, Architecture] = {
 
 
 def architecture_of(model: GgufModel) -> Architecture:
-    name, kind = model.setting("general.architecture", str), model.metadata.get("general.type")
-    if kind not in (None, "model"):
+    name = model.setting("general.architecture", str)
+    if (kind := model.setting("general.type", str, "model")) != "model":
         raise RefusalError(f"{model.path} is no model: its type is {kind}. Name the model's file.")
     if name not in ARCHITECTURES:
         raise RefusalError(

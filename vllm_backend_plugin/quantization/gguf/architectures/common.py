@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vllm_backend_plugin.quantization.gguf.parameters import Parameters, Shape
-from vllm_backend_plugin.quantization.gguf.rotary import rope_parameters
+from vllm_backend_plugin.quantization.gguf.rotary import rope_parameters, rotary_base
 from vllm_backend_plugin.quantization.gguf.settings import ModelSettings
 
 Config = dict[str, Any]
@@ -57,7 +57,7 @@ class Architecture:
 def layer_count(settings: ModelSettings) -> int:
     """Leaves out the last blocks if they only draft further tokens."""
     blocks, drafting = settings.size("block_count"), settings.take("nextn_predict_layers", int, 0)
-    if not 0 <= drafting < blocks:
+    if drafting >= blocks:
         raise settings.refusal("nextn_predict_layers")
     return blocks - drafting
 
@@ -67,7 +67,7 @@ def base_config(settings: ModelSettings) -> Config:
         "hidden_size": settings.size("embedding_length"),
         "num_hidden_layers": layer_count(settings),
         "num_attention_heads": settings.size("attention.head_count"),
-        "rms_norm_eps": settings.take("attention.layer_norm_rms_epsilon", float),
+        "rms_norm_eps": settings.above(0, "attention.layer_norm_rms_epsilon"),
         "max_position_embeddings": settings.size("context_length"),
     }
 
@@ -76,8 +76,10 @@ def attention_config(settings: ModelSettings, kv_heads: int | None = None) -> Co
     config = base_config(settings)
     heads = config["num_attention_heads"]
     head_size = settings.size("attention.key_length", config["hidden_size"] // heads)
+    if heads % (kv_heads := kv_heads or settings.size(KV_HEADS, heads)):
+        raise settings.invalid(KV_HEADS, f"a divisor of the {heads} heads")
     return config | {
-        "num_key_value_heads": kv_heads or settings.size(KV_HEADS, heads),
+        "num_key_value_heads": kv_heads,
         "head_dim": head_size,
         "rope_parameters": rope_parameters(settings, head_size),
     }
@@ -94,8 +96,14 @@ def has_bias(settings: ModelSettings, module: str) -> bool:
 
 
 def expert_counts(settings: ModelSettings, key: str) -> Config:
-    used = settings.size("expert_used_count")
-    return {key: settings.size("expert_count"), "num_experts_per_tok": used}
+    count = settings.size("expert_count")
+    return {key: count, "num_experts_per_tok": settings.at_most(count, "expert_used_count")}
+
+
+def without_window(settings: ModelSettings) -> Config:
+    """For a family whose window the converter drops. Few of its published models have one."""
+    settings.assume("attention has no sliding window")
+    return {"sliding_window": None}
 
 
 def window_config(settings: ModelSettings, period: int) -> Config:
@@ -105,6 +113,8 @@ def window_config(settings: ModelSettings, period: int) -> Config:
     if settings.is_list(key):
         slides = settings.by_layer(key, layers)
     else:
+        if window and not settings.has(key):
+            settings.assume(f"one layer in {period} sees the whole context")
         period = settings.size(key, period)
         slides = [(index + 1) % period for index in range(layers)]
     kinds = [SLIDING if window and each else FULL for each in slides]
@@ -113,7 +123,7 @@ def window_config(settings: ModelSettings, period: int) -> Config:
 
 def rotary_by_kind(settings: ModelSettings, full: Config, sliding_base: float) -> Config:
     """Sliding layers have a rotary of their own, which is never scaled."""
-    base = settings.take("rope.freq_base_swa", float, sliding_base)
+    base = rotary_base(settings, "_swa", sliding_base)
     return {"rope_parameters": {FULL: full, SLIDING: {"rope_type": "default", "rope_theta": base}}}
 
 

@@ -28,6 +28,8 @@ from vllm_backend_plugin.quantization.gguf.settings import ModelSettings
 
 _SHARED, _CHOICE_BIAS = "mlp.shared_experts", "mlp.gate.e_score_correction_bias"
 FEED_FORWARD = MLP | EXPERTS | mlp_names(_SHARED, "_shexp") | {"exp_probs_b.bias": _CHOICE_BIAS}
+# Early files lack the groups. These are DeepSeek-V2's and V3's, by their width and their experts.
+_PUBLISHED_GROUPS = {(5120, 160): (8, 3), (7168, 256): (8, 4)}
 _LATENT = {
     "attn_q_a": "self_attn.q_a_proj",
     "attn_q_a_norm": "self_attn.q_a_layernorm",
@@ -41,15 +43,29 @@ def experts_config(settings: ModelSettings, by_sigmoid: bool) -> Config:
     scoring = ExpertGatingFuncType.SIGMOID if by_sigmoid else ExpertGatingFuncType.SOFTMAX
     if settings.take("expert_gating_func", int, 0) not in (0, scoring):
         raise settings.refusal("expert_gating_func")
-    return expert_counts(settings, "n_routed_experts") | {
+    counts = expert_counts(settings, "n_routed_experts")
+    return counts | {
+        **_groups(settings, *counts.values()),
         "moe_intermediate_size": settings.size("expert_feed_forward_length"),
         "n_shared_experts": settings.size("expert_shared_count"),
         "first_k_dense_replace": settings.take("leading_dense_block_count", int, 0),
-        "n_group": settings.size("expert_group_count", 1),
-        "topk_group": settings.size("expert_group_used_count", 1),
-        "routed_scaling_factor": settings.take("expert_weights_scale", float, 1.0),
+        "routed_scaling_factor": settings.scale("expert_weights_scale"),
         "norm_topk_prob": settings.take("expert_weights_norm", bool, False),
     }
+
+
+def _groups(settings: ModelSettings, experts: int, chosen: int) -> Config:
+    key, used_key = "expert_group_count", "expert_group_used_count"
+    groups, used = _PUBLISHED_GROUPS.get((settings.size("embedding_length"), experts), (1, 1))
+    if settings.has(key):
+        groups = settings.take(key, int) or 1
+        used = settings.at_most(groups, used_key) if groups > 1 else 1
+    else:
+        settings.assume(f"n_group is {groups} and topk_group is {used}")
+    settings.ignore(used_key)
+    if experts % groups or experts // groups * used < chosen:
+        raise settings.invalid(key, f"a divisor of the {experts} experts that leaves {chosen}")
+    return {"n_group": groups, "topk_group": used}
 
 
 def feed_forward_shapes(config: Config, index: int) -> Shapes:
@@ -80,6 +96,7 @@ def _latent_config(settings: ModelSettings) -> Config:
     rotary = rope_parameters(settings, turning := settings.size("rope.dimension_count"))
     if tenth := settings.take("rope.scaling.yarn_log_multiplier", float, 0.0):
         rotary |= dict.fromkeys(["mscale", "mscale_all_dim"], round(10 * tenth, 6))
+        settings.assume("YaRN's mscale equals its mscale_all_dim")
     return {
         "num_key_value_heads": settings.size("attention.head_count"),
         "q_lora_rank": settings.take("attention.q_lora_rank", int, 0) or None,

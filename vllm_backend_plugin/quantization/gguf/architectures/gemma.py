@@ -24,27 +24,29 @@ FOUR_NORMS = NEWER_NORMS | {
 }
 
 
-def _query_scalar(config: Config, layers_of_27b: int) -> Config:
+def _query_scalar(settings: ModelSettings, config: Config, layers_of_27b: int) -> Config:
     """The file lacks the queries' scale. Only the 27B's is not that of its heads' size."""
     share = config["hidden_size"] // config["num_attention_heads"]
     is_27b = config["num_hidden_layers"] == layers_of_27b
-    return {"query_pre_attn_scalar": share if is_27b else config["head_dim"]}
+    scalar = share if is_27b else config["head_dim"]
+    settings.assume(f"query_pre_attn_scalar is {scalar}")
+    return {"query_pre_attn_scalar": scalar}
 
 
 def _gemma2(settings: ModelSettings) -> Config:
     config = usual_config(settings)
     return config | {
-        **_query_scalar(config, layers_of_27b=46),
+        **_query_scalar(settings, config, layers_of_27b=46),
         "sliding_window": settings.size("attention.sliding_window", 4096),
-        "attn_logit_softcapping": settings.take("attn_logit_softcapping", float),
-        "final_logit_softcapping": settings.take("final_logit_softcapping", float),
+        "attn_logit_softcapping": settings.above(0, "attn_logit_softcapping"),
+        "final_logit_softcapping": settings.above(0, "final_logit_softcapping"),
     }
 
 
 def _gemma3(settings: ModelSettings) -> Config:
     config = usual_config(settings)
     return config | {
-        **_query_scalar(config, layers_of_27b=62),
+        **_query_scalar(settings, config, layers_of_27b=62),
         **window_config(settings, period=6),
         **rotary_by_kind(settings, config["rope_parameters"], 10_000.0),
         "final_logit_softcapping": settings.take("final_logit_softcapping", float, 0.0) or None,

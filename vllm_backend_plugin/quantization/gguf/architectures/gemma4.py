@@ -25,7 +25,7 @@ from vllm_backend_plugin.quantization.gguf.architectures.common import (
 )
 from vllm_backend_plugin.quantization.gguf.architectures.gemma import FOUR_NORMS
 from vllm_backend_plugin.quantization.gguf.parameters import Parameters
-from vllm_backend_plugin.quantization.gguf.rotary import frequency_factors
+from vllm_backend_plugin.quantization.gguf.rotary import frequency_factors, rotary_base
 from vllm_backend_plugin.quantization.gguf.settings import ModelSettings
 
 _LAYER_TABLE = "model.embed_tokens_per_layer"
@@ -66,11 +66,11 @@ def _config(settings: ModelSettings) -> Config:
     if layers - 1 not in full:  # Transformers would make it one.
         raise settings.refusal("attention.sliding_window_pattern")
     config |= _heads(settings, layers, full) | _mlp(settings, layers)
-    if settings.take("expert_count", int, 0):
+    if experts := settings.take("expert_count", int, 0):
         config |= {
             "enable_moe_block": True,
-            "num_experts": settings.size("expert_count"),
-            "top_k_experts": settings.size("expert_used_count"),
+            "num_experts": experts,
+            "top_k_experts": settings.at_most(experts, "expert_used_count"),
             "moe_intermediate_size": settings.size("expert_feed_forward_length"),
         }
     if table := tensors.get("per_layer_token_embd.weight"):
@@ -88,7 +88,7 @@ def _config(settings: ModelSettings) -> Config:
 def _own_keys(settings: ModelSettings) -> int:
     """Counts the first layers, which have keys and values of their own."""
     layers, key = layer_count(settings), "attention.shared_kv_layers"
-    if not 0 <= (sharing := settings.take(key, int, 0)) < layers:
+    if (sharing := settings.take(key, int, 0)) >= layers:
         raise settings.refusal(key)
     return layers - sharing
 
@@ -120,7 +120,7 @@ def _proportional_rotary(settings: ModelSettings) -> Config:
         raise settings.refusal("rope.dimension_count")
     return {
         "rope_type": "proportional",
-        "rope_theta": settings.take("rope.freq_base", float),
+        "rope_theta": rotary_base(settings),
         "partial_rotary_factor": turning / count,
     }
 

@@ -54,10 +54,10 @@ def _common_config(settings: ModelSettings) -> Config:
     kv_heads = settings.shared_size(KV_HEADS, settings.by_layer(KV_HEADS, layer_count(settings)))
     config = llama.llama_config(settings, kv_heads)
     return config | {
-        "attention_multiplier": settings.take("attention.scale", float, config["head_dim"] ** -0.5),
-        "embedding_multiplier": settings.take("embedding_scale", float, 1.0),
-        "residual_multiplier": settings.take("residual_scale", float, 1.0),
-        "logits_scaling": settings.take("logit_scale", float, 1.0),
+        "attention_multiplier": settings.scale("attention.scale", config["head_dim"] ** -0.5),
+        "embedding_multiplier": settings.scale("embedding_scale"),
+        "residual_multiplier": settings.scale("residual_scale"),
+        "logits_scaling": settings.scale("logit_scale"),
     }
 
 
@@ -82,11 +82,15 @@ def _hybrid(settings: ModelSettings) -> Config:
     )
     if inner % config["hidden_size"] or inner % config["mamba_n_heads"]:
         raise settings.refusal("ssm.inner_size")
+    if not (has_rotary := settings.take(_HAS_ROTARY, bool, True)):
+        settings.assume("attention has no rotary")  # The converter says so of any with Mamba2.
+    config |= {"num_local_experts": 0, "num_experts_per_tok": 0}
+    settings.ignore("expert_used_count")
+    if settings.take("expert_count", int, 0):
+        config |= expert_counts(settings, "num_local_experts")
     return config | {
         "layer_types": ["attention" if count else "mamba" for count in kv_heads],
-        "position_embedding_type": "rope" if settings.take(_HAS_ROTARY, bool, True) else "nope",
-        "num_local_experts": settings.take("expert_count", int, 0),
-        "num_experts_per_tok": settings.take("expert_used_count", int, 0),
+        "position_embedding_type": "rope" if has_rotary else "nope",
         "shared_intermediate_size": settings.size(_SHARED_SIZE, config["intermediate_size"]),
         "mamba_expand": inner // config["hidden_size"],
         "mamba_d_head": inner // config["mamba_n_heads"],

@@ -18,6 +18,7 @@ from vllm_backend_plugin.quantization.gguf.architectures.common import (
     norm_shapes,
     usual_config,
     usual_shapes,
+    without_window,
 )
 from vllm_backend_plugin.quantization.gguf.parameters import Parameters
 from vllm_backend_plugin.quantization.gguf.settings import ModelSettings
@@ -26,6 +27,11 @@ NAMES = NORMS | ATTENTION | MLP
 
 _MIXTRAL_PARTS = "w1", "w3", "w2"
 _MIXTRAL_EXPERTS, _MIXTRAL_ROUTER = "block_sparse_moe.experts", "block_sparse_moe.gate"
+_FIRST_MISTRAL = {
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 10_000.0},
+}
 
 
 def llama_config(settings: ModelSettings, kv_heads: int | None = None) -> Config:
@@ -49,9 +55,20 @@ def restore_rotary_order(parameters: Parameters, settings: ModelSettings) -> Non
 
 def _llama_or_mixtral(settings: ModelSettings) -> Config:
     config = llama_config(settings)
-    if not settings.take("expert_count", int, 0):
-        return config
-    return config | expert_counts(settings, "num_local_experts") | {"model_type": "mixtral"}
+    config |= _mistral_window(settings, config)
+    if settings.take("expert_count", int, 0):
+        return config | expert_counts(settings, "num_local_experts") | {"model_type": "mixtral"}
+    return config | ({"model_type": "mistral"} if config["sliding_window"] else {})
+
+
+def _mistral_window(settings: ModelSettings, config: Config) -> Config:
+    """The converter drops it. Mistral 7B v0.1 has one, and is known by its sizes and its rotary."""
+    if settings.has(key := "attention.sliding_window"):
+        return {"sliding_window": settings.take(key, int) or None}
+    if not config.items() >= _FIRST_MISTRAL.items():
+        return without_window(settings)
+    settings.assume("attention has the window of Mistral 7B v0.1, 4096 tokens")
+    return {"sliding_window": 4096}
 
 
 def _llama_or_mixtral_shapes(config: Config, _: int) -> Shapes:
@@ -64,19 +81,23 @@ def _llama_or_mixtral_shapes(config: Config, _: int) -> Shapes:
 
 def _mistral3(settings: ModelSettings) -> Config:
     """The text model of Mistral Small 3.1 is a plain Mistral, and has this architecture too."""
-    config: Config = llama_config(settings) | {"sliding_window": None}
+    config = llama_config(settings)
+    config |= _mistral_window(settings, config)
     if (rotary := config["rope_parameters"])["rope_type"] != "yarn":
         return config
     rotary["llama_4_scaling_beta"] = settings.take("attention.temperature_scale", float, 0.0)
     if divisor := settings.take("rope.scaling.yarn_log_multiplier", float, 0.0):
         rotary |= {"mscale": 1.0, "mscale_all_dim": divisor}
+        settings.assume("YaRN's mscale is 1")
     return config | {"model_type": "ministral3"}
 
 
 def _smollm3(settings: ModelSettings) -> Config:
-    config = llama_config(settings)
-    if settings.has(key := "attention.rope_pattern"):  # Otherwise each fourth layer has no rotary.
+    config = llama_config(settings) | without_window(settings)
+    if settings.has(key := "attention.rope_pattern"):
         config["no_rope_layers"] = settings.by_layer(key, layer_count(settings))
+    else:
+        settings.assume("each fourth layer has no rotary")
     return config
 
 

@@ -15,6 +15,7 @@ from vllm_backend_plugin.quantization.gguf.architectures.common import (
     norm_shapes,
     usual_config,
     usual_shapes,
+    without_window,
 )
 from vllm_backend_plugin.quantization.gguf.settings import ModelSettings
 
@@ -22,7 +23,14 @@ from vllm_backend_plugin.quantization.gguf.settings import ModelSettings
 def experts_config(settings: ModelSettings) -> Config:
     inner = settings.size("expert_feed_forward_length")
     counts = expert_counts(settings, "num_experts")
-    return counts | {"moe_intermediate_size": inner, "norm_topk_prob": True}
+    if not settings.has(key := "expert_weights_norm"):
+        settings.assume("the chosen experts' weights are normalized (norm_topk_prob)")
+    normalizes = settings.take(key, bool, True)
+    return counts | {"moe_intermediate_size": inner, "norm_topk_prob": normalizes}
+
+
+def _config(settings: ModelSettings) -> Config:
+    return usual_config(settings) | without_window(settings)
 
 
 def routed_shapes(config: Config) -> Shapes:
@@ -37,18 +45,18 @@ def _moe_shapes(config: Config, _: int) -> Shapes:
 
 ARCHITECTURES = {
     "qwen2": Architecture(
-        {"qwen2": "Qwen2ForCausalLM"}, NORMS | ATTENTION | MLP, usual_config, usual_shapes
+        {"qwen2": "Qwen2ForCausalLM"}, NORMS | ATTENTION | MLP, _config, usual_shapes
     ),
     "qwen3": Architecture(
         {"qwen3": "Qwen3ForCausalLM"},
         NORMS | ATTENTION | HEAD_NORMS | MLP,
-        usual_config,
+        _config,
         lambda config, _: usual_shapes(config) | attention_shapes(config, head_norms=True),
     ),
     "qwen3moe": Architecture(
         {"qwen3_moe": "Qwen3MoeForCausalLM"},
         NORMS | ATTENTION | HEAD_NORMS | EXPERTS,
-        lambda settings: usual_config(settings) | experts_config(settings),
+        lambda settings: _config(settings) | experts_config(settings),
         _moe_shapes,
     ),
 }
