@@ -6,6 +6,7 @@ from vllm.config import ModelConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.transformers_utils.repo_utils import get_model_path
 
+from vllm_backend_plugin.patches.pooling.config import naming_unserved_modules
 from vllm_backend_plugin.patches.registry import Method, PatchSet
 from vllm_backend_plugin.platform.launch.arguments import unwrapped_refusals
 from vllm_backend_plugin.platform.launch.gguf import redirect_gguf
@@ -21,7 +22,7 @@ FILE_PATCHES = PatchSet(
 @FILE_PATCHES.wraps(f"{EngineArgs.__module__}.EngineArgs.create_model_config")
 def _create_model_config(original: Method, self: EngineArgs) -> ModelConfig:
     redirect_gguf(self)
-    with unwrapped_refusals():
+    with naming_unserved_modules(self.model, self.revision), unwrapped_refusals():
         model = original(self)
         return original(self) if switch_layout(self, model) else model
 

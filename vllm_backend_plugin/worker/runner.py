@@ -17,6 +17,7 @@ from vllm_backend_plugin.patches.tower_forward import patch_tower
 from vllm_backend_plugin.platform.invariance import require_invariance
 from vllm_backend_plugin.platform.layer_checks import check_layers
 from vllm_backend_plugin.platform.scheduling import needs_whole_images
+from vllm_backend_plugin.pooling.pooler import install_pooler
 from vllm_backend_plugin.settings import Settings
 from vllm_backend_plugin.worker.distributed.stages import NoBroadcast, take_sampled_tokens
 from vllm_backend_plugin.worker.lora import ready_for_lora
@@ -41,6 +42,8 @@ class HostModelRunner(StandaloneCPUModelRunner):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
         check_layers(self.model, self.model_config)
+        if self.is_pooling_model:
+            install_pooler(self.model, self.model_config)
         chunk_tokens = Settings.parse(self.vllm_config.additional_config).mlp_chunk_tokens
         self._patches = patch_model(self.model, self.vllm_config, chunk_tokens, self._step)
         self.is_fused = bool(self._patches)

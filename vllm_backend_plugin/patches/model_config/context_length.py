@@ -67,13 +67,14 @@ def _fix_base(rotary: dict[str, Any], length: int, trained: int, head_size: int)
 
 
 def within_positions(model: ModelConfig, length: int, asked_for: bool) -> int:
-    """RoBERTa's first positions are never used, so its table covers fewer tokens than its size."""
+    """Keeps to an encoder's table of positions, of which RoBERTa never uses the first."""
     config, family = model.hf_text_config, find_family(model.hf_config)
-    if not (family and family.summed_embeddings and family.summed_embeddings.after_padding):
+    if not (family and family.summed_embeddings and family.summed_embeddings.positions):
         return length
     if getattr(config, "position_embedding_type", "absolute") != "absolute":
         return length
-    most = config.max_position_embeddings - config.pad_token_id - 1
+    unused = config.pad_token_id + 1 if family.summed_embeddings.after_padding else 0
+    most = getattr(config, "max_position_embeddings", length) - unused
     if asked_for and length > most:
         raise RefusalError(f"{model.model} has positions for {most} tokens. Lower --max-model-len.")
     return min(length, most)

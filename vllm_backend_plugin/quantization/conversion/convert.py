@@ -21,6 +21,7 @@ from vllm_backend_models.towers import Tower
 from vllm_backend_plugin.evaluation import scoring
 from vllm_backend_plugin.evaluation.texts import Text
 from vllm_backend_plugin.patches.tower_forward import held_tower
+from vllm_backend_plugin.pooling.files import SideFiles
 from vllm_backend_plugin.quantization.checkpoints.detection import SIDE_FILE
 from vllm_backend_plugin.quantization.checkpoints.smoothquant import SmoothQuantConfig
 from vllm_backend_plugin.quantization.conversion import kept_float, samples, tower_trial, weights
@@ -34,7 +35,7 @@ from vllm_backend_plugin.quantization.loading.loader import LOAD_FORMAT, Unloada
 from vllm_backend_plugin.system.own_files import index_metadata
 from vllm_backend_plugin.system.sizes import in_mib
 
-# The tokenizer, the chat template, any remote code, the licence, and the pooling's own folders.
+# The tokenizer, the chat template, any remote code and the licence.
 _COMPANIONS = (
     "*.json",
     "*.txt",
@@ -44,7 +45,6 @@ _COMPANIONS = (
     "*.jinja",
     "*.py",
     "LICENSE*",
-    "[0-9]_*/*",
 )
 
 
@@ -122,7 +122,7 @@ def write_checkpoint(
         write_shards(wanted, folder, index_metadata(companions, origin))
 
     for file in companions:
-        (copy := folder / file.relative_to(origin)).parent.mkdir(exist_ok=True)
+        (copy := folder / file.relative_to(origin)).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file, copy)
     settings = recipe.config(weights.has_embedding(layers)).to_dict()
     _update_config(folder, quantization_config=settings)
@@ -193,7 +193,11 @@ def _with_settings(source: Source, settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _companions(origin: Path) -> set[Path]:
-    files = (file for pattern in _COMPANIONS for file in origin.glob(pattern) if file.is_file())
+    files = [file for pattern in _COMPANIONS for file in origin.glob(pattern)]
+    # These are sentence-transformers' pooling and layers. The transformer's folder is the model's.
+    for folder in {origin / module.path for module in SideFiles(str(origin)).modules()} - {origin}:
+        files += folder.glob("*")
+    files = [file for file in files if file.is_file()]
     return {file for file in files if not file.name.endswith((".index.json", "params.json"))}
 
 

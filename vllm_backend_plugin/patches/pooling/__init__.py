@@ -1,0 +1,1 @@
+"""Patches that make embeddings and reranking those of sentence-transformers."""

@@ -1,0 +1,1 @@
+"""What sentence-transformers' files say of a checkpoint, and the pooler that obeys them."""
