@@ -88,7 +88,7 @@ class SideFiles:
         return RefusalError(
             f"{self.model}/{name} asks for {what}, which vllm-backend-plugin does not support. "
             "Serve another model, or, for answers that may differ from sentence-transformers', "
-            f"""add --hf-overrides '{{"{IGNORE}": true}}'."""
+            f"""put this key in its config.json or in --hf-overrides '{{"{IGNORE}": true}}'."""
         )
 
     def _json(self, name: str) -> Any:
