@@ -29,3 +29,19 @@ def awaits_overflow(queue: Any) -> bool:
     The rest then comes over its socket. Until 0.35, a queue never stops halfway.
     """
     return getattr(queue, "_pending_overflow", False)
+
+
+def for_output(options: dict[str, Any], index: int) -> dict[str, Any]:
+    """Fits the keywords of `process_outputs` to one of its outputs, processed alone.
+
+    They say where its packed log-probabilities lie. Until 0.35, each output holds its own.
+    """
+    if options.get("packed_logprobs") is None:
+        return options
+    return options | {"first_output_idx": options.get("first_output_idx", 0) + index}
+
+
+def transcript_retries() -> str | None:
+    """Names the function that draws a bad transcript again. Until 0.35, there is none."""
+    module = "vllm.entrypoints.speech_to_text.base.temperature_fallback"
+    return None if installed_release() == "0.35" else f"{module}.generate_with_temperature_fallback"
