@@ -100,6 +100,8 @@ class Prompts:
     ending: Callable[[Any], list[int]] = lambda _: []
     check: Callable[[Any, Sequence[int], int], None] = lambda *_: None
     """Takes the whole config, the tokens and the number of images, and may raise a ValueError."""
+    longest_sound: Callable[[Any], float] | None = None
+    """Takes transformers' processor, and gives the seconds past which it drops a sound's end."""
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,7 @@ def served_and_expected(llm, *oracles):
             tokens = torch.tensor([[*each.prompt_token_ids, *each.outputs[0].token_ids[:-1]]])
             logits = model(features(processor, sound), decoder_input_ids=tokens).logits[0, -4:]
             logits[:, model.generation_config.suppress_tokens] = -torch.inf
+            logits[0, model.generation_config.begin_suppress_tokens] = -torch.inf
             rows[-1].append(logits.log_softmax(-1))
     kept = rows[1][0][0].isfinite()
     return [torch.cat(each)[:, kept] for each in rows]
@@ -76,6 +77,9 @@ def test_float32(oracle, backend):
     with engine(WHISPER, dtype="float32", **OPTIONS) as llm:
         assert_transcripts_are_transformers(llm, *oracle)
         served, expected = served_and_expected(llm, oracle)
+        end = oracle[0].generation_config.eos_token_id
+        (eager,) = transcribe(llm, [SENTENCE], logit_bias={end: 100})
+        assert eager.outputs[0].token_ids.index(end) == 1  # It is in begin_suppress_tokens.
         with counted_ops(backend) as counts:
             transcribe(llm, [SOUND[:RATE]], max_tokens=5, ignore_eos=True)
     assert (served - expected).abs().max() < 2e-3

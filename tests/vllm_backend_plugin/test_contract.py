@@ -50,6 +50,7 @@ OWN_METHODS = {
         *("examine", "is_packed", "translate", "translated"),
     },
     "SmoothQuantConfig": {"to_dict"},
+    "TranscriptRules": {"suppress_at_start"},
 }
 # The families override these too.
 OWN_MODEL_METHODS = {"build_layer", "lora_outputs", "split_linears"}

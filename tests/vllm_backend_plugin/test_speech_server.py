@@ -1,16 +1,14 @@
 """The published whisper-tiny, through the OpenAI API."""
 
-import io
 from contextlib import contextmanager
 
 import numpy as np
 import openai
 import pytest
-import soundfile
 from transformers import pipeline
 
 from server import serve
-from support.speech import RATE, SENTENCE, SOUND, WHISPER, WORDS, saved
+from support.speech import RATE, SENTENCE, SOUND, WHISPER, WORDS, of_floats, saved
 
 pytestmark = pytest.mark.slow
 
@@ -79,12 +77,6 @@ def test_a_model_that_knows_only_english(tmp_path):
         assert transcribe(client, of_floats(SOUND), model).text.strip() == expected.strip()
         with pytest.raises(openai.BadRequestError, match="only English"):
             transcribe(client, saved(), model, language="de")
-
-
-def of_floats(samples):
-    file = io.BytesIO()
-    soundfile.write(file, samples, RATE, "FLOAT", format="WAV")
-    return file.getvalue()
 
 
 BAD_FILES = {

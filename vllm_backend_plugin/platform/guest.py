@@ -14,7 +14,7 @@ from vllm_backend_ops.registry import compute_on, requested_backend
 from vllm_backend_plugin.patches.families import register_families
 from vllm_backend_plugin.patches.guest import GUEST_PATCHES
 from vllm_backend_plugin.patches.model_config import CONFIG_PATCHES
-from vllm_backend_plugin.patches.whisper import WHISPER_PATCHES
+from vllm_backend_plugin.patches.speech.whisper import WHISPER_PATCHES
 from vllm_backend_plugin.quantization.checkpoints.config import METHOD
 from vllm_backend_plugin.quantization.checkpoints.detection import read_settings
 from vllm_backend_plugin.quantization.checkpoints.smoothquant import SmoothQuantConfig

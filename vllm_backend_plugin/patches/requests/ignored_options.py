@@ -6,12 +6,14 @@ from typing import Any
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 
+from vllm_backend_models.families import transcribes
 from vllm_backend_plugin.patches.registry import Method, PatchSet
 
 OPTION_PATCHES = PatchSet("vLLM silently drops most of a beam search's options, among others.")
 
 _COMPLETION = "vllm.entrypoints.openai.completion.protocol.CompletionRequest"
 _CHAT = "vllm.entrypoints.openai.chat_completion.protocol.ChatCompletionRequest"
+_SPEECH = "vllm.entrypoints.speech_to_text.base.serving.SpeechToTextBaseServing"
 # Every other field is refused unless it has its default, so a new one of vLLM's is refused too.
 _FIT_FOR_BEAMS = frozenset(
     (
@@ -90,3 +92,24 @@ def _check_sampling(original: Method, self: Any, *args: Any, **kwargs: Any) -> S
                 parameter=name,
             )
     return original(self, *args, **kwargs)
+
+
+@OPTION_PATCHES.wraps(f"{_SPEECH}._preprocess_speech_to_text")
+async def _check_speech(
+    original: Method, self: Any, request: Any, *args: Any, **kwargs: Any
+) -> Any:
+    if transcribes(self.model_config.hf_config):
+        words = "word" in getattr(request, "timestamp_granularities", ())
+        written = "en" if self.task_type == "translate" else request.language
+        for name, ignored, remedy in (
+            ("timestamp_granularities", words, "Ask for the times of segments."),
+            ("hotwords", request.hotwords, "Put them in the prompt."),
+            (
+                "to_language",
+                request.to_language not in (None, "", written),
+                "Translate to English.",
+            ),
+        ):
+            if ignored:
+                raise VLLMValidationError(f"Whisper cannot obey it. {remedy}", parameter=name)
+    return await original(self, request, *args, **kwargs)

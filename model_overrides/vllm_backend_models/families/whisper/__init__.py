@@ -4,7 +4,7 @@ from vllm_backend_models.blocks.summed_embeddings import SummedEmbeddings
 from vllm_backend_models.families.whisper.attention import SelfThenCrossAttention
 from vllm_backend_models.families.whisper.stem import bind_stem
 from vllm_backend_models.mixers.tower_attention import TowerAttention
-from vllm_backend_models.spec import Family, Layer, MixerSpec, Mlp, Tower
+from vllm_backend_models.spec import Family, Layer, MixerSpec, Mlp, Prompts, Tower
 
 
 def _layer(config: Any, mixer: MixerSpec) -> Layer:
@@ -21,6 +21,7 @@ FAMILY = Family(
     summed_embeddings=SummedEmbeddings("", "embed_tokens", None, "embed_positions", norm=None),
     final_norm="layer_norm",
     encoders=("model.encoder",),
+    prompts=Prompts(longest_sound=lambda processor: processor.feature_extractor.chunk_length),
     tower=Tower(
         "model.encoder",
         lambda config: _layer(config, TowerAttention()),

@@ -1,4 +1,4 @@
-"""Lets vLLM's Whisper load quantized weights, and prompts its English-only models rightly."""
+"""Lets vLLM's Whisper load quantized weights, and prompts it as it was trained."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.model_executor.models.utils import AutoWeightsLoader
+from vllm.tokenizers import cached_tokenizer_from_config
 
 from vllm_backend_models.families.whisper.prompt import ENGLISH, knows_only_english
 from vllm_backend_plugin.patches.registry import Method, PatchSet
@@ -16,8 +17,12 @@ WHISPER_PATCHES = PatchSet(
     "vLLM's Whisper drops every tensor of its head, clears the keys' bias only in float, and gives "
     "its layers other names than a checkpoint does."
 )
-ENGLISH_PATCHES = PatchSet("vLLM names a language and a task to models that never learnt those.")
+PROMPT_PATCHES = PatchSet(
+    "vLLM names a language and a task to models that never learnt those, and lets a client's "
+    "prompt take the context that the transcript needs."
+)
 _WHISPER, _HEAD = "vllm.model_executor.models.whisper", "proj_out."
+_LONGEST_TOKEN = 64  # characters
 
 
 @WHISPER_PATCHES.wraps(f"{_WHISPER}.WhisperEncoderLayer.__init__")
@@ -49,8 +54,9 @@ def _load_quantized_too(original: Method, self: Any, weights: Iterable[tuple[str
     return loaded | AutoWeightsLoader(self).load_weights(head)
 
 
-@ENGLISH_PATCHES.wraps(f"{_WHISPER}.WhisperForConditionalGeneration.get_generation_prompt")
-def _name_no_language(original: Method, stt_params: Any) -> Any:
+@PROMPT_PATCHES.wraps(f"{_WHISPER}.WhisperForConditionalGeneration.get_generation_prompt")
+def _prompt_as_trained(original: Method, stt_params: Any) -> Any:
+    stt_params = replace(stt_params, request_prompt=_end_of_prompt(stt_params))
     if not knows_only_english(stt_params.model_config.hf_config):
         return original(stt_params)
     if stt_params.language != "en":
@@ -60,7 +66,16 @@ def _name_no_language(original: Method, stt_params: Any) -> Any:
     return prompt
 
 
-@ENGLISH_PATCHES.wraps(
+def _end_of_prompt(stt_params: Any) -> str:
+    """Whisper takes it for earlier speech, and has learnt to read half a context of that."""
+    model, text = stt_params.model_config, stt_params.request_prompt.strip()
+    tokenizer, most = cached_tokenizer_from_config(model), max(model.max_model_len // 2 - 1, 1)
+    tail = f" {text[-most * _LONGEST_TOKEN :]}"
+    tokens = tokenizer.encode(tail, add_special_tokens=False)
+    return tail if len(tokens) <= most else tokenizer.decode(tokens[-most:])
+
+
+@PROMPT_PATCHES.wraps(
     "vllm.entrypoints.speech_to_text.base.serving.SpeechToTextBaseServing._detect_language"
 )
 async def _take_it_for_english(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
