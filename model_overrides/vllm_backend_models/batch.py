@@ -20,7 +20,7 @@ class Pages:
     seq_lens: Tensor
     max_query_len: int
     mm_prefix_range_tensor: Tensor | None = None
-    """Has `span_attention`'s lookaheads. Gemma4 clears it, by this name, in its global layers."""
+    """Has `span_attention`'s lookaheads. vLLM 0.35's Gemma4 clears it by this name."""
 
     @property
     def state_sequences(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -64,9 +64,15 @@ class PagesBuilder(AttentionMetadataBuilder):
         self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
     ) -> Pages:
         pages = Pages(*(getattr(common_attn_metadata, name) for name in _COMMON_FIELDS))
-        if (spans := common_attn_metadata.mm_req_doc_ranges) and pages.max_query_len > 1:
+        spans = common_attn_metadata.mm_req_doc_ranges
+        if spans and pages.max_query_len > 1 and self._images_see_ahead():
             pages.mm_prefix_range_tensor = _lookaheads(pages, spans)
         return pages
+
+    def _images_see_ahead(self) -> bool:
+        """They do not in Gemma4's global layers, which have a builder of their own."""
+        layers = self.vllm_config.compilation_config.static_forward_context
+        return getattr(layers[self.layer_names[0]], "use_mm_prefix", False)
 
 
 def _lookaheads(pages: Pages, spans: Mapping[int, list[tuple[int, int]]]) -> Tensor | None:

@@ -1,37 +1,32 @@
 """The families that see images, against transformers, in batches where some requests have none."""
 
 import json
+from collections import defaultdict
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from vllm import SamplingParams
 from vllm.engine.arg_utils import EngineArgs
+from vllm.exceptions import VLLMValidationError
 
 from support import images
 from support.checkpoints import update_config, with_plain_int8
 from support.engines import as_tensor, counted_ops, engine, generate, one_step, quantize
-from support.images import picture
+from support.images import KINDS, picture
+from support.speech import RATE, SOUND
 from vllm_backend_models.batch import Batch
 from vllm_backend_models.mixers.rotary import AxisAngles
 from vllm_backend_plugin.quantization.conversion import tower_trial
 
 shows, slow = pytest.mark.shows, pytest.mark.slow
-QWEN = "<|vision_start|><|image_pad|><|vision_end|>"
-KINDS = {
-    "Qwen2-VL": (images.save_qwen2_vl, QWEN),
-    "Mllama": (images.save_mllama, "<|image|>"),
-    "Qwen2.5-VL": (images.save_qwen2_5_vl, QWEN),
-    "Qwen3-VL": (images.save_qwen3_vl, QWEN),
-    "Qwen3.5 with images": (images.save_qwen3_5, QWEN),
-    "Gemma3 with images": (images.save_gemma3, "<start_of_image>"),
-    "Mistral 3": (images.save_mistral3, "[IMG]"),
-    "LLaVA": (images.save_llava, "<image>"),
-}
 SAVE, MARK = ({name: each[part] for name, each in KINDS.items()} for part in range(2))
 FUSED = [name for name in KINDS if name != "LLaVA"]
 each_family = pytest.mark.parametrize("family", FUSED)
 NEW_TOKENS = 24
+# A step must take the largest of Gemma4's images or videos whole.
+OPTIONS = defaultdict(dict)
+OPTIONS["Gemma4 with images"] = {"max_num_batched_tokens": 96, "limit_mm_per_prompt": {"video": 0}}
 
 
 def requests(family):
@@ -83,7 +78,7 @@ def largest_error(llm, family, oracle):
 @each_family
 def test_float32(family, tmp_path, backend):
     oracle = SAVE[family](tmp_path)
-    with engine(tmp_path, dtype="float32") as llm:
+    with engine(tmp_path, dtype="float32", **OPTIONS[family]) as llm:
         for _ in range(2):  # the second time, from vLLM's caches and our graphs
             assert largest_error(llm, family, oracle) < 2e-3
         assert one_step(llm, backend)[0].count("decoder_layer_forward_base") == 3
@@ -92,13 +87,35 @@ def test_float32(family, tmp_path, backend):
             llm.generate(
                 {"prompt": MARK[family], "multi_modal_data": image}, SamplingParams(max_tokens=1)
             )
-    in_all = {"Mllama": 2 * 4 + 5, "Qwen3.5 with images": 2 + 1}.get(family, 2 + 3)
+    # Gemma4's encoder attends in torch.
+    in_all = {"Mllama": 2 * 4 + 5, "Qwen3.5 with images": 2 + 1, "Gemma4 with images": 3}
+    in_all = in_all.get(family, 2 + 3)
     assert counts["paged_attention"] + counts["span_attention"] == in_all
+
+
+def test_a_small_gemma4_sees_and_hears(tmp_path):
+    model, processor = images.save_gemma4(tmp_path, small=True)
+    text, sounds = "<s>Is <|audio|> the same as <|audio|>?", [SOUND[:20_000], SOUND[-47_001:]]
+    with engine(tmp_path, dtype="float32") as llm:
+        assert largest_error(llm, "Gemma4 with images", (model, processor)) < 2e-3
+        prompt = {"prompt": text, "multi_modal_data": {"audio": [(each, RATE) for each in sounds]}}
+        (result,) = generate(llm, [prompt], max_tokens=1, logprobs=-1, detokenize=False)
+        too_long = {"prompt": "<|audio|>", "multi_modal_data": {"audio": SOUND[: 4 * RATE]}}
+        with pytest.raises(VLLMValidationError, match="hears only 3 s at a time"):
+            generate(llm, [too_long])
+    inputs = processor(text=text, audio=sounds, return_tensors="pt")
+    assert result.prompt_token_ids == inputs["input_ids"][0].tolist()
+    with torch.no_grad():
+        logprobs = model(**inputs).logits[0, -1:].log_softmax(dim=-1)
+    assert (as_tensor(result.outputs[0].logprobs) - logprobs).abs().max() < 2e-3
 
 
 def test_a_model_that_no_family_describes(tmp_path):
     oracle = SAVE["LLaVA"](tmp_path)
     with engine(tmp_path, dtype="float32") as llm:
+        refused = {"prompt": MARK["LLaVA"], "multi_modal_data": {"image": requests("LLaVA")[0][1]}}
+        with pytest.raises(VLLMValidationError, match="allowed_token_ids"):
+            generate(llm, [refused], allowed_token_ids=[10**6])  # Its image is asked for again.
         assert largest_error(llm, "LLaVA", oracle) < 2e-3
     with engine(quantize(tmp_path, tmp_path / "int8", calibration_tokens=2048)) as llm:
         assert_beats_plain_int8(llm, "LLaVA", *oracle)
@@ -126,9 +143,8 @@ def assert_beats_plain_int8(llm, family, model, processor):
 @pytest.mark.parametrize("family", [*FUSED[:2], *(pytest.param(x, marks=slow) for x in FUSED[2:])])
 def test_int8(family, tmp_path, backend):
     oracle = SAVE[family](tmp_path)
-    with engine(
-        quantize(tmp_path, tmp_path / "int8", calibration_tokens=2048), dtype="float32"
-    ) as llm:
+    folder = quantize(tmp_path, tmp_path / "int8", calibration_tokens=2048)
+    with engine(folder, dtype="float32", **OPTIONS[family]) as llm:
         assert_beats_plain_int8(llm, family, *oracle)
         fused_norms = 4 if family == "Qwen3.5 with images" else 6
         assert one_step(llm, backend)[1]["rms_norm_quant"] == fused_norms
@@ -163,10 +179,10 @@ def test_an_encoder_is_int8_if_its_accuracy_holds(bits, holds, tmp_path, backend
     ],
 )
 def test_on_two_workers(family, split, tmp_path, monkeypatch):
-    if "Gemma3" in family:  # In the last layer alone, it matters not what an image's tokens see.
+    if "Gemma" in family:  # In the last layer alone, it matters not what an image's tokens see.
         monkeypatch.setenv("VLLM_PP_LAYER_PARTITION", "1,2")
     oracle = SAVE[family](tmp_path)
-    with engine(tmp_path, dtype="float32", **{split: 2}) as llm:
+    with engine(tmp_path, dtype="float32", **{split: 2}, **OPTIONS[family]) as llm:
         assert largest_error(llm, family, oracle) < 2e-3
 
 

@@ -7,7 +7,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
 
 from support.checkpoints import TINY, VOCABULARY, random_values, save_tokenizer
-from support.families import DELTA_NET
+from support.families import DELTA_NET, GEMMA4
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 def picture(width, height):
@@ -30,6 +32,11 @@ def _save(folder, config, processor):
         shape = parameter.flatten(1).shape if parameter.ndim > 2 else parameter.shape
         parameter.data = random_values(name, shape).view_as(parameter) + name.endswith("gate")
         parameter.data = parameter.data.bfloat16().float()
+    for name, buffer in model.named_buffers():  # Gemma4's training sets these.
+        if name.endswith(("put_min", "put_max")):
+            buffer.fill_(2 if name.endswith("max") else -2)
+        elif name.endswith(("std_bias", "std_scale", "layer_scalar")):
+            buffer.copy_(random_values("weight", buffer.shape))
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     if config.model_type in ("gemma3", "llava"):  # The published ones have these longer names.
@@ -139,6 +146,41 @@ def save_gemma3(folder):
     )
 
 
+def save_gemma4(folder, small=False):
+    """The small ones hear too, clip their linears, and keep an image's tokens causal."""
+    roles = {"boi": "<|image>", "eoi": "<image|>", "boa": "<|audio>", "eoa": "<audio|>"}
+    roles |= {"image": "<|image|>", "audio": "<|audio|>", "video": "<|video|>"}
+    tokenizer, ids = _with_roles(folder, **{f"{role}_token": each for role, each in roles.items()})
+    ids = {f"{role}_index" if "eoa" in role else f"{role}_id": each for role, each in ids.items()}
+    rows = VOCABULARY + 12
+    text = GEMMA4 | {"vocab_size": rows, "vocab_size_per_layer_input": rows, "sliding_window": 20}
+    text["layer_types"] = ["full_attention", "sliding_attention", "full_attention"]
+    text["hidden_size_per_layer_input"] = 32 if small else 0
+    text["use_bidirectional_attention"] = None if small else "vision"
+    vision = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 16}
+    vision |= {"num_attention_heads": 2, "num_key_value_heads": 2, "position_embedding_size": 256}
+    vision |= {"patch_size": 4, "default_output_length": 70}
+    vision |= {"use_clipped_linears": small, "standardize": not small}
+    audio = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    audio |= {"subsampling_conv_channels": [128, 8], "output_proj_dims": 48}
+    config = AutoConfig.for_model(
+        "gemma4",
+        text_config=TINY | text,
+        vision_config=vision,
+        audio_config=audio if small else None,
+        **ids,
+    )
+    processor = transformers.Gemma4Processor(
+        transformers.Gemma4AudioFeatureExtractor(),
+        transformers.Gemma4ImageProcessor(patch_size=4, max_soft_tokens=70),
+        tokenizer,
+        transformers.Gemma4VideoProcessor(patch_size=4),
+        image_seq_length=70,
+        audio_seq_length=75,
+    )
+    return _save(folder, config, processor)
+
+
 def save_mistral3(folder):
     tokenizer, (image, *_) = _tokenizer(folder, "[IMG]", "[IMG_BREAK]", "[IMG_END]")
     config = AutoConfig.for_model(
@@ -164,3 +206,18 @@ def save_llava(folder):
     images = transformers.CLIPImageProcessor(size={"shortest_edge": 56}, crop_size=56)
     options = {"vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
     return _save(folder, config, transformers.LlavaProcessor(images, tokenizer, 14, **options))
+
+
+_QWEN = "<|vision_start|><|image_pad|><|vision_end|>"
+# For each family, what saves a checkpoint, and what stands for an image in its prompts.
+KINDS = {
+    "Qwen2-VL": (save_qwen2_vl, _QWEN),
+    "Mllama": (save_mllama, "<|image|>"),
+    "Qwen2.5-VL": (save_qwen2_5_vl, _QWEN),
+    "Qwen3-VL": (save_qwen3_vl, _QWEN),
+    "Qwen3.5 with images": (save_qwen3_5, _QWEN),
+    "Gemma3 with images": (save_gemma3, "<start_of_image>"),
+    "Gemma4 with images": (save_gemma4, "<|image|>"),
+    "Mistral 3": (save_mistral3, "[IMG]"),
+    "LLaVA": (save_llava, "<image>"),
+}

@@ -14,9 +14,9 @@ from vllm.engine.arg_utils import EngineArgs
 
 from server import serve
 from support.engines import as_tensor, engine, generate
+from support.images import SMOLVLM
 
 pytestmark = pytest.mark.slow
-SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 ONE_TILE = ["--mm-processor-kwargs", '{"do_image_splitting": false}']
 
 
