@@ -5,7 +5,7 @@ import pytest
 from vllm.multimodal.media.audio import AudioMediaIO
 from vllm.plugins import load_general_plugins
 
-from support.speech import RATE, SENTENCE, saved
+from support.speech import RATE, SENTENCE, of_floats, saved
 
 
 @pytest.fixture(params=["auto", "pyav"])
@@ -25,6 +25,12 @@ def test_two_channels_do_not_count_twice_towards_the_longest_duration(read):
     assert len(samples) == 310 * RATE
 
 
-def test_a_damaged_file_is_refused(read):
+def test_floats_on_the_scale_of_integers_are_brought_to_full_scale(read):
+    samples, _ = read(of_floats(SENTENCE * 2**15))
+    assert np.abs(samples - SENTENCE / np.abs(SENTENCE).max()).max() < 1e-4
+
+
+@pytest.mark.parametrize("file", [b"no sound" * 100, saved()[:38]], ids=["text", "cut short"])
+def test_a_damaged_file_is_refused(read, file):
     with pytest.raises(ValueError, match="audio"):
-        read(b"no sound" * 100)
+        read(file)

@@ -10,7 +10,13 @@ from vllm_backend_plugin.patches.registry import Method, PatchSet
 SAMPLE_PATCHES = PatchSet(
     "Where it need not resample, vLLM takes FFmpeg's samples as they are: integers, or interleaved."
 )
-NUMBER_PATCHES = PatchSet("vLLM transcribes samples that are not numbers, into nonsense.")
+NUMBER_PATCHES = PatchSet(
+    "vLLM transcribes samples that are not numbers, or far too loud, into nonsense, and takes a "
+    "chat's damaged sound for a fault of its own."
+)
+_DAMAGED = "The file is damaged, or holds no audio. Export it again."
+# Full scale is 1, and lossy codecs overshoot it. Floats far beyond it are in another unit.
+_LOUDEST = 8
 _AUDIO = "vllm.multimodal.media.audio"
 
 
@@ -32,7 +38,7 @@ def _own_rate(path: Any) -> int:
         with av.open(path, "r") as container:
             rate = container.streams.audio[0].rate
     except (av.FFmpegError, IndexError) as error:
-        raise ValueError("The file is damaged, or holds no audio. Export it again.") from error
+        raise ValueError(_DAMAGED) from error
     if hasattr(path, "seek"):
         path.seek(0)
     return rate
@@ -43,7 +49,11 @@ def _refuse_what_is_no_sound(original: Method, path: Any, **options: Any) -> Any
     if options.get("backend") == "pyav":  # vLLM's table of backends has the unpatched function.
         del options["backend"]
         original = import_module(_AUDIO).load_audio_pyav
-    samples, rate = original(path, **options)
+    try:
+        samples, rate = original(path, **options)
+    except RuntimeError as error:  # libsndfile's
+        raise ValueError(_DAMAGED) from error
     if not (samples.size and np.isfinite(samples).all()):
         raise ValueError("The audio has no samples, or some that are not numbers. Export it again.")
-    return samples, rate
+    peak = max(samples.max(), -samples.min())
+    return samples / peak if peak > _LOUDEST else samples, rate

@@ -46,17 +46,11 @@ def _check_params(original: Method, self: Any, params: Any, *args: Any, **kwargs
 @VALIDATION_PATCHES.wraps(f"{_PROCESSOR}.process_inputs")
 def _check_finished_request(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
     request = original(self, *args, **kwargs)
-    try:
-        if request.sampling_params is not None:
-            _fit_to_model(request, self.model_config)
-        labels = "request_id", "cache_salt", "session_id", "priority"
-        _check_encodable({name: getattr(request, name) for name in labels})
-        _check_decodable(request.params)
-    except VLLMValidationError:
-        # vLLM has noted that the engine has these images, and would not send them again.
-        unsent = [each.mm_hash or each.identifier for each in request.mm_features or ()]
-        self.renderer.queue_mm_cache_invalidations(unsent)
-        raise
+    if request.sampling_params is not None:
+        _fit_to_model(request, self.model_config)
+    labels = "request_id", "cache_salt", "session_id", "priority"
+    _check_encodable({name: getattr(request, name) for name in labels})
+    _check_decodable(request.params)
     return request
 
 
