@@ -30,7 +30,7 @@ shows, slow = pytest.mark.shows, pytest.mark.slow
 each_family = pytest.mark.parametrize("family", FAMILIES)
 
 
-HEADS_OUTSIDE_THE_GRAPH = "Gemma2", "Gemma4", "MiniCPM", "RecurrentGemma"
+HEADS_OUTSIDE_THE_GRAPH = ("MiniCPM",)
 
 
 def fused_ops(llm, backend, family):

@@ -1,6 +1,7 @@
 """What a GGUF file says beside its weights is obeyed, as llama.cpp obeys it."""
 
 import json
+import shutil
 from dataclasses import replace
 
 import gguf
@@ -13,7 +14,7 @@ from vllm.config import PoolerConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.transformers_utils.repo_utils import hf_api
 
-from support.engines import engine, generate, largest_error, random_prompts, run_scored
+from support.engines import counted_ops, engine, generate, largest_error, random_prompts, run_scored
 from support.gguf_models import FIXTURES, ORIGINALS, fixture, rewritten, with_rounded_inputs
 from support.hub import hub
 from vllm_backend_errors import RefusalError
@@ -55,8 +56,11 @@ def renamed(name, index, token, kind=gguf.TokenType.NORMAL):
 
 
 def test_a_file_with_a_pooling_type_gives_embeddings(tmp_path):
-    path = rewritten(fixture("qwen2"), tmp_path / "mean.gguf", {"qwen2.pooling_type": 1})
-    oracle, prompts = with_rounded_inputs(ORIGINALS["qwen2"].model()).model, random_prompts((7, 70))
+    first, *others = open_model(fixture("qwen3")).parts
+    path = rewritten(first, tmp_path / first.name, {"qwen3.pooling_type": 1})
+    for part in others:
+        shutil.copy(part, tmp_path)
+    oracle, prompts = with_rounded_inputs(ORIGINALS["qwen3"].model()).model, random_prompts((7, 70))
     with engine(path, dtype="float32", max_num_batched_tokens=256) as llm:
         results = llm.embed([{"prompt_token_ids": each} for each in prompts], use_tqdm=False)
     for prompt, result in zip(prompts, results, strict=True):
@@ -78,12 +82,18 @@ def test_the_pooling_type_holds_with_another_config_and_yields_to_the_user(chang
     assert pooling(1, runner="generate") is None
 
 
-def test_gemma4_never_samples_its_suppressed_tokens_and_always_begins_with_bos(changed):
+def test_gemma4_never_samples_its_suppressed_tokens_and_always_begins_with_bos(changed, backend):
     suppressed = [token for token in range(403) if token % 50 != 49]
     settings = {"suppress_tokens": [-1, *suppressed], "add_bos_token": False}
     path = changed("gemma4", {VOCABULARY + key: value for key, value in settings.items()})
     with engine(path, max_model_len=64) as llm:
-        (result,) = generate(llm, ["Hi"], temperature=2, seed=0, max_tokens=30, ignore_eos=True)
+        params = {"temperature": 2, "seed": 0, "max_tokens": 30, "ignore_eos": True}
+        (scored,) = generate(llm, ["Hi"], logprobs=0, **params)
+        generate(llm, ["Hi"], **params)  # It records the graph that holds the sampler.
+        with counted_ops(backend) as counts:
+            (result,) = generate(llm, ["Hi"], **params)
+    assert result.outputs[0].token_ids == scored.outputs[0].token_ids
+    assert counts["sample"] == 1
     assert {token % 50 for token in result.outputs[0].token_ids} == {49}
     assert result.prompt_token_ids[0] == stored("gemma4", f"{VOCABULARY}bos_token_id")
 
@@ -165,6 +175,7 @@ def test_text_is_normalized_as_the_file_says(changed, name, key, text, normalize
     assert own.encode(text) == plain.encode(normalized) != plain.encode(text)
 
 
+@pytest.mark.slow
 def test_granite_3_1_cuts_words_as_its_own_tokenizer(changed):
     original = AutoTokenizer.from_pretrained("ibm-granite/granite-3.1-1b-a400m-instruct")
     path = changed("granite", {f"{VOCABULARY}pre": "refact", "granite.context_length": 131072})

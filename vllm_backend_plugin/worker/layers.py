@@ -21,6 +21,7 @@ from vllm.model_executor.models.transformers.fusers.rms_norm import (
 from vllm_backend_models.layers import experts, mixers, routers
 from vllm_backend_models.mixers.whole_attention import attend_to_all
 from vllm_backend_ops import ops
+from vllm_backend_ops.pauses import between_kernels
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -135,14 +136,19 @@ class Float32LogitsProcessor(LogitsProcessor):
         embedding_bias: Tensor | None = None,
         skip_gather: bool = False,
     ) -> Tensor | None:
-        if self.scale == 1 or self.soft_cap is not None or self.logits_as_input:
+        if self.logits_as_input:
             # With LoRA, vLLM calls this on a wrapper that is no subclass.
             return LogitsProcessor.forward(
                 self, lm_head, hidden_states, embedding_bias, skip_gather
             )
-        # An op scales them, so that a graph can hold the head.
-        logits = self._get_logits(hidden_states, lm_head, embedding_bias, skip_gather)
-        return None if logits is None else on_rows(ops.scaled_add, logits, self.scale)
+        if (
+            logits := self._get_logits(hidden_states, lm_head, embedding_bias, skip_gather)
+        ) is None:
+            return None
+        # They are capped and scaled in ways that let a graph hold the head.
+        if cap := self.soft_cap:
+            between_kernels(lambda each: each.div_(cap).tanh_().mul_(cap), logits)
+        return logits if self.scale == 1 else on_rows(ops.scaled_add, logits, self.scale)
 
 
 _REPLACEMENTS = (
