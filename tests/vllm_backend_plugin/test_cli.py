@@ -172,6 +172,14 @@ def test_eval_of_chatglm_6b_on_several_windows(run, tmp_path):
     assert "Use a larger --window" in run(*command, "--window", 2, status=1).err
 
 
+def test_only_a_refusal_loses_its_traceback(run, monkeypatch):
+    monkeypatch.setattr(cli.cache, "run", lambda _: Path("/dev/full").write_text("more"))
+    assert run("cache", "list", status=1).err.endswith("device. Make room on that disk.\n")
+    monkeypatch.setattr(cli.cache, "run", lambda _: int("a bug"))
+    with pytest.raises(ValueError, match="invalid literal"):
+        cli.run(["cache", "list"])
+
+
 @pytest.mark.parametrize("full", ["TMPDIR", "OUT"])
 def test_a_full_disk_is_named_before_the_long_work(full, source, run, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
@@ -185,7 +193,7 @@ def test_a_full_disk_is_named_before_the_long_work(full, source, run, tmp_path, 
         message = rf"Cannot keep the reference's logits, 0\.5 MiB, in {tmp_path}: .* set TMPDIR .*"
     else:
         fill()
-        message = rf".*needs 0\.6 MiB more for its working files\. Make room in: '{tmp_path}'"
+        message = rf".*needs 0\.6 MiB more for its working files\. Make room in {tmp_path}\."
     try:
         printed = run("quantize", source[0], tmp_path / "out", status=1).err
     finally:

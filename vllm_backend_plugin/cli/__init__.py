@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.cli import cache, conformance, doctor, evaluate, quantize
+from vllm_backend_plugin.system.foreign_checks import as_refusal
 
 _COMMANDS = {
     "doctor": doctor,
@@ -37,8 +38,10 @@ def run(arguments: Sequence[str]) -> int:
 
     try:
         return args.run(args) or 0
-    except RefusalError as error:
-        print(f"error: {error}", file=sys.stderr)
+    except Exception as error:
+        if not isinstance(cause := as_refusal(error), RefusalError):
+            raise
+        print(f"error: {cause}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

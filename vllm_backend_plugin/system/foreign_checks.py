@@ -1,5 +1,6 @@
-"""The checks of vLLM's and transformers' that users commonly fail, which count as refusals."""
+"""The errors of vLLM, transformers and the system that are the user's to mend: refusals too."""
 
+import errno
 import traceback
 
 from vllm_backend_errors import RefusalError
@@ -21,10 +22,18 @@ _CHECKS = {
     "vllm.verify_max_model_len": "{}",
     "vllm.verify_with_parallel_config": "{}",
 }
+_SYSTEM_REMEDIES = {
+    errno.ENOSPC: "Make room on that disk.",
+    errno.EDQUOT: "Make room within your quota.",
+    errno.EACCES: "Change its permissions, or name another place.",
+    errno.EROFS: "Name a place that can be written.",
+}
 
 
 def as_refusal(error: BaseException) -> BaseException:
     """Returns any other error as it is, even one from a function that such a check has called."""
+    if isinstance(error, OSError) and (remedy := _SYSTEM_REMEDIES.get(error.errno or 0)):
+        return RefusalError(f"{error}. {remedy}")
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     if not (frames and isinstance(error, ValueError | OSError)):
         return error

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.system.errors import is_shown_briefly
+from vllm_backend_plugin.system.foreign_checks import as_refusal
 
 if TYPE_CHECKING:
     from vllm_backend_plugin.quantization.conversion.source import Source
@@ -76,9 +77,9 @@ def _main() -> None:
 
         convert(Source(**arguments), Path(destination), Recipe(**recipe))
     except Exception as error:
-        if not is_shown_briefly(error):
+        if not is_shown_briefly(cause := as_refusal(error)):
             raise
-        os.write(refusals, str(error).encode())
+        os.write(refusals, str(cause).encode())
         sys.exit(1)
 
 

@@ -35,9 +35,9 @@ class DiskMemory:
         with TemporaryFile(dir=self._folder) as file:
             try:
                 os.posix_fallocate(file.fileno(), 0, size)  # Or a full disk would be a SIGBUS.
-            except OSError as error:
+            except OSError:
                 cause = f"Quantizing needs {in_mib(size)} more for its working files. Make room in"
-                raise RefusalError(f"{cause} {self._folder.parent}. ({error.strerror})") from None
+                raise RefusalError(f"{cause} {self._folder.parent}.") from None
             return torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=torch.uint8)
 
 
