@@ -26,7 +26,7 @@ def hub(files, status=200, requests=None):
                 self.send_error(status)
                 return
             name = path.partition("/resolve/")[2].partition("/")[2]
-            siblings = [{"rfilename": each, "size": len(files[each])} for each in files]
+            siblings = [{"rfilename": each} for each in files]
             listing = {"id": "owner/repo", "sha": COMMIT, "siblings": siblings}
             body = files[name] if name else json.dumps(listing).encode()
             self.send_response(200)

@@ -1,5 +1,6 @@
 """Downloads a GGUF model from the hub, once its header has shown that it is of use."""
 
+import sys
 from collections.abc import Iterator
 from io import BufferedReader, RawIOBase
 from pathlib import Path, PurePath
@@ -17,16 +18,11 @@ from vllm_backend_plugin.quantization.gguf.model import GgufModel
 _TIMEOUT_SECONDS, _LISTING_SECONDS = 60, 10
 
 
-def file_sizes(repo: str, options: dict[str, Any]) -> dict[PurePath, int]:
+def list_files(repo: str, options: dict[str, Any]) -> list[PurePath]:
     """Asks only once, unlike the hub's other listings, so that a cached model need not wait."""
-    info = hf_api().model_info(
-        repo,
-        revision=options["revision"],
-        token=options["token"],
-        files_metadata=True,
-        timeout=_LISTING_SECONDS,
-    )
-    return {PurePath(each.rfilename): each.size or 0 for each in info.siblings or ()}
+    revision, token = options["revision"], options["token"]
+    info = hf_api().model_info(repo, revision=revision, token=token, timeout=_LISTING_SECONDS)
+    return [PurePath(each.rfilename) for each in info.siblings or ()]
 
 
 def is_downloaded(repo: str, parts: list[PurePath], options: dict[str, Any]) -> bool:
@@ -41,11 +37,12 @@ def download_parts(repo: str, parts: list[PurePath], options: dict[str, Any]) ->
     return [Path(hf_api().hf_hub_download(repo, str(part), **options)) for part in parts]
 
 
-def check_headers(repo: str, sizes: dict[PurePath, int], options: dict[str, Any]) -> None:
+def check_headers(repo: str, parts: list[PurePath], options: dict[str, Any]) -> None:
     """Refuses a type or an architecture from the first megabytes of each part."""
     headers = build_hf_headers(token=options["token"])
-    for index, (part, size) in enumerate(sizes.items()):
+    for index, part in enumerate(parts):
         url = hf_hub_url(repo, str(part), revision=options["revision"], endpoint=hf_api().endpoint)
+        size = hf_api().get_hf_file_metadata(url=url, token=options["token"]).size or sys.maxsize
         with get_session().stream(
             "GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS
         ) as response:

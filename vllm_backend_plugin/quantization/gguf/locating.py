@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from json import JSONDecodeError
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -55,7 +56,7 @@ def _from_hub(repo: str, tag: str, download: bool, options: dict[str, Any]) -> P
         return _from_hub_listing(repo, tag, download, options)
     except HFValidationError:
         raise RefusalError(f"{repo} is no folder, and no name on the hub. Check it.") from None
-    except (HTTPError, OSError) as error:
+    except (HTTPError, OSError, JSONDecodeError) as error:  # A proxy may answer with a page.
         if snapshot := _cached_snapshot(repo, options):
             with suppress(RefusalError):  # What was downloaded is another of its models.
                 return snapshot / _choose(repo, _files_under(snapshot), tag)
@@ -69,16 +70,16 @@ def _from_hub_listing(repo: str, tag: str, download: bool, options: dict[str, An
     from vllm_backend_plugin.quantization.gguf.download import (
         check_headers,
         download_parts,
-        file_sizes,
         is_downloaded,
+        list_files,
     )
 
-    sizes = file_sizes(repo, options)
-    parts = parts_of(_choose(repo, sizes, tag))
-    if missing := [part for part in parts if part not in sizes]:
+    files = list_files(repo, options)
+    parts = parts_of(_choose(repo, files, tag))
+    if missing := [part for part in parts if part not in files]:
         raise RefusalError(f"{repo} lacks {missing[0]}. Serve another of its models.")
     if not is_downloaded(repo, parts, options):
-        check_headers(repo, {part: sizes[part] for part in parts}, options)
+        check_headers(repo, parts, options)
         if not download:
             raise NotDownloadedError(f"Only the header of {repo}/{parts[0]} has been checked.")
     return download_parts(
@@ -101,7 +102,7 @@ def _hub_fault(error: Exception) -> str:
         if (status := error.response.status_code) in (401, 403, 404):
             return f"the hub answers {status}. Check the name, --revision and HF_TOKEN."
         return f"the hub answers {status}. Try again later."
-    if isinstance(error, HTTPError | ConnectionError | LocalEntryNotFoundError):
+    if isinstance(error, HTTPError | ConnectionError | LocalEntryNotFoundError | JSONDecodeError):
         return "the hub is out of reach. Start once online."
     return f"downloading it failed: {error}. Check the hub's cache folder, and try again."
 
