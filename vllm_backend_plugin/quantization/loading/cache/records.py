@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
 
 import msgspec
 
@@ -13,8 +12,8 @@ from vllm_backend_plugin.quantization.loading.cache import roots
 from vllm_backend_plugin.quantization.loading.cache.keys import Kind
 from vllm_backend_plugin.quantization.loading.checksums import CHECKSUMS, RECORD
 
-# Each stays open, and so locked, until this process and those forked from it have ended.
-_served: dict[Path, BinaryIO] = {}
+# Each entry's descriptor stays open, and so locked, until this process and its forks have ended.
+_served: dict[Path, int] = {}
 
 
 class Record(msgspec.Struct):
@@ -42,8 +41,10 @@ def last_used(entry: Path) -> float:
 def mark_as_served(entry: Path) -> None:
     """Keeps the entry from being removed. Call it before checking that the entry is whole."""
     with suppress(OSError):  # It is missing, which that check finds, or the cache is read-only.
-        file = (entry / CHECKSUMS).open("rb")
+        file = os.open(entry / CHECKSUMS, os.O_RDONLY)
         fcntl.flock(file, fcntl.LOCK_SH)
+        if entry in _served:
+            os.close(_served[entry])
         _served[entry] = file
         os.utime(entry)
 
