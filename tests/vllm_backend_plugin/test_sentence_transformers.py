@@ -136,6 +136,7 @@ def test_embeddings_and_their_scores(name, bert):
     assert scores == pytest.approx(similarities, rel=ERROR, abs=ERROR)
 
 
+@slow
 def test_a_model_as_the_library_saves_it_and_what_a_user_overrides(bert, tmp_path):
     oracle = embedder(write(bert, EVERY_LAYER))
     oracle.max_seq_length = 20
@@ -172,6 +173,7 @@ def with_template(folder):
     tokenizer.save_pretrained(folder)
 
 
+@slow
 @pytest.mark.parametrize("chats", [False, True])
 def test_a_decoder_whose_prefill_is_cut_and_cached(chats, tmp_path):
     """The template counts only where the library has saved that texts go through it."""
@@ -264,20 +266,17 @@ def test_what_is_not_obeyed_is_refused_by_name(cause, bert):
         assert pipeline_of(config_of(bert, hf_overrides=remedy)) is None
 
 
+FITTING, WEIGHTS = modules(dense(WIDTH, 8)), "head/0/model.safetensors"
+
+
+@slow
 @pytest.mark.parametrize(
     ("cause", "files"),
     [
         ("do not fit a pooled vector of 32 values", modules(dense(16, 8))),
-        *(
-            pytest.param(
-                cause, modules(dense(WIDTH, 8)) | {"head/0/model.safetensors": weights}, marks=slow
-            )
-            for cause, weights in [
-                ("model.safetensors is missing", None),
-                ("model.safetensors is cut short", "junk"),
-                ("does not fit the weights", dense(WIDTH, 9)[2]),
-            ]
-        ),
+        ("model.safetensors is missing", FITTING | {WEIGHTS: None}),
+        ("model.safetensors is cut short", FITTING | {WEIGHTS: "junk"}),
+        ("does not fit the weights", FITTING | {WEIGHTS: dense(WIDTH, 9)[2]}),
     ],
 )
 def test_a_layer_that_cannot_be_loaded_is_not_passed_over(cause, files, bert):
@@ -285,6 +284,7 @@ def test_a_layer_that_cannot_be_loaded_is_not_passed_over(cause, files, bert):
         pass
 
 
+@slow
 def test_a_quantized_checkpoint_keeps_every_file(bert, tmp_path):
     write(bert, EVERY_LAYER | {MODEL: WITH_PROMPT, TRANSFORMER: {"do_lower_case": True}})
     int8 = quantize(bert, tmp_path / "int8", calibration_tokens=512)
@@ -319,7 +319,7 @@ SIGMOID, TANH = "torch.nn.Sigmoid", "torch.nn.modules.activation.Tanh"
     ("labels", "config", "files"),
     [
         (1, {"problem_type": "regression"}, cross_encoder(activation_fn=TANH, **WITH_PROMPT)),
-        (3, {"sentence_transformers": {"activation_fn": SIGMOID}}, {}),
+        pytest.param(3, {"sentence_transformers": {"activation_fn": SIGMOID}}, {}, marks=slow),
         pytest.param(3, {}, cross_encoder(), marks=slow),
         pytest.param(1, {"problem_type": "regression"}, cross_encoder(), marks=slow),
         pytest.param(1, {"sbert_ce_default_activation_function": TANH}, {}, marks=slow),
@@ -342,6 +342,7 @@ def test_a_rerankers_activation_and_prompt(labels, config, files, tmp_path):
     assert difference(actual, oracle.predict(pairs)) < ERROR
 
 
+@slow
 def test_a_rerankers_template_keeps_its_ending_when_truncated(tmp_path):
     config = FAMILIES["Qwen3"].save(tmp_path).config
     config.num_labels = 1

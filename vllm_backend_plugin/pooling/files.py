@@ -116,7 +116,7 @@ class Settings:
         """A null counts as absent. Every number here is a size, so it must be positive."""
         if (value := self.values.get(key)) is None:
             return default
-        if type(value) is not kind or (kind is int and value < 1):
+        if type(value) is not kind or (type(value) is int and value < 1):
             raise self.bad(key)
         return value
 
@@ -126,7 +126,7 @@ class Settings:
         return value
 
     def section(self, *spellings: str) -> "Settings":
-        values = next(filter(None, (self.get(key, dict) for key in spellings)), {})
+        values: dict[str, Any] = next(filter(None, (self.get(key, dict) for key in spellings)), {})
         return Settings(self.files, self.file, values)
 
     def require(self, key: str, *allowed: Any) -> None:

@@ -112,8 +112,8 @@ def _fit_pooling(model: Any, embedding: Embedding) -> Embedding:
     if config.seq_pooling_type:
         pooling = replace(pooling, modes=(_MODES_BY_TYPE[config.seq_pooling_type],))
     # For a mode that vLLM lacks, MEAN tells it that every token's state is needed.
-    types = {(mode,): name for name, mode in _MODES_BY_TYPE.items()}
-    config.seq_pooling_type = types.get(pooling.modes, "MEAN")
+    types = (name for name, mode in _MODES_BY_TYPE.items() if pooling.modes == (mode,))
+    config.seq_pooling_type = next(types, "MEAN")
     if config.use_activation is None:
         config.use_activation = embedding.normalizes
     if config.enable_chunked_processing and not pooling.include_prompt:
