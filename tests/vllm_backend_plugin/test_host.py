@@ -191,6 +191,8 @@ def test_cgroups_of_either_version(membership, files, quota, limit, tmp_path, mo
             3096,
         ),
         ("0::/", {"memory.max": "max", "memory.stat": "anon 300"}, None, None),
+        ("0::/", {"memory.max": "max", "memory.high": "800", "memory.stat": "anon 300"}, 800, 500),
+        ("0::/a", {"a/memory.max": "900", "a/memory.high": "max", "memory.high": "700"}, 700, 700),
     ],
 )
 def test_what_a_cgroup_leaves_free(membership, files, limit, free, tmp_path, monkeypatch):

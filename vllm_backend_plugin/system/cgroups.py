@@ -42,6 +42,7 @@ def _memory_limits() -> Iterator[tuple[int, int]]:
         held = sum(int(figures.get(kind, 0)) for kind in kinds)
         for word in (
             *_words(group / "memory.max"),
+            *_words(group / "memory.high"),  # past it, Linux slows the group to a crawl
             *_words(group / "memory.limit_in_bytes"),
             figures.get("hierarchical_memory_limit", ""),  # of groups above, which may be hidden
         ):
