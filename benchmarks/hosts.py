@@ -34,6 +34,12 @@ class Host:
         return ["ip", "netns", "exec", self.name, "sh", "-c", script, "sh"]
 
     @property
+    def container(self) -> list[str]:
+        """A `wrapper` under which the host's name is its address, and no variable names another."""
+        script = f'hostname {self.address} && exec env -u VLLM_HOST_IP -u GLOO_SOCKET_IFNAME "$@"'
+        return [*self.wrapper, "unshare", "--uts", "sh", "-c", script, "sh"]
+
+    @property
     def environment(self) -> dict[str, str]:
         return {"VLLM_HOST_IP": self.address, "GLOO_SOCKET_IFNAME": LINK, "HF_HUB_OFFLINE": "1"}
 

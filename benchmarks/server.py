@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import psutil
@@ -34,6 +35,7 @@ class Server:
     url: str
     process: subprocess.Popen[bytes]
     log: Path
+    tmpdir: Path
 
     def get(self, path: str) -> str:
         with _without_proxy.open(self.url + path, timeout=5) as response:
@@ -62,14 +64,15 @@ class Server:
         return sum(float(line.split()[-1]) for line in lines if line.startswith(f"{name}{{"))
 
     def leftovers_after_sigterm(self) -> list[str]:
-        """The processes and the shared-memory files that outlive it."""
+        """The processes, shared-memory files and temporary files that outlive it."""
         processes = self.processes()
         mapped = {each.path for process in processes for each in process.memory_maps()}
         self.process.terminate()
         self.process.wait(timeout=30)
         _, alive = psutil.wait_procs(processes[1:], timeout=10)
         running = [str(each) for each in alive if each.status() != psutil.STATUS_ZOMBIE]
-        return running + [p for p in mapped if p.startswith("/dev/shm/") and Path(p).exists()]
+        shared = [p for p in mapped if p.startswith("/dev/shm/") and Path(p).exists()]
+        return [*running, *shared, *map(str, self.tmpdir.iterdir())]
 
     def processes(self) -> list[psutil.Process]:
         root = psutil.Process(self.process.pid)
@@ -113,17 +116,19 @@ def launch(
 ) -> Iterator[Server]:
     """`serve`, without waiting. `wrapper` is a command that runs its arguments."""
     port = free_port()
-    vllm = Path(sys.executable).with_name("vllm")
+    vllm, tmpdir = Path(sys.executable).with_name("vllm"), TemporaryDirectory()
+    inherited = {**os.environ, **LOCAL_ONLY, "TMPDIR": tmpdir.name}
+    inherited.pop("TORCHINDUCTOR_CACHE_DIR", None)  # torch sets it, to a folder in our own $TMPDIR
     with log.open("wb") as output:
         process = subprocess.Popen(
             [*wrapper, vllm, "serve", *arguments, "--host", "127.0.0.1", "--port", str(port)],
-            env={**os.environ, **LOCAL_ONLY, **(environment or {})},
+            env={**inherited, **(environment or {})},
             stdout=output,
             stderr=subprocess.STDOUT,
             start_new_session=True,
         )
     try:
-        yield Server(f"http://127.0.0.1:{port}", process, log)
+        yield Server(f"http://127.0.0.1:{port}", process, log, Path(tmpdir.name))
     finally:
         process.terminate()
         with suppress(subprocess.TimeoutExpired):
@@ -131,3 +136,4 @@ def launch(
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+        tmpdir.cleanup()

@@ -18,6 +18,7 @@ import aiohttp
 from server import TIMEOUT_SECONDS, Server, serve
 
 CONTEXT = 512
+SPLITS = "tensor", "pipeline", "data"
 BEHAVIOURS = {"whole": 40, "streamed": 40, "disconnected": 12, "oversized": 4, "bad token": 4}
 
 
@@ -113,10 +114,13 @@ def main() -> int:
     parser.add_argument("--quantization", default="smoothquant")
     parser.add_argument("--kv-cache-dtype", default="auto")
     parser.add_argument("--speculative-config", help="the answers must be those without it")
+    for kind in SPLITS:
+        parser.add_argument(f"--{kind}-parallel-size", type=int, default=1)
     args = parser.parse_args()
     small = ["--max-model-len", str(CONTEXT), "--num-gpu-blocks-override", "96"]
     flags = [args.model, "--quantization", args.quantization, *small]
     flags += ["--kv-cache-dtype", args.kv_cache_dtype]
+    flags += [f"--{x}-parallel-size={getattr(args, f'{x}_parallel_size')}" for x in SPLITS]
     with TemporaryDirectory() as folder, ExitStack() as stack:
         server = stack.enter_context(serve(flags, Path(folder, "log")))
         pool = [(each, logprobs_of(server.complete(**each))) for each in varied_requests(96)]
@@ -135,8 +139,9 @@ def main() -> int:
         print(f"Idle, it uses {idle:.1%} of a core, and has {stuck:.0f} requests running.")
         leftovers = server.leftovers_after_sigterm()
         print(f"Left after SIGTERM: {', '.join(leftovers) or 'nothing'}.")
+        print(f"Its exit status is {(status := server.process.returncode)}.")
     return int(
-        bool(leftovers or stuck)
+        bool(leftovers or stuck or status)
         or idle > 0.02
         or any(name.startswith("WRONG") for name in outcomes)
     )

@@ -4,21 +4,25 @@ import json
 import os
 import re
 import signal
+import subprocess
+import sys
 import time
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import psutil
 import pytest
 
-from hosts import NoNamespacesError, on_two_hosts
-from server import serve
+from hosts import LINK, NoNamespacesError, on_two_hosts, two_hosts
+from server import launch, serve
 from soak import idle_share
 from support.checkpoints import save_tiny
 from support.engines import engine, generate, random_prompts
 from support.hunyuan import CONFIG, EXPERTS, save_hunyuan
+from support.listeners import listening_addresses
 
 slow = pytest.mark.slow
 SERVER = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
@@ -51,8 +55,8 @@ def ask(server, prompt=PROMPT, tokens=8):
     return server.complete(prompt=prompt, **request)["choices"][0]["logprobs"]["token_logprobs"]
 
 
-def worker_of(server):
-    return [process for process in server.processes() if "Worker" in process.name()][-1]
+def process_of(server, name="Worker"):
+    return [process for process in server.processes() if name in " ".join(process.cmdline())][-1]
 
 
 @contextmanager
@@ -71,6 +75,7 @@ def everything_ends(*servers):
     print(f"Everything ended after {time.monotonic() - start:.0f} s.")
     assert not left
     assert time.monotonic() - start < PATIENCE
+    assert all(server.process.wait() != 0 for server in servers)  # so that they are started again
 
 
 def assert_request_fails(server):
@@ -114,14 +119,14 @@ def test_tensor_parallel_on_two_hosts_until_a_worker_dies(model, expected, tmp_p
         time.sleep(LINK_TIMEOUT + 2)  # being idle is no fault
         assert ask(servers[0])
         with everything_ends(*servers):
-            worker_of(servers[1]).kill()
+            process_of(servers[1]).kill()
 
 
 @slow
 @pytest.mark.parametrize("kind", ["pipeline", "tensor"])
 def test_a_local_worker_dies_during_a_request(kind, model, tmp_path):
     with serve([model, f"--{kind}-parallel-size=2"], tmp_path / "log", SERVER) as server:
-        worker = worker_of(server)
+        worker = process_of(server)
         worker.suspend()
         with everything_ends(server), ThreadPoolExecutor(1) as client:
             failed = client.submit(assert_request_fails, server)
@@ -160,3 +165,127 @@ def test_replicas_behind_one_port(experts, tmp_path):
     assert [float(tokens) > 0 for tokens in served] == [True, True]
     first, second = re.findall(r"This worker runs on CPUs (.*)\.", server.log.read_text())
     assert set(json.loads(first)).isdisjoint(json.loads(second)) or psutil.cpu_count() == 1
+
+
+@pytest.fixture
+def container():
+    """A host whose name is not loopback, and which has no route out."""
+    try:
+        with two_hosts() as (host, _), host.entered():
+            yield host
+    except NoNamespacesError as cause:
+        pytest.skip(str(cause))
+
+
+@contextmanager
+def serve_in(container, log, *arguments, **variables):
+    wrapper = [*container.container, "env", *(f"{k}={v}" for k, v in variables.items())]
+    flags = [*arguments, "--kv-cache-memory-bytes=64M"]
+    with launch(flags, log, SERVER | {"HF_HUB_OFFLINE": "1"}, wrapper) as server:
+        server.wait_until_ready()
+        yield server
+
+
+REPLICAS = ["--data-parallel-size=2", "--api-server-count=1"]
+SEVERAL_API_SERVERS = ["--api-server-count=2"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "victim"),
+    [
+        (REPLICAS, "EngineCore"),
+        pytest.param([], "EngineCore", marks=slow),
+        pytest.param(["--tensor-parallel-size=2"], "Worker", marks=slow),
+        pytest.param(["--pipeline-parallel-size=2"], "EngineCore", marks=slow),
+        pytest.param(SEVERAL_API_SERVERS, "EngineCore", marks=slow),
+    ],
+    ids=lambda each: "".join(each),
+)
+def test_one_host_listens_on_loopback_until_a_process_is_killed(
+    flags, victim, container, model, tmp_path
+):
+    with (
+        listening_addresses() as addresses,
+        serve_in(container, tmp_path / "log", model, *flags) as server,
+    ):
+        assert ask(server)
+        with everything_ends(server):
+            process_of(server, victim).kill()
+        assert list(server.tmpdir.iterdir()) == []
+    assert addresses == {"127.0.0.1"}
+
+
+@slow
+def test_the_users_own_interface_is_obeyed(container, model, tmp_path):
+    with (
+        listening_addresses() as addresses,
+        serve_in(container, tmp_path / "log", model, GLOO_SOCKET_IFNAME=LINK),
+    ):
+        pass
+    assert addresses == {"127.0.0.1", container.address}
+
+
+SCRIPT = """
+import os, sys, vllm
+vllm.LLM(sys.argv[1], quantization="smoothquant", kv_cache_memory_bytes=64 << 20).generate("a")
+assert not os.environ.keys() & {"GLOO_SOCKET_IFNAME", "VLLM_HOST_IP"}
+"""
+REPLICA_SCRIPT = """
+import multiprocessing, os, sys, vllm
+def replica(rank):
+    os.environ.update(VLLM_DP_SIZE="2", VLLM_DP_RANK=rank, VLLM_DP_RANK_LOCAL=rank)
+    os.environ.update(VLLM_DP_MASTER_IP="127.0.0.1", VLLM_DP_MASTER_PORT="29600")
+    vllm.LLM(sys.argv[1], kv_cache_memory_bytes=64 << 20).llm_engine.engine_core.shutdown()
+fork = multiprocessing.get_context("fork")
+replicas = [fork.Process(target=replica, args=[rank]) for rank in "01"]
+for each in replicas: each.start()
+for each in replicas: each.join()
+sys.exit(any(each.exitcode for each in replicas))
+"""
+
+
+@slow
+@pytest.mark.parametrize(
+    ("command", "status"),
+    [
+        pytest.param(["python", "-c", SCRIPT], 0, id="a script that converts"),
+        pytest.param(["python", "-c", REPLICA_SCRIPT], 0, id="scripts as replicas"),
+        pytest.param(["vllm-backend", "doctor"], 0, id="doctor"),
+        pytest.param(
+            ["vllm", "serve", "--host=127.0.0.1", "--kv-cache-memory-bytes=900G", "--model"],
+            1,
+            id="a refused start",
+        ),
+    ],
+)
+def test_other_commands_listen_on_loopback_and_leave_nothing(command, status, container, model):
+    program = Path(sys.executable).with_name(command[0])
+    with TemporaryDirectory() as tmpdir, listening_addresses() as addresses:
+        environment = os.environ | SERVER | {"TMPDIR": tmpdir, "HF_HUB_OFFLINE": "1"}
+        environment.pop("TORCHINDUCTOR_CACHE_DIR", None)
+        whole = [*container.container, program, *command[1:], model]
+        assert subprocess.run(whole, env=environment, timeout=600).returncode == status
+        assert list(Path(tmpdir).iterdir()) == []
+    assert addresses == {"127.0.0.1"}
+
+
+@slow
+@pytest.mark.parametrize("flags", [["--tensor-parallel-size=2"], SEVERAL_API_SERVERS], ids="".join)
+def test_sigterm_to_every_process_at_once_is_no_failure(flags, model, tmp_path):
+    """Systemd stops a service in that way."""
+    with serve([model, *flags], tmp_path / "log", SERVER) as server:
+        assert ask(server)
+        os.killpg(server.process.pid, signal.SIGTERM)
+        assert server.process.wait(PATIENCE) == 0
+        assert list(server.tmpdir.iterdir()) == []
+
+
+@slow
+def test_a_rank_that_hangs_ends_the_server(model, tmp_path):
+    environment = SERVER | {"VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "5"}
+    with (
+        serve([model, "--tensor-parallel-size=2"], tmp_path / "log", environment) as server,
+        everything_ends(server),
+    ):
+        process_of(server).suspend()
+        assert_request_fails(server)

@@ -311,3 +311,5 @@ def test_only_one_gloo_thread_polls_while_idle(server):
 def test_sigterm_leaves_nothing_behind(server):
     """The last test of this server."""
     assert server.leftovers_after_sigterm() == []
+    assert server.process.returncode == 0
+    assert "force killing" not in server.log.read_text()

@@ -1,8 +1,5 @@
 """The executor of an engine that runs one window of text at a time, in this process."""
 
-import os
-from tempfile import TemporaryFile
-
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
 
@@ -23,10 +20,3 @@ class WindowExecutor(UniProcExecutor):
         super()._init_executor()
         context = min(self.model_config.max_model_len, self.window + 1)  # one token is sampled
         self.collective_rpc("update_max_model_len", args=(context,))
-
-    def _distributed_args(self) -> tuple[str, int, int]:
-        _, rank, local_rank = super()._distributed_args()
-        # vLLM's rendezvous file would outlive a kill, and one with no name cannot. It is never
-        # closed, since torch opens its path again for as long as it keeps the store.
-        with TemporaryFile() as file:
-            return f"file:///proc/self/fd/{os.dup(file.fileno())}", rank, local_rank

@@ -6,7 +6,12 @@ import os
 import signal
 import threading
 import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
+from multiprocessing.process import BaseProcess
+
+import psutil
 
 _VLLM_PROCESS_NAMES = "EngineCore", "VllmWorker", "ApiServer", "VLLM_DP_Coordinator"
 _GRACE_SECONDS = 5
@@ -24,7 +29,14 @@ def _follow_parent() -> None:
     if parent and multiprocessing.current_process().name.startswith(_VLLM_PROCESS_NAMES):
         if threading.current_thread() is threading.main_thread():
             signal.set_wakeup_fd(-1)  # or our signals would reach the parent's event loop
+            if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:  # Until vLLM has its handler.
+                signal.signal(signal.SIGTERM, _unwind)
         threading.Thread(target=_end_as_orphan, args=[parent.pid], daemon=True).start()
+
+
+def _unwind(number: int, _frame: object) -> None:
+    """Ends the process by an exception, so that its temporary files are removed."""
+    raise SystemExit(128 + number)
 
 
 def _end_as_orphan(parent_pid: int) -> None:
@@ -34,3 +46,17 @@ def _end_as_orphan(parent_pid: int) -> None:
     os.kill(os.getpid(), signal.SIGTERM)
     time.sleep(_GRACE_SECONDS)
     os._exit(1)
+
+
+@contextmanager
+def ending_workers_of(engines: Iterable[BaseProcess]) -> Iterator[None]:
+    """Kills the workers that outlive the block. One that hangs cannot follow its parent itself."""
+    workers = []
+    for engine in engines:
+        with suppress(psutil.NoSuchProcess):
+            children = psutil.Process(engine.pid).children() if engine.is_alive() else []
+            workers += [each for each in children if "::Worker" in each.name()]
+    yield
+    for worker in psutil.wait_procs(workers, _GRACE_SECONDS)[1]:
+        with suppress(psutil.NoSuchProcess):
+            worker.kill()

@@ -3,6 +3,9 @@
 import gc
 import os
 import sys
+from contextlib import suppress
+from multiprocessing.util import Finalize
+from pathlib import Path
 
 from vllm_backend_plugin.patches.imports import IMPORT_PATCHES
 
@@ -13,9 +16,18 @@ def set_process_defaults() -> None:
     # A forked engine skips a second import, and does not run the user's script again. vLLM's
     # command line would choose spawn.
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")
+    Finalize(None, _remove_unused_compiler_cache, exitpriority=-1)  # A fork would skip atexit.
     if _is_vllm_serve():
         gc.set_threshold(200_000)  # imports make many objects, and little garbage
         IMPORT_PATCHES.apply()
+
+
+def _remove_unused_compiler_cache() -> None:
+    """Importing torch's compiler makes a folder in $TMPDIR. Only an empty one is removed."""
+    folder = Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR", ""))
+    if folder.name.startswith("torchinductor_"):
+        with suppress(OSError):
+            folder.rmdir()
 
 
 def resume_collecting_garbage() -> None:

@@ -21,6 +21,7 @@ _IRRELEVANT = {
     "vllm.config.compilation": ("Enabled custom fusions",),
     "vllm.config.kernel": ("Final IR op priority",),
     "vllm.config.vllm": ("Inductor compilation was disabled", "Enforce eager set"),
+    "vllm.distributed.pp_transport": ("PP transport",),
     "vllm.model_executor.layers.fused_moe.config": _NO_TRITON_KERNELS,
     "vllm.model_executor.layers.fused_moe.oracle.mxfp4": _NO_TRITON_KERNELS,
     "vllm.model_executor.model_loader": ("Registered model loader",),

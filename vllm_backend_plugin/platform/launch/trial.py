@@ -25,6 +25,7 @@ from vllm_backend_plugin.platform.attention_checks import check_attention
 from vllm_backend_plugin.platform.layer_checks import check_layers
 from vllm_backend_plugin.quantization.checkpoints.smoothquant import SmoothQuantConfig
 from vllm_backend_plugin.quantization.loading.start_up import is_to_be_converted
+from vllm_backend_plugin.system.network import loopback_unless_hosts_differ
 from vllm_backend_plugin.worker.distributed.groups import drop_groups_without_experts
 from vllm_backend_plugin.worker.layers import register_layers
 
@@ -60,7 +61,7 @@ def _one_rank(config: VllmConfig) -> Iterator[None]:
         yield
         return
     hook = sys.excepthook  # torch would leave one that writes a rank before each line.
-    with TemporaryDirectory() as folder:
+    with TemporaryDirectory() as folder, loopback_unless_hosts_differ(config.parallel_config):
         try:
             init_distributed_environment(1, 0, f"file://{folder}/rendezvous", 0, "gloo")
             ensure_model_parallel_initialized(1, 1)
