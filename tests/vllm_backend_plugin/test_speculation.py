@@ -1,16 +1,20 @@
 """With speculation, every request gets the tokens and log-probabilities that it does without."""
 
 import json
+import shutil
 from collections import Counter
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 from vllm import SamplingParams
 from vllm.engine.arg_utils import EngineArgs
 from vllm.lora.request import LoRARequest
 from vllm.sampling_params import BeamSearchParams, StructuredOutputsParams
+from vllm.usage.usage_lib import UsageContext
 
 from support.adapters import save_adapter
-from support.checkpoints import oracle_logprobs, save_tiny
+from support.checkpoints import VOCABULARY, oracle_logprobs, save_tiny, update_config
 from support.engines import counted_ops, engine, generate, quantize, random_prompts
 from support.families import FAMILIES
 from support.gguf_models import fixture
@@ -113,7 +117,8 @@ def test_every_request_gets_the_same_answer(folder, bits, draft_bits, backend):
     # A random model surely repeats some token, but may never repeat a pair.
     lookup = ngram() | {"prompt_lookup_min": 1, "prompt_lookup_max": 8}
     speculation = draft(folder / draft_bits) if draft_bits else lookup
-    tight = {"num_gpu_blocks_override": 10, "speculative_config": speculation}
+    # A step is too short for every request's drafts, as it is by default.
+    tight = {"num_gpu_blocks_override": 10, "speculative_config": speculation, "max_num_seqs": 16}
     with engine(folder / bits, **OPTIONS, **tight) as llm:
         assert answers(llm, adapter) == expected
         assert metric(llm, "num_preemptions")
@@ -140,6 +145,54 @@ def test_a_model_that_drafts_for_itself_is_always_right(folder):
         assert drafted == accepted > 300
         assert metric(llm, "num_preemptions")
         assert metric(llm, "prefix_cache_hits")
+
+
+def with_more_rows(source, folder):
+    """Its 61 tokens of padding are often chosen, and each then reads as the last real one."""
+    shutil.copytree(source, folder)
+    tensors = load_file(folder / "model.safetensors")
+    table, head = tensors["model.embed_tokens.weight"], tensors["lm_head.weight"]
+    tensors["model.embed_tokens.weight"] = torch.cat([table, table[-1:].expand(61, -1)])
+    tensors["lm_head.weight"] = torch.cat([head, 1.1 * head[100:161]])
+    save_file(tensors, folder / "model.safetensors")
+    update_config(folder, vocab_size=VOCABULARY + 61)
+    return folder
+
+
+@pytest.mark.parametrize("padded", ["model", "draft"])
+def test_a_draft_may_have_another_number_of_rows(padded, folder, tmp_path):
+    def sampled(llm):
+        results = generate(llm, PROMPTS, temperature=0, max_tokens=40, ignore_eos=True)
+        return [token for each in results for token in each.outputs[0].token_ids]
+
+    models = dict.fromkeys(["model", "draft"], folder / "float")
+    models[padded] = with_more_rows(folder / "float", tmp_path / "padded")
+    with engine(models["model"], dtype="float32") as llm:
+        expected = sampled(llm)
+    assert (max(expected) >= VOCABULARY) == (padded == "model")
+    options = {"speculative_config": draft(models["draft"]), "disable_log_stats": False}
+    with engine(models["model"], dtype="float32", **options) as llm:
+        assert sampled(llm) == expected
+        assert drafted_and_accepted(llm)[1] > 20
+
+
+def test_an_adapter_of_the_head_covers_every_draft(tmp_path):
+    targets = "q_proj", "lm_head", "embed_tokens"
+    save_adapter(tmp_path / "adapter", save_tiny(tmp_path, "llama"), targets)
+    adapter = LoRARequest("adapter", 1, str(tmp_path / "adapter"))
+    options = OPTIONS | {"enable_lora_embedding_modules": True, "dtype": "float32"}
+
+    def sampled(**speculation):
+        with engine(tmp_path, **options, **speculation, max_num_seqs=16) as llm:
+            prompts = [{"prompt_token_ids": prompt} for prompt in PROMPTS * 2]
+            params = SamplingParams(seed=0, max_tokens=30, ignore_eos=True)
+            results = llm.generate(prompts, params, lora_request=[adapter] * 5 + [None] * 5)
+            return [each.outputs[0].token_ids for each in results], drafted_and_accepted(llm)[1]
+
+    (expected, _), (actual, accepted) = sampled(), sampled(speculative_config=draft(tmp_path))
+    assert actual == expected
+    assert expected[:5] != expected[5:]
+    assert accepted > 100
 
 
 def test_in_float_the_tokens_have_the_models_distribution(folder, tmp_path):
@@ -217,6 +270,23 @@ def test_what_cannot_be_served_is_refused_by_name(folder, speculation, options, 
         config_of(folder / "8", ngram() | speculation, **options)
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"speculative_config": {"method": "ngram", "num-speculative-tokens": 15}},
+        {"spec_method": "ngram", "spec_tokens": 15},
+    ],
+)
+def test_with_lora_a_servers_steps_are_no_longer(flags, folder):
+    def steps(**options):
+        arguments = EngineArgs(str(folder / "8"), max_num_batched_tokens=64, **flags, **options)
+        return arguments.create_engine_config(UsageContext.OPENAI_API_SERVER).scheduler_config
+
+    plain, with_lora = steps(), steps(enable_lora=True)
+    assert with_lora.max_num_scheduled_tokens == plain.max_num_scheduled_tokens == 64
+    assert with_lora.max_num_seqs == plain.max_num_seqs
+
+
 def test_a_recurrent_model_is_refused_on_either_side(folder, tmp_path):
     FAMILIES["RecurrentGemma"].save(tmp_path)
     with pytest.raises(ValueError, match="recurrent state cannot be rolled back"):
@@ -226,9 +296,6 @@ def test_a_recurrent_model_is_refused_on_either_side(folder, tmp_path):
 
 
 def test_a_draft_with_another_vocabulary_is_refused(folder, tmp_path):
-    save_tiny(tmp_path, "llama", vocab_size=300)
-    with pytest.raises(ValueError, match="same vocabulary size"):
-        config_of(folder / "8", draft(tmp_path))
     save_tiny(tmp_path, "llama")
     tokenizer = json.loads((tmp_path / "tokenizer.json").read_text())
     vocabulary = tokenizer["model"]["vocab"]

@@ -37,7 +37,16 @@ def _settle_options(original: Method, self: EngineArgs, *args: Any, **kwargs: An
         redirect_gguf(draft)
         options["model"], self.spec_model = draft.model, None
     self.speculative_config = options or None
-    return original(self, *args, **kwargs)
+    if config := original(self, *args, **kwargs):  # The steps are sized next, by this number.
+        self.speculative_config["num_speculative_tokens"] = config.num_speculative_tokens
+    return config
+
+
+@SPECULATION_PATCHES.replaces(
+    "vllm.config.SpeculativeConfig.verify_equal_vocab_size_if_draft_model"
+)
+def _allow_other_padding(self: Any) -> None:
+    """Models with one tokenizer pad their tables differently. We compare the tokenizers."""
 
 
 @SPECULATION_PATCHES.replaces("vllm.config.VllmConfig._limit_max_model_len_to_draft")

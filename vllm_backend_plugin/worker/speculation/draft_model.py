@@ -22,6 +22,7 @@ class DraftModel(Drafter):
         """`tables` and `groups` are those of the served model's cache."""
         super().__init__(states, priors=np.linspace(0.3, 0.95, _GRADES))
         self._steps, self._last_lengths = steps, states.max_seq_len
+        self._vocabulary_size = states.vocab_size  # The draft may have more rows, as padding.
         # The draft's cache follows the group that keeps its blocks longest.
         reaches = [group.sliding_window_reach or states.max_model_len for group in groups]
         self._reach, index = max(reaches), int(np.argmax(reaches))
@@ -53,7 +54,8 @@ class DraftModel(Drafter):
             seconds += float(self._costs(len(runs)))
             grades = np.minimum(np.nan_to_num(probabilities) * _GRADES, _GRADES - 1)
             for (index, run), token, grade in zip(runs.items(), tokens, grades, strict=True):
-                if len(run.tokens) == self._lengths[run.row] + depth:
+                caught_up = len(run.tokens) == self._lengths[run.row] + depth
+                if caught_up and token < self._vocabulary_size:
                     guesses.tokens[index, depth], guesses.grades[index, depth] = token, grade
         return guesses, seconds
 

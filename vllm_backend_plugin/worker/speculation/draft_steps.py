@@ -41,6 +41,8 @@ class DraftSteps:
         """It draws with the settings and seeds in the served model's `sampler`."""
         self.config, model_config, steps = config, config.model_config, config.scheduler_config
         self.most_tokens, self.most_requests = steps.max_num_batched_tokens, steps.max_num_seqs
+        # The served model may have more rows, as padding. Any token can stand in for those.
+        self._last_token = model_config.get_vocab_size() - 1
         with set_current_vllm_config(config):
             self.model = get_model(vllm_config=config)
         try:
@@ -113,7 +115,7 @@ class DraftSteps:
         starts = [0, *accumulate(len(run.tokens) - run.start for run in runs)]
         for index, run in enumerate(runs):
             own, end = slice(starts[index], starts[index + 1]), len(run.tokens)
-            self._tokens[own] = run.tokens[run.start :]
+            self._tokens[own] = np.minimum(run.tokens[run.start :], self._last_token)
             self._positions[own] = np.arange(run.start, end)
             blocks, offsets = np.divmod(self._positions[own], self._block_size)
             self._slots[own] = run.blocks[blocks].astype(np.int64) * self._block_size + offsets
