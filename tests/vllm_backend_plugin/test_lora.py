@@ -236,6 +236,29 @@ def test_an_adapter_that_cannot_load_fails_its_request_alone(holding_one_adapter
         assert "The LoRA adapter 'b' cannot be loaded" in output.stop_reason
 
 
+@pytest.mark.parametrize("change", ["deleted", "overwritten", "overwritten and used"])
+def test_an_evicted_adapter_that_changes_fails_its_waiting_requests(
+    holding_one_adapter, tmp_path, change
+):
+    llm, base = holding_one_adapter
+    changing, other = (LoRARequest(name, next(ADAPTER_IDS), str(tmp_path / name)) for name in "ab")
+    _, oracle = (save_adapter(tmp_path / name, base, LINEARS) for name in "ab")
+    prompt = {"prompt_token_ids": random_prompts([70])[0]}
+    params = SamplingParams(max_tokens=2, logprobs=-1, detokenize=False, ignore_eos=True)
+    llm.enqueue([prompt] * 2, params, lora_request=[changing, other])
+    if change == "deleted":
+        shutil.rmtree(tmp_path / "a")
+    else:
+        new = save_adapter(tmp_path / "a", base, LINEARS)
+    if change == "overwritten and used":
+        llm.enqueue([prompt], params, lora_request=changing)
+
+    failed, answered, *later = llm.wait_for_completion()
+    assert "adapter 'a' changed during this request" in failed.outputs[0].stop_reason
+    assert error_of(answered, oracle) < 2e-3
+    assert all(error_of(each, new) < 2e-3 for each in later)
+
+
 def test_on_an_int8_base(tmp_path, backend):
     oracles = with_adapters("Llama", tmp_path, second=("q_proj", "v_proj"))
     with engine(quantize(tmp_path, tmp_path / "int8", calibration_tokens=2048), **LORA) as llm:

@@ -44,8 +44,33 @@ def _try_loading(worker: Any, lora_request: Any) -> bool | str:
         return str(error)
 
 
+def _fail_requests_of_lost_loads(engine: Any) -> None:
+    """Workers read an evicted adapter again, and its files may have changed or gone since."""
+    if not (loads := _loads.get(engine)):
+        return
+    requests = [each for each in engine.scheduler.requests.values() if each.lora_request]
+    adapters = {each.lora_request.lora_int_id: each.lora_request for each in requests}
+    changed = {id_ for id_ in adapters.keys() & loads if loads[id_].files != _files(adapters[id_])}
+    lost = changed and changed - engine.list_loras()
+    for request in requests:
+        if (adapter := request.lora_request).lora_int_id in lost:
+            message = (
+                f"The files of the LoRA adapter {adapter.lora_name!r} changed during this request. "
+                "Send it again."
+            )
+            fail_request(engine.scheduler, request.request_id, message)
+
+
+@LORA_PATCHES.wraps(f"{_ENGINE}.step")
+@LORA_PATCHES.wraps(f"{_ENGINE}.step_with_batch_queue")
+def _check_loads(original: Method, self: Any) -> Any:
+    _fail_requests_of_lost_loads(self)
+    return original(self)
+
+
 @LORA_PATCHES.wraps(f"{_ENGINE}.add_lora")
 def _record_load(original: Method, self: Any, lora_request: Any) -> bool:
+    _fail_requests_of_lost_loads(self)  # or they would go on with this load
     adapter_id, files = lora_request.lora_int_id, _files(lora_request)
     loads, held = _loads.setdefault(self, {}), adapter_id in self.list_loras()
     replies = self.collective_rpc(_try_loading, args=(lora_request,))
