@@ -10,9 +10,9 @@ from vllm.model_executor.models import registry
 from support.shrinking import shrunk
 
 # What a default config lacks, or has in a form that no published one does. By `model_type`.
-_SIGMOID = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 _KV_HEADS, _HEAD = {"num_key_value_heads": 2}, {"head_dim": 32}
-_LFM2 = {"block_dim": 128, "conv_dim": 128, "layer_types": ["conv", "full_attention"] * 2}
+_DENSE_FIRST = {"mlp_layer_types": ["dense", *["sparse"] * 3]}
+_LFM2 = {"layer_types": ["conv", "full_attention"] * 2}
 
 
 def _sections(*counts):
@@ -24,35 +24,25 @@ def _halved(sections):
 
 
 AMENDMENTS = {
-    "afmoe": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
-    "deepseek_v2": {"num_experts_per_tok": 2, "n_group": 1, "topk_group": 1},
-    "deepseek_v3": _SIGMOID,
+    "deepseek_v2": {"num_experts_per_tok": 2},
     "falcon": {"ffn_hidden_size": 512},
     "falcon_h1": {"mamba_d_head": 32, "mamba_rms_norm": True, "mamba_norm_before_gate": False},
     "gemma4": {"vision_config": {"num_hidden_layers": 1, "hidden_size": 64}},
     "gemma4_unified": {"vision_config": {}},
-    "glm4_moe": _HEAD,
-    "glm4_moe_lite": _SIGMOID | {"first_k_dense_replace": 1, "mlp_layer_types": None},
-    "glm4v_text": {"attention_bias": True} | _halved(_sections(2, 3, 3)),
-    "glm4v_moe_text": _HEAD | {"use_qk_norm": False} | _halved(_sections(2, 3, 3)),
+    "glm4_moe_lite": _DENSE_FIRST,
+    "glm4v_text": _halved(_sections(2, 3, 3)),
+    "glm4v_moe_text": _halved(_sections(2, 3, 3)),
     "glm_ocr_text": _HEAD | _sections(4, 6, 6),
     "hunyuan_v1_dense": _HEAD,
     "hunyuan_v1_moe": _HEAD | {"num_experts": 4, "moe_topk": 2},
-    "hy_v3": {
-        "expert_hidden_dim": 64,
-        "route_norm": True,
-        "qk_norm": True,
-        "first_k_dense_replace": 1,
-        "mlp_layer_types": ["dense", *["sparse"] * 3],
-    },
+    "hy_v3": _DENSE_FIRST,
     "lfm2": _LFM2,
     "lfm2_moe": _LFM2,
     "mamba2": {"num_heads": 8},
     "minicpm_ocr": {"tie_word_embeddings": False},
-    "minimax_m2": {"rotary_dim": 32, "scoring_func": "sigmoid", "use_routing_bias": True},
     "nemotron": _KV_HEADS,
     "paddleocr_vl_text": _sections(4, 6, 6),
-    "qwen3_vl_moe_text": {"norm_topk_prob": True, "moe_intermediate_size": 48},
+    "qwen3_vl_moe_text": {"moe_intermediate_size": 48},
     "qwen2_5_omni_text": _sections(4, 6, 6),
     "qwen2_vl_text": _sections(4, 6, 6),
     "qwen2_5_vl_text": _sections(4, 6, 6),

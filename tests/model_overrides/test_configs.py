@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from vllm.engine.arg_utils import EngineArgs
 
+from census.architectures import lay_out_as_published, tiny_config
 from support.checkpoints import YARN, save_tiny, update_config
 from support.engines import (
     assert_identical,
@@ -19,10 +20,11 @@ from support.engines import (
     run_scored,
     scores,
 )
-from support.families import FAMILIES
+from support.families import FAMILIES, GROUPED_EXPERTS, LATENT
 from support.plain import ChatGlm, OpenElm
 from support.repacked import rounded
 from support.rounding import assert_rounds_as, assert_worst_routed_token_near_plain_int8
+from support.shrinking import save_random
 from vllm_backend_ops.formats.grouped_rows import Layout, decode
 from vllm_backend_plugin.platform.launch.arguments import checked_config
 from vllm_backend_plugin.quantization.checkpoints.mxfp4 import Mxfp4Config
@@ -58,6 +60,9 @@ VARIANTS = {
     ),
     "YaRN's equal scales, by transformers": of("llama", rope_parameters=EQUAL_SCALES),
     "YaRN's equal scales, by vLLM": of("qwen3", rope_parameters=EQUAL_SCALES),
+    "DeepSeek-V2, whose greedy router knows no groups": of(
+        "deepseek_v2", **LATENT | GROUPED_EXPERTS | {"topk_group": 1}
+    ),
     "a window that no layer has": partial(
         FAMILIES["GPT-OSS"].save, layer_types=["full_attention"] * 6
     ),
@@ -73,6 +78,22 @@ def fused_error(folder, oracle, log, prompts=None, **options):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_float32(variant, tmp_path, plugin_log):
     assert fused_error(tmp_path, VARIANTS[variant](tmp_path), plugin_log) < 2e-3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "architecture",
+    [
+        *(f"{x}ForCausalLM" for x in ("Afmoe", "DeepseekV2", "DeepseekV3", "Glm4Moe", "HYV3")),
+        *(f"{x}ForCausalLM" for x in ("Glm4MoeLite", "Lfm2", "Lfm2Moe", "MiniMaxM2")),
+        *(f"{x}ForConditionalGeneration" for x in ("Glm4v", "Glm4vMoe", "Lfm2Vl", "Qwen3VLMoe")),
+    ],
+)
+def test_a_config_without_its_makers_extra_keys(architecture, tmp_path):
+    oracle = save_random(tmp_path, architecture, tiny_config(architecture))
+    lay_out_as_published(architecture, tmp_path)
+    options = {"dtype": "float32", "max_model_len": 256, "language_model_only": True}
+    assert largest_error(scores(tmp_path, **options), oracle) < 2e-3
 
 
 def test_int8_with_the_residual_after_the_norm(tmp_path):
@@ -207,6 +228,9 @@ def test_mxfp4_without_its_scales(tmp_path):
         ("ChatGLM2/3", {"pre_seq_len": 8}, "its config sets pre_seq_len"),
         ("ChatGLM2/3", {"rope_ratio": 16}, "chatglm2_rope_ratio"),
         ("Gemma2", {"use_bidirectional_attention": True}, "bidirectional"),
+        ("DeepSeek-V2/V3", {"rope_interleave": False}, "sets rope_interleave to False"),
+        ("GraniteMoE", {"attention_bias": True}, "sets attention_bias to True"),
+        ("Mixtral", {"hidden_act": "gelu"}, "sets hidden_act to 'gelu'"),
         ("MiniCPM", {"num_experts": 4}, "its config sets num_experts"),
     ],
 )

@@ -195,7 +195,7 @@ FAMILIES = {
     ),
     "GLM-4": of_transformers("glm4", head_dim=32, unfused={"rms_norm": 6}),
     "GLM-4-MoE": of_transformers(
-        "glm4_moe", head_dim=32, use_qk_norm=True, **GROUPED_EXPERTS, unfused=routers(2)
+        "glm4_moe", use_qk_norm=True, **GROUPED_EXPERTS, unfused=routers(2)
     ),
     "Mixtral": of_transformers("mixtral", **LOCAL_EXPERTS, unfused=routers(3)),
     "DeepSeek-V2/V3": of_transformers(
@@ -203,13 +203,9 @@ FAMILIES = {
         **LATENT,
         **GROUPED_EXPERTS,
         q_lora_rank=64,
-        topk_method="noaux_tc",
-        scoring_func="sigmoid",
         unfused={"rms_norm": 2 + 3, "linear": 2},
     ),
-    "LFM2": of_transformers(
-        "lfm2", layers=4, full_attn_idxs=[1, 3], conv_bias=True, conv_dim=128, block_dim=128
-    ),
+    "LFM2": of_transformers("lfm2", layers=4, full_attn_idxs=[1, 3], conv_bias=True),
     "Qwen3-Next": of_transformers(
         "qwen3_next",
         **DELTA_NET,

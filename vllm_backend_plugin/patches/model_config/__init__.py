@@ -10,6 +10,10 @@ from vllm_backend_plugin.patches.model_config.context_length import (
     fit_rotary_to_context,
     within_positions,
 )
+from vllm_backend_plugin.patches.model_config.fixed_choices import (
+    add_implied_keys,
+    refuse_unread_keys,
+)
 from vllm_backend_plugin.patches.model_config.long_contexts import within_memory
 from vllm_backend_plugin.patches.model_config.overrides import (
     apply_rotary_overrides,
@@ -42,6 +46,9 @@ def _settle_config(original: Method, self: ModelConfig) -> Any:
             rederive_after_overrides(self.hf_text_config, self.hf_overrides)
         if self.model_impl == "auto" and _needs_transformers(self.hf_config):
             self.model_impl = "transformers"
+        if self.model_impl != "transformers":
+            add_implied_keys(self.hf_text_config)
+            refuse_unread_keys(self.hf_text_config)
     return original(self)
 
 
