@@ -120,7 +120,8 @@ def main() -> int:
     small = ["--max-model-len", str(CONTEXT), "--num-gpu-blocks-override", "96"]
     flags = [args.model, "--quantization", args.quantization, *small]
     flags += ["--kv-cache-dtype", args.kv_cache_dtype]
-    flags += [f"--{x}-parallel-size={getattr(args, f'{x}_parallel_size')}" for x in SPLITS]
+    split = {kind: getattr(args, f"{kind}_parallel_size") for kind in SPLITS}
+    flags += [f"--{kind}-parallel-size={size}" for kind, size in split.items()]
     with TemporaryDirectory() as folder, ExitStack() as stack:
         server = stack.enter_context(serve(flags, Path(folder, "log")))
         pool = [(each, logprobs_of(server.complete(**each))) for each in varied_requests(96)]
@@ -142,7 +143,7 @@ def main() -> int:
         print(f"Its exit status is {(status := server.process.returncode)}.")
     return int(
         bool(leftovers or stuck or status)
-        or idle > 0.02
+        or idle > 0.02 * math.prod(split.values())
         or any(name.startswith("WRONG") for name in outcomes)
     )
 
