@@ -36,7 +36,7 @@ def requests(family):
         ("<s>No picture here.", None),
         (f"<s>A header, and then {mark}the question?", picture(112, 40)),
         ("<s>x", None),
-        (f"{mark}<s>And this?", picture(40, 41)),
+        (f"{mark}\n<s>And this?", picture(40, 41)),
     ]
 
 

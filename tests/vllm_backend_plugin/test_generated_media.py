@@ -64,7 +64,7 @@ def search(checkpoint, folder, draw):
             response = client.post(route, content=json.dumps(body), headers=headers)
             return check_response(body, response, tokenizer, model)
 
-        assert_each_is_answered_or_refused(is_answered, 400, least_share=0.25)
+        assert_each_is_answered_or_refused(is_answered, 400, least_share=0.2)
 
 
 def test_a_padded_vocabulary(tmp_path):

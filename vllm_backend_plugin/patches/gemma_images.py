@@ -1,12 +1,25 @@
-"""Gives the tokens of images and sounds, in Gemma4's small models, transformers' layer inputs."""
+"""Puts images and sounds into Gemma's prompts as transformers does."""
 
+from itertools import pairwise
 from typing import Any
 
 from torch import Tensor
 
 from vllm_backend_plugin.patches.registry import Method, PatchSet
 
+NEWLINE_PATCHES = PatchSet("vLLM cannot find an image of Gemma3's that one newline follows.")
 PAD_PATCHES = PatchSet("vLLM takes Gemma4's pad token for token 0, and fine-tunes often move it.")
+
+
+@NEWLINE_PATCHES.wraps(
+    "vllm.model_executor.models.gemma3_mm.Gemma3MultiModalProcessor._find_mm_placeholders"
+)
+def _find_images(original: Method, self: Any, new_token_ids: list[int], *args: Any) -> Any:
+    """An image ends with two newlines, which make one token with a third."""
+    two, three = self.info.get_tokenizer().convert_tokens_to_ids(["\n\n", "\n\n\n"])
+    ending = self.info.get_hf_config().eoi_token_index, three
+    tokens = [two if pair == ending else pair[1] for pair in pairwise([None, *new_token_ids])]
+    return original(self, tokens, *args)
 
 
 @PAD_PATCHES.wraps(
