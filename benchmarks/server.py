@@ -116,7 +116,8 @@ def launch(
 ) -> Iterator[Server]:
     """`serve`, without waiting. `wrapper` is a command that runs its arguments."""
     port = free_port()
-    vllm, tmpdir = Path(sys.executable).with_name("vllm"), TemporaryDirectory()
+    vllm = Path(sys.executable).with_name("vllm")
+    tmpdir = TemporaryDirectory(ignore_cleanup_errors=True)
     inherited = {**os.environ, **LOCAL_ONLY, "TMPDIR": tmpdir.name}
     inherited.pop("TORCHINDUCTOR_CACHE_DIR", None)  # torch sets it, to a folder in our own $TMPDIR
     with log.open("wb") as output:

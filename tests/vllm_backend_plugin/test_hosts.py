@@ -289,3 +289,26 @@ def test_a_rank_that_hangs_ends_the_server(model, tmp_path):
     ):
         process_of(server).suspend()
         assert_request_fails(server)
+
+
+@slow
+def test_a_headless_replica_whose_engine_is_killed(container, model, tmp_path):
+    replica = [model, *REPLICAS[:1], "--data-parallel-size-local=1", "--kv-cache-memory-bytes=64M"]
+    headless = [*replica, "--headless", "--data-parallel-start-rank=1"]
+    with (
+        listening_addresses() as addresses,
+        launch(headless, tmp_path / "headless", SERVER, container.container) as other,
+        serve_in(container, tmp_path / "log", *replica, "--api-server-count=1") as server,
+    ):
+        assert ask(server)
+        with everything_ends(other):
+            process_of(other, "EngineCore").kill()
+    assert addresses == {"127.0.0.1"}
+
+
+@slow
+def test_replicas_on_ports_of_their_own_end_with_an_engine(container, model, tmp_path):
+    flags = [*REPLICAS[:1], "--data-parallel-size-local=2"]
+    flags.append("--data-parallel-multi-port-external-lb")
+    with serve_in(container, tmp_path / "log", model, *flags) as server, everything_ends(server):
+        process_of(server, "EngineCore").kill()
