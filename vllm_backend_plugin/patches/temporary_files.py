@@ -1,17 +1,21 @@
-"""Leaves none of vLLM's sockets and rendezvous files behind."""
+"""Leaves none of vLLM's sockets, locks and rendezvous files behind."""
 
 import os
 import secrets
 from multiprocessing.util import get_temp_dir
 from pathlib import Path
 from tempfile import TemporaryFile
+from typing import Any
 
 from vllm import envs
+from vllm.model_executor.model_loader.weight_utils import get_lock
 from vllm.utils.network_utils import get_open_zmq_ipc_path
 
 from vllm_backend_plugin.patches.registry import PatchSet
 
-FILE_PATCHES = PatchSet("vLLM puts its sockets and rendezvous files in $TMPDIR, and leaves them.")
+FILE_PATCHES = PatchSet(
+    "vLLM puts its sockets, locks and rendezvous files in $TMPDIR, and leaves them."
+)
 
 
 def _private_path() -> Path:
@@ -44,3 +48,9 @@ def _rendezvous_of_one() -> str:
     """
     with TemporaryFile() as file:
         return f"file:///proc/self/fd/{os.dup(file.fileno())}"
+
+
+@FILE_PATCHES.replaces("vllm.model_executor.model_loader.weight_utils.get_lock")
+def _download_lock(model_name_or_path: str | Path, cache_dir: str | None = None) -> Any:
+    """It orders one server's processes. Between servers, the hub's client locks each file."""
+    return get_lock(model_name_or_path, cache_dir or get_temp_dir())
