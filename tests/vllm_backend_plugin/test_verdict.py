@@ -225,6 +225,7 @@ MLX = {"group_size": 64, "bits": 4}
         ({}, {"max_model_len": 99_999}, "max_model_len (99999) is greater"),
         ({}, {"max_num_seqs": 100}, "max_num_seqs (100)"),
         ({}, {"tensor_parallel_size": 3}, "divisible by tensor parallel size (3)"),
+        ({}, {"enable_prompt_embeds": True}, "prompt embeddings"),
         ({}, {"dtype": "int3"}, "dtype: Input should be"),
         ({}, {"kv_cache_memory_bytes": 100}, "Raise --kv-cache-memory-bytes"),
         ({}, {"kv_cache_memory_bytes": 60_000, "max_model_len": 256}, "lower --max-model-len"),

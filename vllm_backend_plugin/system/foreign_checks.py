@@ -17,6 +17,7 @@ _CHECKS = {
     "vllm._auto_fit_max_model_len": _KV_CACHE,
     "vllm._check_enough_kv_cache_memory": _KV_CACHE + " vLLM says: {}",
     "vllm._get_and_verify_max_len": "{}",
+    "vllm._validate_model_runner": "{}",
     "vllm.create_server_socket": "Cannot listen at that address. Change --host or --port. {}",
     "vllm.get_config": "{}",
     "vllm.verify_max_model_len": "{}",
