@@ -20,7 +20,11 @@ _IRRELEVANT = {
     "torch.utils.flop_counter": ("triton not found",),
     "vllm.config.compilation": ("Enabled custom fusions",),
     "vllm.config.kernel": ("Final IR op priority",),
-    "vllm.config.vllm": ("Inductor compilation was disabled", "Enforce eager set"),
+    "vllm.config.vllm": (
+        "Inductor compilation was disabled",
+        "Enforce eager set",
+        "max_num_scheduled_tokens is set to",  # Short steps are our default, on purpose.
+    ),
     "vllm.distributed.pp_transport": ("PP transport",),
     "vllm.model_executor.layers.fused_moe.config": _NO_TRITON_KERNELS,
     "vllm.model_executor.layers.fused_moe.oracle.mxfp4": _NO_TRITON_KERNELS,
