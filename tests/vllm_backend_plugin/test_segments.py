@@ -9,10 +9,12 @@ import httpx
 import numpy as np
 import pytest
 import soundfile
-from transformers import pipeline
+from transformers import AutoTokenizer, pipeline
+from vllm.config import ModelConfig
 
 from server import serve
 from support.speech import RATE, SENTENCE, SOUND, WHISPER, WORDS, saved
+from vllm_backend_models.families.whisper.prompt import Vocabulary
 from vllm_backend_plugin.quantization.conversion.samples import SPEECH
 
 UNTIMED = soundfile.read(SPEECH / "calibration_2.ogg", dtype="float32")[0]
@@ -118,3 +120,14 @@ def test_a_transcript_that_fills_the_context_is_timed_too(post):
 def test_what_whisper_would_ignore_is_refused(post, field, value):
     response = post(SENTENCE, **{field: value})
     assert (response.status_code, response.json()["error"]["param"]) == (400, field.strip("[]"))
+
+
+def test_tokens_that_a_fine_tune_adds_are_text_and_move_no_time():
+    model = ModelConfig(WHISPER, hf_overrides={"vocab_size": 51_865 + 7})
+    vocabulary, tokenizer = Vocabulary.of(model), AutoTokenizer.from_pretrained(WHISPER)
+    ends = [vocabulary.timestamps[0], vocabulary.timestamps[-1]]
+    assert tokenizer.convert_ids_to_tokens(ends) == ["<|0.00|>", "<|30.00|>"]
+    assert [token for token in range(50_256, 52_000) if vocabulary.is_text(token)] == [
+        50_256,
+        *range(51_865, 51_872),
+    ]

@@ -8,7 +8,7 @@ from torch import Tensor
 from vllm.config import ModelConfig
 from vllm.v1.worker.cpu.logits_processors import LogitsProcessor
 
-from vllm_backend_models.families.whisper.prompt import WORDS_TO_TIME, first_timestamp
+from vllm_backend_models.families.whisper.prompt import WORDS_TO_TIME, Vocabulary
 
 
 class TranscriptRules(LogitsProcessor):
@@ -20,10 +20,7 @@ class TranscriptRules(LogitsProcessor):
 
     def __init__(self, model: ModelConfig, requests: Any) -> None:
         self._requests = requests
-        self._end, self._first_timestamp = (
-            model.hf_config.eos_token_id,
-            first_timestamp(model.hf_config),
-        )
+        self._vocabulary = Vocabulary.of(model)
         never_first = model.try_get_generation_config().get("begin_suppress_tokens") or ()
         known = range(model.get_vocab_size())
         self._never_first = torch.tensor([each for each in never_first if each in known]).long()
@@ -35,7 +32,7 @@ class TranscriptRules(LogitsProcessor):
         lengths = self._requests.prompt_len_np[batch.idx_mapping_np]
         for row in (batch.seq_lens.numpy()[: len(lengths)] == lengths).nonzero()[0]:
             # A beam search's later prompts end with text.
-            if batch.input_ids[batch.logits_indices[row]] > self._end:
+            if not self._vocabulary.is_text(int(batch.input_ids[batch.logits_indices[row]])):
                 logits[row, self._never_first] = -torch.inf
 
     def add_request(self, req_idx: int, sampling_params: Any) -> bool:
@@ -48,7 +45,8 @@ class TranscriptRules(LogitsProcessor):
         return True
 
     def _is_word(self, word: Any) -> bool:
-        return isinstance(word, list) and all(type(t) is int and 0 <= t < self._end for t in word)
+        is_text = self._vocabulary.is_text
+        return isinstance(word, list) and all(type(t) is int and is_text(t) for t in word)
 
     def apply(self, logits: Tensor, ctx: Any) -> Tensor:
         requests = self._requests
@@ -63,16 +61,18 @@ class TranscriptRules(LogitsProcessor):
     def _choose(
         self, logits: Tensor, drawn: list[int], text: list[int], word_ends: set[int]
     ) -> int:
-        times = [token for token in drawn if token >= self._first_timestamp]
+        end, timestamps = self._vocabulary.end, self._vocabulary.timestamps
+        times = [token for token in drawn if token in timestamps]
         said, in_segment = len(drawn) - len(times), len(times) % 2 == 1
-        earliest = times[-1] if times else self._first_timestamp
-        likeliest_time = earliest + int(logits[earliest:].argmax())
+        earliest = times[-1] if times else timestamps.start
+        of_times = logits[earliest : timestamps.stop]
+        likeliest_time = earliest + int(of_times.argmax())
         if said >= len(text):
-            return likeliest_time if in_segment else self._end
+            return likeliest_time if in_segment else end
         if not in_segment:
             return likeliest_time
-        may_end = drawn[-1] < self._first_timestamp and said in word_ends
+        may_end = drawn[-1] not in timestamps and said in word_ends
         # Whisper's own rule: the times share their probability, so they are weighed together.
-        if may_end and logits[earliest:].logsumexp(0) > logits[: self._end].max():
+        if may_end and of_times.logsumexp(0) > max(logits[:end].max(), logits[text[said]]):
             return likeliest_time
         return text[said]

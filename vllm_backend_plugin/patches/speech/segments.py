@@ -8,7 +8,7 @@ import asyncio
 import json
 import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from statistics import fmean
 from typing import Any
 
@@ -124,13 +124,13 @@ async def _time_piece(
     results = serving.engine_client.generate(prompt, params, f"segments-{random_uuid()}")
     (output,) = [each async for each in results][-1].outputs
 
-    zero = whisper.first_timestamp(serving.model_config.hf_config)
+    timestamps = _vocabulary(serving).timestamps
     times: list[float] = []
     counts: list[int] = []  # of the text's tokens before each time
     logprobs: list[float] = []
     for token, scores in zip(output.token_ids, output.logprobs, strict=True):
-        if token >= zero:
-            times.append(min(start + (token - zero) * whisper.SECONDS_PER_TIMESTAMP, end))
+        if token in timestamps:
+            times.append(min(start + timestamps.index(token) * whisper.SECONDS_PER_TIMESTAMP, end))
             counts.append(len(logprobs))
         elif len(logprobs) < len(text):
             logprobs.append(scores[token].logprob)
@@ -145,7 +145,12 @@ async def _time_piece(
 
 
 def _text_tokens(serving: Any, tokens: Sequence[int]) -> list[int]:
-    return [token for token in tokens if token < serving.model_config.hf_config.eos_token_id]
+    return list(filter(_vocabulary(serving).is_text, tokens))
+
+
+@cache
+def _vocabulary(serving: Any) -> whisper.Vocabulary:
+    return whisper.Vocabulary.of(serving.model_config)
 
 
 def _words(tokenizer: Any, text: Sequence[int], unspaced: bool) -> list[list[int]]:

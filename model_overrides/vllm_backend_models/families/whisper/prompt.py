@@ -1,6 +1,7 @@
 """The tokens with which a transcript begins, and those that tell the time."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 ENGLISH = "<|en|><|transcribe|>"
 WORDS_TO_TIME = "words_to_time"
@@ -18,6 +19,24 @@ def english_opening(config: Any) -> str:
     return f"<|startoftranscript|>{'' if knows_only_english(config) else ENGLISH}<|notimestamps|>"
 
 
-def first_timestamp(config: Any) -> int:
-    """Returns the token of 0 s. The vocabulary ends with one for each 20 ms from there to 30 s."""
-    return config.vocab_size - _TIMESTAMPS
+@dataclass(frozen=True)
+class Vocabulary:
+    """Text comes first, then the end and the other special tokens, and then the timestamps.
+
+    A fine-tune may add more text after those.
+    """
+
+    end: int
+    timestamps: range
+    """One for each 20 ms from 0 to 30 s."""
+    size: int
+
+    @classmethod
+    def of(cls, model: Any) -> Self:
+        """Takes vLLM's `ModelConfig`."""
+        size, usual = model.hf_config.vocab_size, model.hf_config.vocab_size - _TIMESTAMPS - 1
+        first = model.try_get_generation_config().get("no_timestamps_token_id", usual) + 1
+        return cls(model.hf_config.eos_token_id, range(first, first + _TIMESTAMPS), size)
+
+    def is_text(self, token: int) -> bool:
+        return 0 <= token < self.end or self.timestamps.stop <= token < self.size
