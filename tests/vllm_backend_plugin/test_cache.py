@@ -7,12 +7,20 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
 from vllm_backend_errors import RefusalError
 from vllm_backend_plugin import cli
-from vllm_backend_plugin.quantization.loading.cache import Key, entries, is_known, keys, provide
+from vllm_backend_plugin.quantization.loading.cache import (
+    Key,
+    digests,
+    entries,
+    is_known,
+    keys,
+    provide,
+)
 
 MIB = 1 << 20
 
@@ -80,7 +88,9 @@ def test_the_entry_follows_every_byte_and_the_settings(model):
     assert len(names) == 5
 
 
-def test_an_unchanged_file_is_not_read_again(model):
+def test_an_unchanged_file_is_not_read_again(model, monkeypatch):
+    monkeypatch.setattr(digests, "_is_in_memory", lambda _: False)  # Some hosts' /tmp is.
+
     def bytes_read():
         before = psutil.Process().io_counters().read_chars
         provide(key(file), write)
@@ -106,20 +116,64 @@ def test_the_codes_version_follows_the_code(tmp_path, monkeypatch):
     assert keys.code_version.__wrapped__() != before
 
 
-@pytest.mark.parametrize("change", ["model", "code"])
-def test_what_is_superseded_goes_once_nobody_serves_it(change, model, monkeypatch):
-    file, other = model(), served_once(key(model("other"), "converted"))
-    with server(key(file, "converted")) as old:
-        packed = served_once(key(old / "checksums.json"))
-        if change == "model":
-            file.write_text("edited")
-        else:
-            monkeypatch.setattr(keys, "code_version", lambda: "later")
-        new = served_once(key(file, "converted"))
+def age(days):
+    for entry in entries():
+        os.utime(entry, (time.time() - days * 24 * 3600,) * 2)
+
+
+@pytest.fixture(params=["model", "code"])
+def change(request, monkeypatch):
+    if request.param == "model":
+        return lambda file: file.write_text("edited")
+    return lambda _: monkeypatch.setattr(keys, "code_version", lambda: "later")
+
+
+def test_what_is_superseded_goes_once_nobody_serves_it(change, model):
+    file, other = model(), served_once(key(model("other")))
+    with server(key(file)) as old:
+        change(file)
+        new = served_once(key(file))
         assert (new / "weights").read_bytes() == file.read_bytes()
-        assert len({old, packed, new, other}) == len(entries()) == 4
-    assert served_once(key(file, "converted")) == new
+        assert len({old, new, other}) == len(entries()) == 3
+    assert served_once(key(file)) == new
     assert set(entries()) == {new, other}
+
+
+def test_a_superseded_conversion_waits_a_week_and_takes_its_packed_weights(change, model):
+    old = served_once(key(file := model(), "converted"))
+    packed = served_once(key(old / "checksums.json"))
+    change(file)
+    new = served_once(key(file, "converted"))
+    assert set(entries()) == {old, packed, new}
+    age(days=8)
+    served_once(key(file, "converted"))
+    assert entries() == [new]
+
+
+def test_two_models_that_take_turns_at_one_path_keep_their_conversions(model):
+    file, made = model(), []
+    for text in "abab":
+        file.write_text(text)
+        made.append(served_once(key(file, "converted")).stat().st_ino)
+        age(days=4)
+    assert made[:2] == made[2:]
+    assert len(entries()) == 2
+
+
+def test_a_conversion_is_known_after_its_files_inode_changes(model):
+    served_once(key(file := model(), "converted"))
+    file.unlink()
+    assert is_known(key(model(), "converted"))
+    assert not is_known(key(other := model("other"), "converted"))
+    assert key(other).needs_reading()
+
+
+def test_an_edit_through_a_mapping_in_tmpfs_is_noticed():
+    with tempfile.NamedTemporaryFile(dir="/dev/shm") as file:
+        weights = np.memmap(file.name, mode="w+", shape=4096)
+        before = key(Path(file.name)).entry_name()
+        weights[100] += 1
+        assert key(Path(file.name)).entry_name() != before
 
 
 def test_other_settings_supersede_nothing(model):
@@ -147,8 +201,7 @@ def test_a_deleted_models_entries_go_after_a_week_but_not_its_conversion(model):
     file.unlink()
     kept = served_once(key(other))
     assert set(entries()) == {packed, converted, kept}
-    for entry in entries():
-        os.utime(entry, (time.time() - 8 * 24 * 3600,) * 2)
+    age(days=8)
     served_once(key(other))
     assert set(entries()) == {converted, kept}
 

@@ -15,6 +15,7 @@ from support.checkpoints import SMOLLM, save_tiny
 from support.engines import assert_identical, engine, quantize, random_prompts, run_scored
 from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.quantization.loading import cache, start_up
+from vllm_backend_plugin.quantization.loading.cache import digests
 from vllm_backend_plugin.quantization.loading.files import find_checkpoint
 from vllm_backend_plugin.system import folders
 
@@ -25,6 +26,7 @@ GGUF = Path(__file__).parents[1] / "fixtures/gguf/llama-Q4_0.gguf"
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
+    monkeypatch.setattr(digests, "_is_in_memory", lambda _: False)  # Some hosts' /tmp is.
 
 
 def conversions_that_copy(converted, monkeypatch):

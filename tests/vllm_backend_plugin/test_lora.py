@@ -259,6 +259,26 @@ def test_an_evicted_adapter_that_changes_fails_its_waiting_requests(
     assert all(error_of(each, new) < 2e-3 for each in later)
 
 
+def test_a_step_evicts_none_of_its_own_adapters(tmp_path):
+    base = FAMILIES["Llama"].save(tmp_path)
+    with engine(tmp_path, dtype="float32", enable_lora=True, max_loras=2, max_cpu_loras=2) as llm:
+        for turn in range(8):  # A step's adapters are a set, whose order depends on their names.
+            folders = [tmp_path / f"{name}{turn}" for name in "abc"]
+            for folder in folders:
+                save_adapter(folder, base, LINEARS)
+            evicted, oldest, newest = (
+                LoRARequest(folder.name, next(ADAPTER_IDS), str(folder)) for folder in folders
+            )
+            prompt = {"prompt_token_ids": random_prompts([7])[0]}
+            params = SamplingParams(max_tokens=2, logprobs=-1, detokenize=False, ignore_eos=True)
+            llm.enqueue([prompt] * 2, params, lora_request=[evicted, oldest])
+            llm.llm_engine.add_lora(newest)
+            assert llm.llm_engine.list_loras() == {oldest.lora_int_id, newest.lora_int_id}
+            shutil.rmtree(folders[1])
+            results = llm.wait_for_completion()
+            assert [each.outputs[0].finish_reason for each in results] == ["length"] * 2
+
+
 def test_on_an_int8_base(tmp_path, backend):
     oracles = with_adapters("Llama", tmp_path, second=("q_proj", "v_proj"))
     with engine(quantize(tmp_path, tmp_path / "int8", calibration_tokens=2048), **LORA) as llm:

@@ -8,6 +8,7 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from multiprocessing.util import get_temp_dir
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import NamedTuple
@@ -40,7 +41,7 @@ def describe_fields(error: ValidationError) -> str:
 def causes_from_children() -> Iterator[None]:
     """Replaces an error with the refusal that a child reported. Another cause becomes its note."""
     outer = os.environ.get(_CAUSES)
-    with NamedTemporaryFile(prefix="vllm-backend-start-") as file:
+    with NamedTemporaryFile(dir=get_temp_dir()) as file:
         os.environ[_CAUSES] = file.name
         try:
             yield
@@ -51,18 +52,22 @@ def causes_from_children() -> Iterator[None]:
                 error.add_note(f"The cause, whose traceback is above: {cause.message}")
             raise
         finally:
-            del os.environ[_CAUSES]
+            stop_reporting()
             os.environ.update({_CAUSES: outer} if outer else {})
 
 
 def report_to_parent(error: BaseException) -> None:
-    """Does nothing once the start is over."""
+    """Does nothing after `stop_reporting`, or once the parent has finished starting."""
     refused = isinstance(error, RefusalError)
     line = json.dumps(Cause(refused, str(error) if refused else f"{type(error).__name__}: {error}"))
     with suppress(OSError):
         file = os.open(os.environ.get(_CAUSES, ""), os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW)
         os.write(file, f"{line}\n".encode())
         os.close(file)
+
+
+def stop_reporting() -> None:
+    os.environ.pop(_CAUSES, None)
 
 
 def first_cause() -> Cause | None:

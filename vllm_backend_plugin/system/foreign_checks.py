@@ -1,7 +1,7 @@
 """The errors of vLLM, transformers and the system that are the user's to mend: refusals too."""
 
+import dis
 import errno
-import traceback
 
 from vllm_backend_errors import RefusalError
 
@@ -16,13 +16,11 @@ _CHECKS = {
     "transformers.resolve_trust_remote_code": "{} That is the flag --trust-remote-code.",
     "vllm._auto_fit_max_model_len": _KV_CACHE,
     "vllm._check_enough_kv_cache_memory": _KV_CACHE + " vLLM says: {}",
-    "vllm._get_and_verify_max_len": "{}",
-    "vllm._validate_model_runner": "{}",
     "vllm.create_server_socket": "Cannot listen at that address. Change --host or --port. {}",
     "vllm.get_config": "{}",
-    "vllm.verify_max_model_len": "{}",
-    "vllm.verify_with_parallel_config": "{}",
 }
+# These modules check the user's options. What they raise on purpose is a refusal.
+_OPTION_CHECKS, _RAISE = ("vllm.config.", "vllm.engine.arg_utils"), dis.opmap["RAISE_VARARGS"]
 _SYSTEM_REMEDIES = {
     errno.ENOSPC: "Make room on that disk.",
     errno.EDQUOT: "Make room within your quota.",
@@ -35,9 +33,13 @@ def as_refusal(error: BaseException) -> BaseException:
     """Returns any other error as it is, even one from a function that such a check has called."""
     if isinstance(error, OSError) and (remedy := _SYSTEM_REMEDIES.get(error.errno or 0)):
         return RefusalError(f"{error}. {remedy}")
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    if not (frames and isinstance(error, ValueError | OSError)):
+    if not (error.__traceback__ and isinstance(error, ValueError | OSError)):
         return error
-    package = frames[-1].f_globals.get("__name__", "").partition(".")[0]
-    message = _CHECKS.get(f"{package}.{frames[-1].f_code.co_name}")
+    trace = error.__traceback__
+    while trace.tb_next:
+        trace = trace.tb_next
+    module, code = trace.tb_frame.f_globals.get("__name__", ""), trace.tb_frame.f_code
+    message = _CHECKS.get(f"{module.partition('.')[0]}.{code.co_name}")
+    if module.startswith(_OPTION_CHECKS) and code.co_code[trace.tb_lasti] == _RAISE:
+        message = "{}"
     return RefusalError(message.format(" ".join(str(error).split()))) if message else error

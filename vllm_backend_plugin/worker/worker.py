@@ -20,6 +20,7 @@ from vllm_backend_plugin.platform.launch.verdict import prepare_weights
 from vllm_backend_plugin.platform.splits import stage_sizes, wasted_nodes
 from vllm_backend_plugin.settings import Settings
 from vllm_backend_plugin.system import host
+from vllm_backend_plugin.system.errors import stop_reporting
 from vllm_backend_plugin.worker.distributed.groups import drop_groups_without_experts
 from vllm_backend_plugin.worker.distributed.heartbeat import Heartbeat
 from vllm_backend_plugin.worker.kv_memory import kv_cache_bytes
@@ -127,6 +128,7 @@ class HostWorker(Worker):
         facts = self.backend, self.model_runner.is_fused, self.threads, self.cache_bytes
         logger.info("%s", summary(self.vllm_config, *facts))
         set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
+        stop_reporting()  # A later error is no refusal of the start.
         return CompilationTimes(language_model=0.0, encoder=0.0)
 
     def shutdown(self) -> None:

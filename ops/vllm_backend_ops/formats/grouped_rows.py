@@ -19,6 +19,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from vllm_backend_errors import RefusalError
+
 UNIT = 32
 """This many inputs share an activation scale, and their codes share words."""
 BITS = 2, 3, 4, 5, 6, 8
@@ -128,7 +130,7 @@ def encode(
     given = {name: value for name, value in values.items() if value is not None}
     wanted = {name: (dtype, (outputs, blocks * count)) for name, dtype, count in layout.fields()}
     if {name: (each.dtype, each.shape) for name, each in given.items()} != wanted:
-        raise ValueError(f"Its scales do not fit {outputs} rows of {blocks} blocks.")
+        raise RefusalError(f"Its scales do not fit {outputs} rows of {blocks} blocks.")
     rows = codes.new_empty(outputs, HEADER_BYTES + blocks * layout.block_bytes)
     rows[:, :HEADER_BYTES] = layout.header()
     for name, place in zip(wanted, layout.body(rows).split(layout.field_bytes, 2), strict=True):
@@ -160,7 +162,7 @@ def shard(rows: Tensor, own: range, all_inputs: int) -> Tensor:
     """Keeps the blocks that hold a rank's `own` inputs. The rows have one layout."""
     whole = Layout.of(rows[0])
     if whole.inputs != all_inputs:
-        raise ValueError(f"It has {whole.inputs} inputs, not {all_inputs}.")
+        raise RefusalError(f"It has {whole.inputs} inputs, not {all_inputs}.")
     if len(own) == all_inputs:
         return rows
     body = whole.body(rows)[:, own.start // whole.span : -(-own.stop // whole.span)]

@@ -68,6 +68,13 @@ def _check_loads(original: Method, self: Any) -> Any:
     return original(self)
 
 
+@LORA_PATCHES.wraps("vllm.lora.worker_manager.LRUCacheWorkerLoRAManager._apply_adapters")
+def _use_held_adapters_first(original: Method, self: Any, lora_requests: Any) -> None:
+    """Otherwise, loading one of a step's adapters could evict another, to be read unchecked."""
+    held = self.list_adapters()
+    original(self, sorted(filter(None, lora_requests), key=lambda x: x.lora_int_id not in held))
+
+
 @LORA_PATCHES.wraps(f"{_ENGINE}.add_lora")
 def _record_load(original: Method, self: Any, lora_request: Any) -> bool:
     _fail_requests_of_lost_loads(self)  # or they would go on with this load

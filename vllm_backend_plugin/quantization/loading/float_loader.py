@@ -9,6 +9,7 @@ from pathlib import Path
 from torch import Tensor, nn
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 from vllm.config import LoadConfig, ModelConfig
+from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
@@ -18,6 +19,7 @@ from vllm_backend_plugin.quantization.gguf.naming import is_gguf
 from vllm_backend_plugin.quantization.loading import hub
 from vllm_backend_plugin.quantization.loading.files import open_shard
 from vllm_backend_plugin.quantization.loading.on_disk import empty_matrices
+from vllm_backend_plugin.quantization.loading.parameters import refuse_oversized_floats
 from vllm_backend_plugin.system.pages import HUGE_PAGE, untouched_memory
 
 FLOAT_LOAD_FORMAT = "found_checkpoint"
@@ -53,6 +55,9 @@ class CheckpointLoader(DefaultModelLoader):
         check_layers(model, model_config)  # Before the long work, and before vLLM's own refusal.
         if not model_config.quantization:
             _move_to_huge_pages(model)
+        for layer in model.modules():
+            if isinstance(layer, LinearBase):
+                refuse_oversized_floats(layer)
         layers = model.modules() if model_config.runner_type == "generate" else ()
         heads = [
             x.weight.data

@@ -2,6 +2,7 @@
 
 import re
 import time
+import traceback
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from itertools import product
@@ -161,9 +162,12 @@ class QuantizedLoader(CheckpointLoader):
         except (ValueError, RuntimeError, AssertionError, LookupError, AttributeError) as error:
             if self._loading is None:
                 raise
+            place, name = self._loading
+            if not (isinstance(error, RefusalError) or _is_from_vllm(error)):
+                error.add_note(f"This was while loading {name} from {place}.")
+                raise
             # What vLLM says of an unknown name or a wrong shape is about its own insides.
             cause = error if isinstance(error, ValueError) else "It does not fit the config."
-            place, name = self._loading
             message = f"{place}: cannot load {name}. {cause} Copy or quantize the model again."
             raise UnloadableTensorError(message, name) from error
 
@@ -203,3 +207,9 @@ class QuantizedLoader(CheckpointLoader):
             settings["dtype"] = str(model_config.dtype)
         name = short_name(model_config.model)
         return cache.Key("packed", name, files[0], files, settings=settings)
+
+
+def _is_from_vllm(error: Exception) -> bool:
+    """vLLM's loaders meet a tensor that does not fit with an error of any kind. Ours refuse it."""
+    modules = (frame.f_globals["__name__"] for frame, _ in traceback.walk_tb(error.__traceback__))
+    return [name for name in modules if name.startswith("vllm")][-1].startswith("vllm.")

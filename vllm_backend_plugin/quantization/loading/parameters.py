@@ -1,12 +1,17 @@
 """The parameters of a quantized linear. Each checks the stored tensors that it is given."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from vllm.model_executor.layers.linear import MergedColumnParallelLinear, QKVParallelLinear
+from vllm.model_executor.layers.linear import (
+    LinearBase,
+    MergedColumnParallelLinear,
+    QKVParallelLinear,
+)
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.utils import set_weight_attrs
 
@@ -108,6 +113,27 @@ def require_finite(stored: Tensor, what: str = "It") -> None:
         raise RefusalError(f"{what} is {stored.dtype}, and the only fp8 that we read is e4m3fn.")
     if stored.numel() and not torch.stack(stored.aminmax()).isfinite().all():
         raise RefusalError(f"{what} is not finite.")
+
+
+def refuse_oversized_floats(layer: LinearBase) -> None:
+    """vLLM takes each rank's part of a float weight, and would silently drop what is left over."""
+    load = getattr(getattr(layer, "weight", None), "weight_loader", None)
+    if load is None or getattr(load, "__self__", None) is not layer:  # The model has its own.
+        return
+
+    @functools.wraps(load)
+    def checked(parameter: Tensor, stored: Tensor, *shard: Any, **options: Any) -> Any:
+        part = next(iter((*shard, options.get("loaded_shard_id"))))
+        if stored.ndim == 2:
+            shape = [_stored_outputs(layer, part), layer.input_size]
+            if any(size > wanted for size, wanted in zip(stored.shape, shape, strict=True)):
+                raise RefusalError(
+                    f"The weight of {layer.prefix} has the shape {list(stored.shape)}, and by "
+                    f"config.json {shape}. Restore the model's own config."
+                )
+        return load(parameter, stored, *shard, **options)
+
+    layer.weight.weight_loader = checked
 
 
 def _stored_outputs(layer: Any, shard: Any = None) -> int:

@@ -26,8 +26,10 @@ Fill = Callable[[Path], None]
 
 
 def is_known(key: Key) -> bool:
-    """Tells whether the entry exists, as far as that shows without reading the model."""
-    return not key.needs_reading() and bool(_candidates(key))
+    """Tells whether the entry exists. It reads a new model only if one has that model's name."""
+    if key.needs_reading() and all(e.name.rpartition("-")[0] != key.stem for e in entries()):
+        return False
+    return bool(_candidates(key))
 
 
 def provide(key: Key, fill: Fill, check_int8: bool = True) -> Path:
@@ -36,7 +38,8 @@ def provide(key: Key, fill: Fill, check_int8: bool = True) -> Path:
     The entry then counts as being served until this process ends. Without `check_int8`, whoever
     reads its int8 tensors must call `require_whole_int8` first.
     """
-    record = Record(key.kind, key.contents(), keys.code_version(), [str(key.source.absolute())])
+    source = key.source.parent.resolve() / key.source.name  # The hub's own links have no names.
+    record = Record(key.kind, key.contents, keys.code_version(), [str(source)])
     for entry in (candidates := _candidates(key)):
         if _take(entry, check_int8):
             _add_source(entry, record)
@@ -107,7 +110,7 @@ def _make(entry: Path, key: Key, record: Record, fill: Fill) -> None:
     def fill_privately(folder: Path) -> None:
         folder.chmod(0o700)
         fill(folder)
-        if key.contents() != record.contents:
+        if key.read_contents() != record.contents:
             raise RefusalError(f"{key.source} changed while it was being read. Start again.")
         write_checksums(folder)
         records.write_record(folder, record)

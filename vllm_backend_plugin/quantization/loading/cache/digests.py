@@ -1,6 +1,7 @@
 """The digests of whole files, which are remembered for as long as a file is unchanged.
 
 Any write changes a file's ctime, which no program can set back, and a new file has a new inode.
+The exception is tmpfs, which misses writes through a mapping. Its files are read every time.
 """
 
 import hashlib
@@ -39,7 +40,7 @@ def file_digest(file: Path) -> str:
 
 
 def remembered_digest(file: Path) -> str | None:
-    for root in roots.readable_roots():
+    for root in () if _is_in_memory(file) else roots.readable_roots():
         with suppress(OSError, ValueError, LookupError):
             note = json.loads(_note(root, file).read_bytes())
             if note["stamp"] == _stamp(file.stat()):
@@ -52,6 +53,13 @@ def forget_missing_files(root: Path) -> None:
         with suppress(OSError, ValueError, LookupError):
             if not Path(json.loads(note.read_bytes())["file"]).exists():
                 note.unlink()
+
+
+def _is_in_memory(file: Path) -> bool:
+    device = file.stat().st_dev
+    number = f"{os.major(device)}:{os.minor(device)}"
+    mounts = Path("/proc/self/mountinfo").read_bytes().splitlines()
+    return any(line.split()[2] == number.encode() and b" - tmpfs " in line for line in mounts)
 
 
 def _note(root: Path, file: Path) -> Path:

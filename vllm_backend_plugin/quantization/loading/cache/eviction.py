@@ -82,17 +82,19 @@ def _why_unwanted(entry: Path) -> str | None:
         return "is from an earlier release, or damaged"
     if any(map(os.path.exists, record.sources)):
         return None
-    if all(Path(source).is_relative_to(entry.parent) for source in record.sources):
-        return "is superseded"
-    # A missing model may be in another container, or come back. A conversion waits for the limit.
+    # A missing model may be in another container, and an upgrade may be rolled back.
     is_forgotten = time.time() - records.last_used(entry) > _GRACE_SECONDS
-    return "has lost its model" if is_forgotten and record.kind != "converted" else None
+    if record.kind == "converted":  # It is too costly to drop at once, or for a missing model.
+        return "is superseded" if is_forgotten and not record.sources else None
+    if all(Path(source).is_relative_to(entry.parent.resolve()) for source in record.sources):
+        return "is superseded"
+    return "has lost its model" if is_forgotten else None
 
 
 def _keep_to_limit(root: Path) -> None:
     sizes = {entry: folders.size(entry) for entry in entries_in(root)}
     excess = sum(sizes.values()) - limit(root)
-    for entry in sorted(sizes, key=lambda each: (_is_conversion(each), records.last_used(each))):
+    for entry in sorted(sizes, key=_worth):
         if excess > 0 and _drop(entry, f"does not fit in the cache ({LIMIT})"):
             excess -= sizes[entry]
 
@@ -101,6 +103,11 @@ def _is_conversion(entry: Path) -> bool:
     """A conversion takes minutes or hours to make again, and any other entry seconds."""
     record = records.read_record(entry)
     return record is not None and record.kind == "converted"
+
+
+def _worth(entry: Path) -> tuple[bool, bool, float]:
+    record = records.read_record(entry)
+    return bool(record and record.sources), _is_conversion(entry), records.last_used(entry)
 
 
 def _version(record: Record) -> tuple[str, str]:

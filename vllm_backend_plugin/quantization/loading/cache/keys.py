@@ -34,18 +34,27 @@ class Key:
     """The digest of the source's header, where the entry depends on nothing after it."""
     settings: Any = None
 
-    def contents(self) -> str:
+    def read_contents(self) -> str:
         return _digest([sorted(map(file_digest, self.files)), self.header])
+
+    @functools.cached_property
+    def contents(self) -> str:
+        return self.read_contents()
 
     def needs_reading(self) -> bool:
         return not all(map(remembered_digest, self.files))
 
     def digest(self) -> str:
-        return _digest([self.kind, self.contents(), self.settings, code_version()])
+        return _digest([self.kind, self.contents, self.settings, code_version()])
+
+    @property
+    def stem(self) -> str:
+        """The entry's name, less its digest."""
+        kind = "" if self.kind == "converted" else f"-{self.kind}"
+        return f"{Path(self.model).name.lstrip('.') or 'model'}{kind}"
 
     def entry_name(self) -> str:
-        kind = "" if self.kind == "converted" else f"-{self.kind}"
-        return f"{Path(self.model).name.lstrip('.') or 'model'}{kind}-{self.digest()}"
+        return f"{self.stem}-{self.digest()}"
 
 
 @functools.cache
