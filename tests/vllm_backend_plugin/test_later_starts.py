@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import huggingface_hub.constants
@@ -13,6 +15,7 @@ from vllm.engine.arg_utils import EngineArgs
 
 from support.checkpoints import SMOLLM, save_tiny
 from support.engines import assert_identical, engine, quantize, random_prompts, run_scored
+from support.hub import hub
 from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.quantization.loading import cache, start_up
 from vllm_backend_plugin.quantization.loading.cache import digests
@@ -116,3 +119,18 @@ def test_a_gguf_copy_shares_its_weights_until_it_is_edited(tmp_path):
     flip_a_bit(copy, from_end=GGUF.stat().st_size - tensor.data_offset - 1)  # in a scale
     assert not torch.equal(served(copy)[0][1], first[0][1])
     assert len(packed()) == 2
+
+
+@pytest.mark.slow  # The hub's client tries again for a while.
+def test_a_downloaded_model_starts_while_the_hub_is_down():
+    huggingface_hub.snapshot_download(SMOLLM, allow_patterns=["*.json", "model.safetensors"])
+    script = (
+        "from vllm import LLM\n"
+        f"llm = LLM({SMOLLM!r}, kv_cache_memory_bytes=64 << 20)\n"
+        "print('Serving', llm.model_config.served_model_name)"
+    )
+    with hub({}, 503) as url:
+        printed = subprocess.check_output(
+            [sys.executable, "-c", script], env=os.environ | {"HF_ENDPOINT": url}, text=True
+        )
+    assert f"Serving {SMOLLM}\n" in printed

@@ -34,7 +34,8 @@ def post(tmp_path_factory):
     ):
 
         def post(sound, route="transcriptions", **form):
-            return client.post(route, data={"language": "en"} | form, files={"file": saved(sound)})
+            data = {k: v for k, v in ({"language": "en"} | form).items() if v is not None}
+            return client.post(route, data=data, files={"file": saved(sound)})
 
         yield post
 
@@ -109,7 +110,7 @@ def test_a_long_prompt_leaves_room_for_the_transcript(post):
 
 @pytest.mark.slow
 def test_a_transcript_that_fills_the_context_is_timed_too(post):
-    text = answer(post, SENTENCE, ignore_eos=True, stream=True)["text"]
+    text = answer(post, SENTENCE, ignore_eos=True)["text"]  # It loops.
     assert timed(post, SENTENCE, text, ignore_eos=True, stream=True)
 
 
@@ -120,6 +121,10 @@ def test_a_transcript_that_fills_the_context_is_timed_too(post):
 def test_what_whisper_would_ignore_is_refused(post, field, value):
     response = post(SENTENCE, **{field: value})
     assert (response.status_code, response.json()["error"]["param"]) == (400, field.strip("[]"))
+
+
+def test_the_spoken_language_may_be_asked_for_before_it_is_found(post):
+    assert WORDS in answer(post, SENTENCE, language=None, to_language="en")["text"]
 
 
 def test_tokens_that_a_fine_tune_adds_are_text_and_move_no_time():

@@ -40,6 +40,8 @@ COSTLY = [
     "{% set r = range(99999) %}{% for _ in r %}{% for _ in r if false %}{% endfor %}{% endfor %}",
     "{% for _ in range(99999) %}{{ 'a' * 99999 }}{% endfor %}",
     "{{ 'a' * 99999999999 }}",
+    "{% macro f(s, n) %}{{ f(s + 'b', n - 1) if n }}{% endmacro %}{{ f('a' * 9999999, 40) }}",
+    "{% set s = 'a' * 9999999 %}{{ (" + " ~ ".join("s" * 40) + ") | length }}",
     "{{ 9 ** (9 ** 12) }}",
     "{{ 'a' | center(99999999999) }}",
     "{{ 'a'.ljust(99999999999) }}",

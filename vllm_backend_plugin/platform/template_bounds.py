@@ -23,6 +23,7 @@ from vllm_backend_errors import RefusalError
 
 _SECONDS, _SECONDS_PER_ITEM = 5.0, 0.002
 _CHARACTERS, _CHARACTERS_PER_CHARACTER = 1 << 25, 64
+_USUAL_CHARACTERS, _USUAL_PER_CHARACTER = 1 << 18, 4
 _MOST_BITS = 1 << 14
 
 _CHECK, _KEEP = "_check", "_keep"
@@ -38,6 +39,7 @@ class _Budget:
     def __init__(self, variables: Any) -> None:
         sizes = list(map(_size, _walk(variables)))
         self._room = _CHARACTERS + _CHARACTERS_PER_CHARACTER * sum(sizes)
+        self._usual = _USUAL_CHARACTERS + _USUAL_PER_CHARACTER * sum(sizes)
         seconds = _SECONDS + _SECONDS_PER_ITEM * len(sizes)
         self._deadline, self._cpu_deadline = (
             time.monotonic() + seconds,
@@ -48,6 +50,8 @@ class _Budget:
     def require(self, size: int) -> None:
         if size > self._room:
             self.stop("memory")
+        if size > self._usual:  # No prompt needs such a value, and many might be held at once.
+            self._room -= size
         # The first clock is the quicker to read, and the second is fair on a busy machine.
         if time.monotonic() > self._deadline and time.thread_time() > self._cpu_deadline:
             self.stop("time")
@@ -123,7 +127,10 @@ class _Meter(NodeTransformer):
                 node.call = call  # Jinja needs it bare.
             case nodes.List() | nodes.Dict() | nodes.Tuple(ctx="load") if node.find(nodes.Name):
                 return _through(_KEEP, node)
-            case nodes.Concat() | nodes.Call() | nodes.Filter():
+            case nodes.Concat():
+                node.nodes = [_through(_CHECK, each) for each in node.nodes]
+                return _through(_CHECK, node)
+            case nodes.Call() | nodes.Filter():
                 return _through(_CHECK, node)
         return node
 

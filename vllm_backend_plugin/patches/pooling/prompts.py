@@ -39,7 +39,9 @@ def _note_prompt_name(original: Method, self: Any, request: Any) -> Any:
 def _take_input_type_as_name(original: Method, self: Any, ctx: Any) -> Any:
     request = ctx.request
     only_texts = request.images is None and request.inputs is None
-    if pipeline_of(self.model_config) and only_texts and request.input_type is not None:
+    # vLLM obeys a config's task_instructions, which come before sentence-transformers' prompts.
+    is_ours = not self._load_task_instructions(self.model_config.hf_config)
+    if is_ours and pipeline_of(self.model_config) and only_texts and request.input_type is not None:
         ctx.pooling_params.extra_kwargs = {PROMPT_NAME: request.input_type}
         ctx.request = request.model_copy(update={"input_type": None})
     return original(self, ctx)

@@ -98,6 +98,7 @@ def _check_sampling(original: Method, self: Any, *args: Any, **kwargs: Any) -> S
 async def _check_speech(
     original: Method, self: Any, request: Any, *args: Any, **kwargs: Any
 ) -> Any:
+    prepared = await original(self, request, *args, **kwargs)  # It finds the language.
     if transcribes(self.model_config.hf_config):
         words = "word" in getattr(request, "timestamp_granularities", ())
         written = "en" if self.task_type == "translate" else request.language
@@ -112,4 +113,4 @@ async def _check_speech(
         ):
             if ignored:
                 raise VLLMValidationError(f"Whisper cannot obey it. {remedy}", parameter=name)
-    return await original(self, request, *args, **kwargs)
+    return prepared

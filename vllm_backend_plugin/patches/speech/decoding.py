@@ -8,7 +8,7 @@ from vllm_backend_plugin.patches.registry import Method, PatchSet
 
 RULE_PATCHES = PatchSet("vLLM's CPU sampler has no hook for a model's own rules, as Whisper's are.")
 RETRY_PATCHES = PatchSet(
-    "vLLM draws an unsure transcript again with no seed, and keeps the wildest if all are unsure."
+    "vLLM draws an unsure transcript again at random, but not in a stream, so the formats differ."
 )
 _SAMPLER = "vllm.v1.worker.cpu.sampler.CPUSampler"
 
@@ -31,14 +31,18 @@ def _suppress_at_start(original: Method, self: Any, logits: Any, input_batch: An
     return original(self, logits, input_batch)
 
 
-def _retry_only_loops(
-    original: Method, generate: Any, prompt: Any, sampling_params: Any, *args: Any, **options: Any
+def _try_once(
+    original: Method,
+    generate: Any,
+    prompt: Any,
+    sampling_params: Any,
+    request_id: str,
+    vocab_size: int,
+    **options: Any,
 ) -> Any:
-    """That is vLLM's rule for the pieces of a long sound. It keeps the first try if all loop."""
-    if sampling_params.seed is None:
-        sampling_params.seed = 0
-    return original(generate, prompt, sampling_params, *args, **options | {"long_form": True})
+    options.pop("long_form", None)
+    return generate(prompt, sampling_params, request_id, **options)
 
 
 if retries := compat.transcript_retries():
-    RETRY_PATCHES.wraps(retries)(_retry_only_loops)
+    RETRY_PATCHES.wraps(retries)(_try_once)
