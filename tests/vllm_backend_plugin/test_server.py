@@ -237,7 +237,10 @@ def test_beam_search_refuses_what_it_cannot_obey(post, option):
         request = {"use_beam_search": True, "n": 2, "max_tokens": 2} | prompt | option
         response = post(f"/v1/{route}", request)
         assert response.status_code == 400
-        assert f"cannot obey {next(iter(option))}." in response.json()["error"]["message"]
+        (name,), error = option, response.json()["error"]
+        # vLLM 0.36 refuses one of them itself.
+        pattern = rf"Beam search cannot obey {name}\.|`{name}` is not supported with beam search"
+        assert re.match(pattern, error["message"])
 
 
 @pytest.mark.usefixtures("serves_on")

@@ -118,7 +118,7 @@ def require_finite(stored: Tensor, what: str = "It") -> None:
 def refuse_oversized_floats(layer: LinearBase) -> None:
     """vLLM takes each rank's part of a float weight, and would silently drop what is left over."""
     load = getattr(getattr(layer, "weight", None), "weight_loader", None)
-    if load is None or getattr(load, "__self__", None) is not layer:  # The model has its own.
+    if load is None or getattr(load, "__self__", load) is not layer:  # The model has its own.
         return
 
     @functools.wraps(load)
