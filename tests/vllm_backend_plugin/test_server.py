@@ -74,7 +74,7 @@ def test_start_up_shows_progress_and_what_runs(server, backend):
         rf"KV cache: up to [\d.]+ GiB in bfloat16\. Threads: \d+, on {backend.name} ",
         log,
     )
-    assert "Transformers modeling backend" not in log
+    assert "Transformers" not in log
 
 
 def test_chat_streamed_and_whole(client):

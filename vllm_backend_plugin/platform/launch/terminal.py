@@ -30,6 +30,7 @@ _IRRELEVANT = {
     "vllm.model_executor.layers.fused_moe.oracle.mxfp4": _NO_TRITON_KERNELS,
     "vllm.model_executor.model_loader": ("Registered model loader",),
     # The worker's summary says which forward runs. These tell only how vLLM has built the model.
+    "vllm.model_executor.model_loader.utils": ("Backends selected",),
     "vllm.model_executor.models.transformers.base": ("Using Transformers", "Fused: ", "Found: "),
     "vllm.multimodal.media.audio": ("torchcodec unavailable",),  # We install the other readers.
     "vllm.triton_utils.importing": ("Triton is installed but", "Triton not installed"),
