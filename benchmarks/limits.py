@@ -24,7 +24,7 @@ class Limits:
         subprocess.run([compiler, *options, *sources, "-o", self._command[0]], check=True)
 
     def measure(self) -> dict[str, float]:
-        """Bytes read, and int8 and float multiply-adds, in a second."""
+        """Bytes read, and int8, float and bfloat16 multiply-adds, in a second."""
         return json.loads(subprocess.check_output(self._command))
 
 
@@ -38,7 +38,7 @@ def best_rate(work: Work, config: Any, bits: float, limits: dict[str, float]) ->
     def step(tokens: int, length: int) -> float:
         weights = (body * bits + head * max(bits, 8)) / 8
         read = weights + work.requests * length * layers * 2 * kv_width * 2
-        linears = (tokens * body + head) / limits["int8" if bits <= 8 else "float"]
+        linears = (tokens * body + head) / limits["int8" if bits <= 8 else "bfloat16"]
         attention = tokens * (length - tokens / 2) * layers * 2 * width / limits["float"]
         return max(read / limits["bytes"], work.requests * (linears + attention))
 

@@ -82,12 +82,13 @@ def test_an_assembler_without_avx_vnni_costs_only_that_set(tmp_path):
     assert status == 0, output
     assert left_out(output) == ["avx-vnni"]
     rules = (tmp_path / "build/build.ninja").read_text()
-    assert set(re.findall(r"kernels_(\w+)\.dir", rules)) == {"portable", "avx2", "avx512_vnni"}
+    built = set(re.findall(r"kernels_(\w+)\.dir", rules))
+    assert built == {"portable", "avx2", "avx512_vnni", "avx512_bf16"}
 
 
 def test_any_set_can_be_left_out_and_naming_it_then_says_why(tmp_path):
     _, output = configure(tmp_path, AVX2_OR_NEWER)
-    assert left_out(output) == ["avx2", "avx-vnni", "avx512-vnni"]
+    assert left_out(output) == ["avx2", "avx-vnni", "avx512-vnni", "avx512-bf16"]
     status, output = cmake("--build", tmp_path / "build", "--parallel", "1")
     assert status == 0, output
 
@@ -96,7 +97,7 @@ def test_any_set_can_be_left_out_and_naming_it_then_says_why(tmp_path):
 
     assert find_isa("portable") == "portable"
     assert find_isa("neon") == "there are no such kernels for this CPU"
-    for name in ("avx2", "avx-vnni", "avx512-vnni"):
+    for name in ("avx2", "avx-vnni", "avx512-vnni", "avx512-bf16"):
         assert "left those kernels out, because its compiler or assembler" in find_isa(name)
 
 

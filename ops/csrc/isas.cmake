@@ -36,12 +36,16 @@ endfunction()
 
 # Compiles kernels.cpp for one instruction set, with the flags that follow its name. A set that the
 # toolchain cannot build is left out, unless it is REQUIRED. Add sets from the plainest up: the
-# linker keeps the first copy of an inline function that they share.
+# linker keeps the first copy of an inline function that they share. One that EXTENDS another takes
+# most of its kernels from that.
 function(add_isa name)
-  cmake_parse_arguments(PARSE_ARGV 1 isa REQUIRED "" "")
+  cmake_parse_arguments(PARSE_ARGV 1 isa REQUIRED EXTENDS "")
   string(REPLACE emulated_ "" header ${name})
   string(REPLACE _ - public_name ${name})
   set(flags -DVBP_ISA=${name} ${isa_UNPARSED_ARGUMENTS})
+  if(isa_EXTENDS)
+    list(APPEND flags -DVBP_BASE_ISA=${isa_EXTENDS})
+  endif()
 
   # A compiler may accept a flag whose instructions its assembler lacks, so real code is tried.
   try_compile(builds_${name} ${CMAKE_CURRENT_BINARY_DIR} ${csrc}/isa/probe.cpp
@@ -99,6 +103,7 @@ endfunction()
 add_isa(portable REQUIRED)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_isa(neon -march=armv8.2-a+dotprod)
+  add_isa(neon_i8mm EXTENDS neon -march=armv8.2-a+dotprod+i8mm)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c)
   if(VBP_EMULATE)
@@ -110,6 +115,7 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     add_isa(emulated_neon ${emulated})
     add_isa(emulated_avx_vnni ${emulated} ${avx2})
     add_isa(emulated_avx512_vnni ${emulated} ${avx2})
+    add_isa(emulated_avx512_bf16 EXTENDS emulated_avx512_vnni ${emulated} ${avx2})
     add_tiles(modelled_amx)
   endif()
   add_isa(avx2 ${avx2})
@@ -119,6 +125,7 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     list(APPEND avx512 -Wno-maybe-uninitialized -Wno-uninitialized)  # in GCC 12's own header
   endif()
   add_isa(avx512_vnni ${avx512})
+  add_isa(avx512_bf16 EXTENDS avx512_vnni ${avx512} -mavx512bf16)
   add_tiles(amx)
 endif()
 

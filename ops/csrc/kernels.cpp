@@ -11,10 +11,25 @@
 #include "kernels/scans.h"
 #include "runtime/isa.h"
 
+// A set that extends another lists its `OwnCalls`, and leaves the rest to that one's kernels.
+#ifdef VBP_BASE_ISA
+namespace vbp::VBP_BASE_ISA {
+extern const Isa kIsa;
+}
+#else
+#define VBP_BASE_ISA VBP_ISA
+namespace vbp::VBP_ISA {
+using OwnCalls = Call;
+}
+#endif
+
 namespace vbp::VBP_ISA {
 
 // Most kernels' tasks share nothing.
 void prepare(const auto&, int, std::byte*) {}
+
+template <class Arguments>
+constexpr bool kOwn = requires { OwnCalls(std::in_place_type<Arguments>, Arguments{}); };
 
 extern const Isa kIsa = {
     kName,
@@ -22,13 +37,25 @@ extern const Isa kIsa = {
     kDepthStep,
     kUnsignedWeights,
     [](const Call& call, int threads) {
-      return std::visit([&](const auto& arguments) { return plan(arguments, threads); }, call);
+      const auto visitor = [&]<class Arguments>(const Arguments& arguments) {
+        if constexpr (kOwn<Arguments>) return plan(arguments, threads);
+        return VBP_BASE_ISA::kIsa.plan(call, threads);
+      };
+      return std::visit(visitor, call);
     },
     [](const Call& call, int threads, std::byte* shared) {
-      std::visit([&](const auto& arguments) { prepare(arguments, threads, shared); }, call);
+      const auto visitor = [&]<class Arguments>(const Arguments& arguments) {
+        if constexpr (kOwn<Arguments>) return prepare(arguments, threads, shared);
+        VBP_BASE_ISA::kIsa.prepare(call, threads, shared);
+      };
+      std::visit(visitor, call);
     },
     [](const Call& call, Task task) {
-      std::visit([&](const auto& arguments) { run(arguments, task); }, call);
+      const auto visitor = [&]<class Arguments>(const Arguments& arguments) {
+        if constexpr (kOwn<Arguments>) return run(arguments, task);
+        VBP_BASE_ISA::kIsa.run(call, task);
+      };
+      std::visit(visitor, call);
     },
 };
 

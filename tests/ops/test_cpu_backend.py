@@ -60,6 +60,7 @@ ANY_WIDTH = {
     ("embedding", "token_ids"),
     ("embedding", "weight"),
     ("group_scaled_embedding", "token_ids"),
+    ("int4_embedding", "token_ids"),
     ("int8_embedding", "token_ids"),
     ("int8_paged_attention", "block_table"),
     ("join_heads", "first"),
@@ -172,7 +173,8 @@ def test_linears_of_many_rows_give_the_bits_of_one_row(inputs, outputs, dtype):
         return torch.cat([ops.linear(x, weight, bias, residual), quantized], dim=1)
 
     one_by_one = torch.cat(list(map(both, x.split(1), residual.split(1))))
-    assert torch.equal(both(x, residual), one_by_one)
+    for rows in (2, 3, 7, 16, 47, 48, 211):
+        assert torch.equal(both(x[:rows], residual[:rows]), one_by_one[:rows])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8])

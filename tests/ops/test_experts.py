@@ -47,20 +47,29 @@ def mixed(expert, x, ids, weights, residual):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize(("tokens", "width", "inner", "experts", "top_k"), SHAPES)
-def test_experts(tokens, width, inner, experts, top_k, dtype):
+def test_experts(tokens, width, inner, experts, top_k, dtype, backend):
     x, residual = (strided(each) for each in torch.randn(2, tokens, width).to(dtype))
     gate_up = (torch.randn(experts, 2 * inner, width) / width**0.5).to(dtype)
     down = (torch.randn(experts, width, inner) / inner**0.5).to(dtype)
     biases = torch.randn(experts, 2 * inner), torch.randn(experts, width)
     chosen = choices(tokens, experts, top_k)
 
-    def expert(index, row):
+    def activated(index, row):
         gate, up = (gate_up[index].double() @ row.double() + biases[0][index]).chunk(2)
-        return down[index].double() @ (functional.silu(gate) * up) + biases[1][index]
+        return functional.silu(gate) * up
 
-    actual = ops.experts(x, *chosen, gate_up, down, "silu", *biases, residual)
+    def expert(index, row):
+        return down[index].double() @ activated(index, row) + biases[1][index]
+
+    def rounding(index, row):
+        """How far the output can move when each of `down`'s inputs goes to bfloat16."""
+        return down[index].double().abs() @ activated(index, row).abs() * 2**-8
+
+    actual, error = ops.experts(x, *chosen, gate_up, down, "silu", *biases, residual), 2e-5
+    if dtype == torch.bfloat16 and backend.device.description == "avx512-bf16":
+        error += mixed(rounding, x, *chosen, torch.zeros_like(residual))
     assert actual.dtype == dtype
-    assert_rounded(actual, mixed(expert, x, *chosen, residual), 2e-5)
+    assert_rounded(actual, mixed(expert, x, *chosen, residual), error)
 
 
 def test_only_the_chosen_experts_are_read():

@@ -93,6 +93,7 @@ def test_a_recording_that_cannot_be_replayed_holds_none_of_what_torch_computed()
     ("name", "index"),
     [
         ("embedding", "token_ids"),
+        ("int4_embedding", "token_ids"),
         ("int8_embedding", "token_ids"),
         ("rotary_cache_write", "slots"),
         ("rotary_cache_write", "positions"),

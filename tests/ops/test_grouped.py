@@ -68,6 +68,18 @@ def test_a_token_gets_the_same_bits_in_any_batch(bits, group, shift, backend):
         assert torch.equal(multiplied(loaded(rows), x[7 : 7 + size]), together[7 : 7 + size])
 
 
+@pytest.mark.parametrize("value", [-127.0, 127.0])
+@pytest.mark.parametrize("tokens", [1, 6])
+@pytest.mark.parametrize("bits", BITS)
+def test_the_largest_codes_do_not_saturate(bits, tokens, value):
+    """AVX2 adds several steps' products up in 16 bits."""
+    codes = torch.full((20, 64), 2**bits - 1, dtype=torch.uint8)
+    for first in {-(2**bits) // 2, min(0, 128 - 2**bits)}:
+        rows = encode(codes, range(first, first + 2**bits), 32, torch.ones(20, 2))
+        products = multiplied(loaded(rows, range(64)), torch.full((tokens, 64), value))
+        assert (products == 64 * value * (first + 2**bits - 1)).all()
+
+
 @pytest.mark.parametrize("own", [range(INPUTS), range(200), range(200, 400), range(400, 600)])
 def test_a_rank_takes_its_inputs_of_projections_with_different_layouts(own):
     parts = [rows_and_weights(4, 32, "offsets", 20), rows_and_weights(6, 16, None, 9)]

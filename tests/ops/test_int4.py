@@ -18,7 +18,7 @@ def sums(x, qweight, tables, first_input=0):
     return ops.int4_linear(x, torch.ones(len(x)), *weight, first_input)
 
 
-@pytest.mark.parametrize("tokens", [1, 2, 3, 6, 7, 9, 10, 300])
+@pytest.mark.parametrize("tokens", [1, 2, 3, 4, 5, 9, 10, 16, 17, 32, 33, 300])
 @pytest.mark.parametrize(
     ("outputs", "inputs", "first_input"), [(1, 1, 0), (16, 32, 0), (83, 200, 0), (210, 72, 24)]
 )
@@ -29,7 +29,7 @@ def test_its_sums_are_exact(tokens, outputs, inputs, first_input):
     assert torch.equal(sums(x, qweight, tables, first_input).double(), x.double() @ levels.T)
 
 
-@pytest.mark.parametrize("tokens", [1, 9, 12])
+@pytest.mark.parametrize("tokens", [1, 9, 40])
 @pytest.mark.parametrize(("level", "value"), [(63, 127), (63, -128), (-64, 127), (-64, -128)])
 def test_the_largest_values_do_not_saturate(tokens, level, value):
     qweight, tables = random_weight(20, 2048)
@@ -45,3 +45,12 @@ def test_a_token_gets_the_same_bits_alone_and_in_any_batch(set_threads):
     for threads, count in ((1, 1), (2, 4), (3, 7), (7, 40)):
         set_threads(threads)
         assert torch.equal(ops.int4_linear(x[:count], x_scales[:count], *weight), whole[:count])
+
+
+def test_an_embedding_reads_the_stored_rows():
+    qweight, tables = random_weight(83, 72)
+    ids = torch.randperm(83).int()
+    weight = pack_panels(qweight), torch.ones(83), tables.flatten(), torch.ones(72)
+    assert torch.equal(
+        ops.int4_embedding(ids, *weight).double(), stored_levels(qweight, tables)[ids, :72]
+    )

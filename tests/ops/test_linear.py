@@ -18,7 +18,20 @@ def int8(*shape):
 def test_every_16_bit_value_is_read_exactly(dtype):
     weight = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)[:, None]
     actual = ops.linear(torch.ones(1, 1), weight)
-    torch.testing.assert_close(actual, weight.float().T, rtol=0, atol=0, equal_nan=True)
+    # The contract lets bfloat16's subnormal numbers, under 1.2e-38, count as zero.
+    flushed = (actual == 0) & (weight.T.float().abs() < torch.finfo(torch.float32).tiny)
+    expected = torch.where(flushed, 0, weight.float().T)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 70])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_inputs_are_rounded_only_for_bfloat16_products(tokens, dtype, backend):
+    x = torch.randn(tokens, 101)
+    x[0, :2] = torch.tensor([1 + 2**-8, 1 + 3 * 2**-8])  # ties, which go to the even neighbour
+    rounds = dtype == torch.bfloat16 and backend.device.description == "avx512-bf16"
+    actual = ops.linear(x, torch.eye(101, dtype=dtype))
+    assert torch.equal(actual, x.bfloat16().float() if rounds else x)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

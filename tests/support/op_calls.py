@@ -94,6 +94,14 @@ def valid_calls():
         "gated_activation": gated,
         "gated_activation_quant": gated | quant,
         "linear": x | epilogue | {"weight": torch.randn(5, 16)},
+        "int4_embedding": {
+            "token_ids": int32([0, 4, 4]),
+            "weight": torch.randint(-128, 128, (1, 272), dtype=torch.int8),
+            "weight_scales": torch.rand(5),
+            "tables": torch.randint(-64, 64, (4096,), dtype=torch.int8),
+            "smooth": torch.rand(16),
+            "rotation": 8,
+        },
         "int8_embedding": {
             "token_ids": int32([0, 4, 4]),
             "weight": ops.pack_int8_weight(torch.arange(80, dtype=torch.int8).view(5, 16)),

@@ -25,9 +25,6 @@ VBP_INLINE void prefetch_rows(const LinearOutput& out, int64_t row, int rows, in
   }
 }
 
-// How far ahead, in all, the streams of a few-row linear ask for their weights.
-constexpr int kBytesInFlight = 1536;
-
 // AVX-512 has the registers for twice the rows, which halves the widening of weights.
 constexpr int kFloatTileRows = kLanes == 16 ? 6 : 3, kFloatTileCols = 4;
 
@@ -37,60 +34,82 @@ struct Lookahead {
   int64_t step = 0;
 };
 
-// Calls f(r, c, x[r] . weights[c]), summed in the same order whatever `Rows` is.
+// Calls f(r, c, v), where the lanes of v add up to x[r] . weights[c]. `x` holds operands. Each lane
+// is summed in the same order whatever `Rows` is.
 template <int Rows, bool Reuse, class T, class F>
 VBP_INLINE void float_tile(const float* x, int64_t x_stride, const T* const* weights, int64_t depth,
                            Lookahead& ahead, F f) {
+  using Products = ProductsOf<T>;
+  constexpr int kStep = Products::kStep, kLine = kScratchAlignment / sizeof(T);
   Floats sums[Rows][kFloatTileCols] = {};
-  const auto step = [&](int64_t k, int64_t count) VBP_INLINE_LAMBDA {
+  int64_t k = 0;
+  const auto step = [&](int64_t count) VBP_INLINE_LAMBDA {
     Floats inputs[Rows];
-    VBP_UNROLL for (int r = 0; r < Rows; ++r) inputs[r] = load(x + r * x_stride + k);
+    VBP_UNROLL for (int r = 0; r < Rows; ++r) inputs[r] = load(x + r * x_stride);
     VBP_UNROLL for (int c = 0; c < kFloatTileCols; ++c) {
-      const Floats weight = load(weights[c] + k, count);
+      const Floats weight = Products::operands(weights[c] + k, count);
       VBP_UNROLL for (int r = 0; r < Rows; ++r) {
-        sums[r][c] = multiply_add(inputs[r], weight, sums[r][c]);
+        sums[r][c] = Products::add_products(inputs[r], weight, sums[r][c]);
       }
     }
+    k += kStep, x += kLanes;
   };
-  int64_t k = 0;
-  constexpr int kLine = kScratchAlignment / sizeof(T),
-                kAhead = kBytesInFlight / kFloatTileCols / sizeof(T);
-  for (; k + kLine <= depth; k += kLine) {
-    if (Reuse) __builtin_prefetch(ahead.next += ahead.step, 0, 2);
-    // With few tiles, each one's share is more than a line at a time.
-    if (Reuse && ahead.step > kScratchAlignment) {
-      __builtin_prefetch(ahead.next - kScratchAlignment, 0, 2);
+  // A tile that reuses its weights asks for its share of the next column, and again for the rows
+  // that it will read next.
+  const int64_t own_ahead = Reuse ? kFloatTileCols * depth : kQuickStreamAhead / sizeof(T);
+  while (k + kLine <= depth) {
+    if (Reuse) {
+      for (int64_t byte = 0; byte < ahead.step; byte += kScratchAlignment) {
+        prefetch_to_l2<1>(ahead.next + byte);
+      }
+      ahead.next += ahead.step;
     }
-    VBP_UNROLL for (int c = 0; c < !Reuse * kFloatTileCols; ++c)
-        __builtin_prefetch(weights[c] + k + kAhead);
-    VBP_UNROLL for (int i = 0; i < kLine; i += kLanes) step(k + i, kLanes);
+    VBP_UNROLL for (int c = 0; c < kFloatTileCols; ++c)
+        prefetch_to_l2<1>(weights[c] + k + own_ahead);
+    VBP_UNROLL for (int i = 0; i < kLine; i += kStep) step(kStep);
   }
-  for (; k + kLanes <= depth; k += kLanes) step(k, kLanes);
-  if (k < depth) step(k, depth - k);
+  while (k + kStep <= depth) step(kStep);
+  if (k < depth) step(depth - k);
   VBP_UNROLL for (int r = 0; r < Rows; ++r) {
-    VBP_UNROLL for (int c = 0; c < kFloatTileCols; ++c) f(r, c, sum_lanes(sums[r][c]));
+    VBP_UNROLL for (int c = 0; c < kFloatTileCols; ++c) f(r, c, sums[r][c]);
   }
 }
 
-// `Vectors` vectors of outputs, `spread` apart from column `col` on, for `Rows` tokens.
-template <int Rows, int Vectors, class T>
-[[gnu::noinline]] void float_outputs(const LinearCall& call, const float* x, int64_t x_stride,
-                                     int64_t row, int64_t col, int64_t spread,
-                                     Lookahead ahead = {}) {
-  const Matrix& weight = call.weight;
-  Floats products[Vectors][Rows];
-  for (int lane = 0; lane < kLanes; lane += kFloatTileCols / Vectors) {
+// Past the last output, it repeats that one; `finish` drops those lanes.
+template <class T>
+VBP_INLINE const T* weights_of(const LinearCall& call, int64_t output) {
+  return call.weight.row<T>(std::min(output, call.weight.rows - 1));
+}
+
+// For one token, a vector of outputs from each of several streams, `spread` apart from `col` on.
+template <class T>
+[[gnu::noinline]] void streamed_outputs(const LinearCall& call, const float* x, int64_t row,
+                                        int64_t col, int64_t spread) {
+  Floats products[kFloatTileCols][1];
+  Lookahead none;
+  for (int lane = 0; lane < kLanes; ++lane) {
     const T* weights[kFloatTileCols];
-    for (int c = 0; c < kFloatTileCols; ++c) {
-      // Past the last output, repeat it; `finish` drops those lanes.
-      const int64_t output = col + c % Vectors * spread + lane + c / Vectors;
-      weights[c] = weight.row<T>(std::min(output, weight.rows - 1));
-    }
-    float_tile<Rows, Vectors == 1>(
-        x, x_stride, weights, weight.cols, ahead,
-        [&](int r, int c, float sum) { products[c % Vectors][r][lane + c / Vectors] = sum; });
+    for (int c = 0; c < kFloatTileCols; ++c)
+      weights[c] = weights_of<T>(call, col + c * spread + lane);
+    float_tile<1, false>(x, 0, weights, call.weight.cols, none,
+                         [&](int, int c, Floats sums) { products[c][0][lane] = sum_lanes(sums); });
   }
-  for (int v = 0; v < Vectors; ++v) finish(call.out, row, col + v * spread, products[v]);
+  for (int c = 0; c < kFloatTileCols; ++c) finish(call.out, row, col + c * spread, products[c]);
+}
+
+// One vector of outputs, whose weights other tiles read too.
+template <int Rows, class T>
+[[gnu::noinline]] void reused_outputs(const LinearCall& call, const float* x, int64_t x_stride,
+                                      int64_t row, int64_t col, Lookahead ahead) {
+  Floats all[Rows][kLanes], products[Rows];
+  for (int lane = 0; lane < kLanes; lane += kFloatTileCols) {
+    const T* weights[kFloatTileCols];
+    for (int c = 0; c < kFloatTileCols; ++c) weights[c] = weights_of<T>(call, col + lane + c);
+    float_tile<Rows, true>(x, x_stride, weights, call.weight.cols, ahead,
+                           [&](int r, int c, Floats sums) { all[r][lane + c] = sums; });
+  }
+  for (int r = 0; r < Rows; ++r) products[r] = sum_each(all[r]);
+  finish(call.out, row, col, products);
 }
 
 // One vector of outputs, for all the `rows`. Each tile prefetches its share of the next one.
@@ -105,30 +124,45 @@ void float_column(const LinearCall& call, const float* x, int64_t x_stride, Rang
   const int64_t most = tiles == 2 ? ceil_div(rows.size(), 2) : kFloatTileRows;
   for (int64_t r = 0; r < rows.size(); r += most, next += share) {
     with_constant<kFloatTileRows>(std::min(most, rows.size() - r), [&](auto tile_rows) {
-      float_outputs<tile_rows, 1, T>(call, x + r * x_stride, x_stride, rows.begin + r, col, 0,
-                                     {next, step});
+      reused_outputs<tile_rows, T>(call, x + r * x_stride, x_stride, rows.begin + r, col,
+                                   {next, step});
     });
   }
 }
 
-// The copies are float_bytes(x.cols) apart.
-inline const float* copy_floats(const Matrix& x, Range rows, Task& task) {
+// The floats that a row's operands take. An odd number of lines spreads rows over the cache's sets.
+template <class Products = InFloat32>
+constexpr int64_t operand_stride(int64_t width) {
+  return (float_bytes(ceil_div(width, Products::kStep) * kLanes) | kScratchAlignment) /
+         sizeof(float);
+}
+
+// Copies the rows as operands, `operand_stride` apart.
+template <class Products = InFloat32>
+const float* copy_floats(const Matrix& x, Range rows, Task& task) {
   const auto* first = reinterpret_cast<const float*>(task.scratch);
-  for (int64_t row = rows.begin; row < rows.end; ++row) {
-    read_floats(x, row, 0, x.cols, take_floats(task, x.cols));
-  }
+  with_float_type(x.dtype, [&]<class T>(T) {
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      float* to = take_floats(task, operand_stride<Products>(x.cols));
+      for (int64_t k = 0; k < x.cols; k += Products::kStep, to += kLanes) {
+        store(to, Products::operands(x.row<T>(row) + k, x.cols - k));
+      }
+    }
+  });
   return first;
 }
 
 // From this many rows on, they repay the transposing of the weights.
 constexpr int64_t kLeastPackedRows = 48;
 
-inline void run_packed(const LinearCall& call, Range rows, Range cols, Task task) {
+template <class Products>
+void run_packed(const LinearCall& call, Range rows, Range cols, bool has_inputs, Task task) {
+  using Inputs = Packed<1, Products>;
   const int64_t depth = call.x.cols, groups = ceil_div(rows.size(), kLanes);
-  const auto weights = Packed<kPackedVectors>::take(task, depth);
+  const auto weights = Packed<kPackedVectors, Products>::take(task, depth);
   Task room = task;
-  for (int64_t row = rows.begin; row < rows.end; row += kLanes) {
-    Packed<1>::take(room, depth).fill(call.x, row);
+  for (int64_t row = rows.begin; !has_inputs && row < rows.end; row += kLanes) {
+    Inputs::take(room, depth).fill(call.x, row);
   }
   const int64_t row_bytes = call.weight.stride * size_of(call.weight.dtype);
   for (int64_t col = cols.begin; col < cols.end; col += kPackedCols) {
@@ -143,49 +177,60 @@ inline void run_packed(const LinearCall& call, Range rows, Range cols, Task task
           finish(call.out, row + first, col + v * kLanes, {sums[v], count});
         }
       };
-      multiply_packed(Packed<1>::take(room, depth), rows.end - row, weights, ahead, store_tile);
+      multiply_packed(Inputs::take(room, depth), rows.end - row, weights, ahead, store_tile);
     }
   }
 }
 
-inline Grid unpacked_grid(const Matrix& x, const Matrix& out, int threads) {
-  return {out, float_bytes(x.cols), kFloatTileRows, kLanes, threads};
+template <class T>
+void run_unpacked(const LinearCall& call, Range rows, Range cols, Task task) {
+  const int64_t stride = operand_stride<ProductsOf<T>>(call.x.cols);
+  const float* x = copy_floats<ProductsOf<T>>(call.x, rows, task);
+  // One token: memory is the limit, and it serves several long streams faster than one.
+  const int64_t spread = rows.size() == 1 ? cols.size() / kLanes / kFloatTileCols * kLanes : 0;
+  for (int64_t col = cols.begin; col < cols.begin + spread; col += kLanes) {
+    streamed_outputs<T>(call, x, rows.begin, col, spread);
+  }
+  for (int64_t col = cols.begin + kFloatTileCols * spread; col < cols.end; col += kLanes) {
+    float_column<T>(call, x, stride, rows, col);
+  }
+}
+
+// The bytes that a row of inputs takes as operands.
+inline int64_t operand_bytes(const LinearCall& call, int64_t width) {
+  return with_float_type(call.weight.dtype, [&]<class T>(T) {
+    return float_bytes(operand_stride<ProductsOf<T>>(width));
+  });
 }
 
 inline Grid grid(const LinearCall& call, int threads) {
-  if (call.x.rows < kLeastPackedRows) return unpacked_grid(call.x, call.out.values, threads);
+  const Matrix& out = call.out.values;
+  if (out.rows < kLeastPackedRows) {
+    return {out, operand_bytes(call, call.x.cols), kFloatTileRows, kLanes, threads};
+  }
   // Packed rows are read slowly enough to come from the L3 cache, so a block may be much larger.
   constexpr int64_t kLarger = 16, kLeastWidth = 1536;
-  const int64_t row_bytes = float_bytes(std::max(call.x.cols, kLeastWidth)) / kLarger;
-  return {call.out.values, row_bytes, kLanes, kPackedCols, threads};
+  const int64_t row_bytes = operand_bytes(call, std::max(call.x.cols, kLeastWidth)) / kLarger;
+  return {out, row_bytes, kLanes, kPackedCols, threads};
 }
 
 inline Plan plan(const LinearCall& call, int threads) {
   const Grid tasks = grid(call, threads);
   const int64_t rows = tasks.most_rows(), depth = call.x.cols;
-  if (call.x.rows < kLeastPackedRows) return {tasks.count(), rows * float_bytes(depth)};
-  return {tasks.count(),
-          rows / kLanes * Packed<1>::bytes(depth) + Packed<kPackedVectors>::bytes(depth)};
+  if (call.x.rows < kLeastPackedRows) return {tasks.count(), rows * operand_bytes(call, depth)};
+  return with_float_type(call.weight.dtype, [&]<class T>(T) {
+    return Plan{tasks.count(), rows / kLanes * Packed<1, ProductsOf<T>>::bytes(depth) +
+                                   Packed<kPackedVectors, ProductsOf<T>>::bytes(depth)};
+  });
 }
 
 inline void run(const LinearCall& call, Task task) {
   const Grid tasks = grid(call, task.threads);
   const Range rows = tasks.rows(task), cols = tasks.cols(task);
-  if (call.x.rows >= kLeastPackedRows) return run_packed(call, rows, cols, task);
-  const int64_t stride = float_bytes(call.x.cols) / sizeof(float);
-  const float* x = copy_floats(call.x, rows, task);
-  // Few tokens: memory is the limit, and it serves several long streams faster than one.
-  const int64_t spread =
-      rows.size() <= kFloatTileRows ? cols.size() / kLanes / kFloatTileCols * kLanes : 0;
+  const bool has_inputs = task.previous >= 0 && tasks.rows({task.previous}).begin == rows.begin;
   with_float_type(call.weight.dtype, [&]<class T>(T) {
-    for (int64_t col = cols.begin; col < cols.begin + spread; col += kLanes) {
-      with_constant<kFloatTileRows>(rows.size(), [&](auto tile_rows) {
-        float_outputs<tile_rows, kFloatTileCols, T>(call, x, stride, rows.begin, col, spread);
-      });
-    }
-    for (int64_t col = cols.begin + kFloatTileCols * spread; col < cols.end; col += kLanes) {
-      float_column<T>(call, x, stride, rows, col);
-    }
+    call.x.rows < kLeastPackedRows ? run_unpacked<T>(call, rows, cols, task)
+                                   : run_packed<ProductsOf<T>>(call, rows, cols, has_inputs, task);
   });
 }
 

@@ -11,7 +11,7 @@ inline Plan plan(const RoundInputsCall& call, int threads) {
           float_bytes(call.x.cols) + float_bytes(call.out.units * kUnit + kLanes)};
 }
 
-VBP_INLINE void round_unit(const float* x, RoundedUnit& out) {
+VBP_INLINE void round_unit(const float* x, int32_t level_shift, RoundedUnit& out) {
   using Bytes = int8_t __attribute__((vector_size(kLanes)));
   // Compared as integers, NaN is largest, so it reaches the scale and from there the output.
   Ints largest{};
@@ -30,8 +30,8 @@ VBP_INLINE void round_unit(const float* x, RoundedUnit& out) {
   const int32_t first = sum_lanes(halves[0]), second = sum_lanes(halves[1]);
   const int32_t sums[] = {first + second, first, second};
   VBP_UNROLL for (int i = 0; i < 3; ++i) {
-    out.first_sums[i] = -kLevelBias * sums[i];
-    out.negated_sums[i] = -sums[i] * out.scale;
+    out.first_sums[i] = level_shift * sums[i];
+    out.negated_sums[i] = -sums[i];
   }
 }
 
@@ -49,7 +49,8 @@ inline void run(const RoundInputsCall& call, Task task) {
     }
     std::fill(row + call.inputs, padded + call.out.units * kUnit, 0.f);
     for (int64_t unit = 0; unit < call.out.units; ++unit) {
-      round_unit(padded + unit * kUnit, *call.out.at(index, unit));
+      round_unit(padded + unit * kUnit, call.first_level.value_or(-kLevelBias),
+                 *call.out.at(index, unit));
     }
   });
 }

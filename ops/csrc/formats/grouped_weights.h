@@ -7,10 +7,20 @@ namespace vbp::VBP_ISA {
 
 constexpr int kUnitSteps = kUnit / 4, kWordBytes = 4 * kGroupedPanel;
 
+// How a layout's codes are unpacked. If they count up, they are multiplied as they are.
+template <int Bits, bool CountsUp>
+struct Codes {
+  static constexpr int kBits = Bits, kWidth = CountsUp ? Bits : 8;
+  static constexpr bool kCountsUp = CountsUp;
+};
+
 template <class F>
-VBP_INLINE void with_bits(int bits, F f) {
-  if (bits == 8) return f(std::integral_constant<int, 8>{});
-  with_constant<5>(bits - 1, [&](auto fewer) { f(std::integral_constant<int, fewer + 1>{}); });
+VBP_INLINE void with_codes(const GroupedLayout& layout, F f) {
+  if (layout.bits == 8) return f(Codes<8, false>{});
+  if (layout.first_level()) {
+    return with_constant<5>(layout.bits - 1, [&](auto fewer) { f(Codes<fewer + 1, true>{}); });
+  }
+  with_constant<3>(layout.bits - 1, [&](auto fewer) { f(Codes<fewer + 1, false>{}); });
 }
 
 // What a task works out once from a weight's layout. The places are bytes into a panel's block.
@@ -29,8 +39,7 @@ struct GroupedPanels {
         shifts(kGroupedPanel * size_of(scale_type)),
         fine_scales(shifts + kGroupedPanel * layout.shift_bytes()),
         fine_offsets(fine_scales + kGroupedPanel * block_units * groups),
-        words(block_bytes - block_units * layout.bits * kWordBytes),
-        lowest(0x01010101u * uint8_t(layout.levels[0] + 128)) {
+        words(block_bytes - block_units * layout.bits * kWordBytes) {
     int8_t biased[16];
     std::ranges::transform(layout.levels, biased, [](int8_t level) { return level + kLevelBias; });
     const int8_t* tables[] = {biased, biased, biased, biased};
@@ -50,31 +59,28 @@ struct GroupedPanels {
   bool fine;
   int groups, block_units, first_unit;  // `groups` are those of a unit
   int shifts, fine_scales, fine_offsets, words;
-  int32_t lowest;  // in each byte, the first level plus 128
   decltype(load_tables(nullptr)) table;
 };
 
-// Walks along `Vectors` neighbouring vectors of one panel's outputs.
-template <int Bits, int Vectors>
+// Walks along one panel. Its vectors of outputs are numbered by `v`.
+template <class Codes>
 class PackedUnits {
- public:
-  VBP_INLINE PackedUnits(const GroupedPanels& all, int64_t col, int64_t unit)
-      : all_(all),
-        block_(all.block(col, unit)),
-        lane_(Vectors * kLanes == kGroupedPanel ? 0 : col % kGroupedPanel),
-        unit_((all.first_unit + unit) % all.block_units) {}
+  static constexpr int kBits = Codes::kBits;
 
-  VBP_INLINE bool shifted() const { return all_.shift != Shift::none; }
+ public:
+  VBP_INLINE PackedUnits(const GroupedPanels& all, int64_t col)
+      : all_(all), block_(all.block(col, 0)), unit_(all.first_unit % all.block_units) {}
+
   VBP_INLINE const int8_t* words() const {
-    return block_ + all_.words + unit_ * Bits * kWordBytes + 4 * lane_;
+    return block_ + all_.words + unit_ * kBits * kWordBytes;
   }
 
-  // Four inputs' levels for each output, as `dot_levels` takes them.
+  // Four inputs' codes or levels for each output, as `Tiles::add_group` takes them.
   VBP_INLINE Ints levels(int v, int step) const {
     Ints codes{};
     VBP_UNROLL for (int width = 8; width > 0; width /= 2) {
-      if (!(Bits & width)) continue;
-      const int lowest = Bits & ~(2 * width - 1), steps = 8 / width;
+      if (!(kBits & width)) continue;
+      const int lowest = kBits & ~(2 * width - 1), steps = 8 / width;
       Ints word;
       std::memcpy(&word, words() + (lowest + step / steps) * kWordBytes + v * sizeof word,
                   sizeof word);
@@ -82,8 +88,8 @@ class PackedUnits {
       const Words moved = down < 0 ? Words(word) << -down : Words(word) >> down;
       codes |= Ints(moved & 0x01010101u * ((1u << width) - 1) << lowest);
     }
-    if (Bits <= 4) return look_up(all_.table, codes);
-    if (Bits < 8) codes = Ints(Words(codes) + uint32_t(all_.lowest));
+    if (Codes::kCountsUp) return codes;
+    if (kBits <= 4) return look_up(all_.table, codes);
     return kLevelBias ? codes : Ints(Words(codes) ^ 0x80808080u);
   }
 
@@ -109,7 +115,7 @@ class PackedUnits {
 
   template <class T>
   VBP_INLINE const T* own(const T* panel, int v) const {
-    return panel + lane_ + v * kLanes;
+    return panel + v * kLanes;
   }
 
   VBP_INLINE Floats coarse(int v, int place) const {
@@ -126,7 +132,7 @@ class PackedUnits {
 
   const GroupedPanels& all_;
   const int8_t* block_;
-  int64_t lane_, unit_;
+  int64_t unit_;
 };
 
 }  // namespace vbp::VBP_ISA

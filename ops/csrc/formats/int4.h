@@ -8,12 +8,19 @@ namespace vbp::VBP_ISA {
 
 // A vector holds 16 bytes for each of kLanes / 4 outputs. Four of them make a slice of a panel.
 constexpr int kInt4Slices = kInt4PanelWidth / kLanes;
-constexpr int kInt8Sums = kInt8TileRows * kInt8TilePanels * kPanelVectors;
-// A tile of this many tokens takes the levels straight from registers.
-constexpr int kInt4TileRows = kDepthStep == 4 ? kInt8Sums / (4 * kInt4Slices) : 0;
-// Looking them up again for half a tile more is still quicker than sharing an expanded copy.
-constexpr int kInt4DirectRows = ceil_div(3 * kInt4TileRows, 2);
+constexpr int kInt4Vectors = 4 * kInt4Slices;
+// There are three ways, which give the same sums. The fewest tokens multiply the levels as they are
+// looked up, and more of them repay transposing those. With 32 registers, up to two such tiles each
+// do that for themselves. Still more tokens share an expanded copy.
+constexpr int kInt4FewRows = 4;
+constexpr int kInt4TileRows = 16;
+constexpr int kInt4DirectRows = kDepthStep != 4    ? 0
+                                : kRegisters == 16 ? kInt4FewRows
+                                                   : 2 * kInt4TileRows;
+constexpr int kInt4RowsBeforeAmx = 9;
 constexpr int kInt4TileCols = std::max<int>(kInt4PanelWidth, kInt8TilePanels* kPanelWidth);
+// The scratch holds either expanded panels, or the inputs in the order that tiles read them.
+constexpr int kInt4ScratchRows = std::max(kInt4TileCols, kInt4DirectRows);
 // The levels have seven bits, so with this added no `dot` saturates.
 constexpr int kInt4Bias = kUnsignedWeights ? 64 : 0;
 
@@ -67,55 +74,148 @@ VBP_INLINE void transpose_words(Ints (&v)[4]) {
   v[2] = zip<0>(c, d, lanes), v[3] = zip<2>(c, d, lanes);
 }
 
-// One panel for a few tokens. Unlike int8's, its weights come fastest as a single stream.
-template <int Rows, class Work>
-[[gnu::noinline]] void int4_tile(const Work& work, int64_t task_row, int64_t row, int64_t col) {
-  const auto* x = work.x + task_row;
-  constexpr int kAhead = 8192;
-  const int8_t* block = work.panel(col);
-  Ints sums[kInt4Slices][Rows][4] = {};
-  for (int64_t k = 0; k < work.groups * kInt4Group; k += kInt4Group, block += kInt4BlockBytes) {
-    VBP_UNROLL for (int byte = 0; byte < kInt4BlockBytes; byte += kScratchAlignment) {
-      __builtin_prefetch(block + kAhead + byte);
+// A group's levels for one slice of outputs, a vector for each four inputs, as int8 tiles take
+// them.
+template <class Table>
+VBP_INLINE void transposed_levels(const Table* tables, const int8_t* block, int slice,
+                                  Ints (&steps)[2][4]) {
+  VBP_UNROLL for (int v = 0; v < 4; ++v) {
+    const Levels levels = levels_of(tables, block, 4 * v + slice * kLanes / 4);
+    steps[0][v] = levels.halves[0], steps[1][v] = levels.halves[1];
+  }
+  transpose_words(steps[0]), transpose_words(steps[1]);
+}
+
+// One panel, for tiles that each pass over it once or more.
+struct Int4Panel {
+  const int8_t* blocks;
+  int64_t groups;
+  const int8_t* x;  // for each group, each token's inputs
+  int64_t x_stride;
+  // The passes share the asking for later blocks. Each moves on by `step` bytes a group.
+  const int8_t* ahead;
+  int64_t step;
+
+  // Calls f(block, the inputs of `row`) for each group. `Share` is the most that `step` can be.
+  template <int Share, class F>
+  VBP_INLINE void pass(int64_t row, F f) {
+    const int8_t *block = blocks, *inputs = x + row * kInt4Group, *next = ahead;
+    for (int64_t left = groups; left > 0; --left) {
+      prefetch_to_l2<Share>(next);
+      if (Share == kInt4BlockBytes) prefetch_to_l2<Share>(block + kStreamAgain);
+      f(block, inputs);
+      block += kInt4BlockBytes, inputs += x_stride, next += step;
     }
-    VBP_UNROLL for (int i = 0; i < 4 * kInt4Slices; ++i) {
-      const Levels levels = levels_of(work.tables, block, i * kLanes / 4);
-      VBP_UNROLL for (int r = 0; r < Rows; ++r) {
-        Ints& sum = sums[i % kInt4Slices][r][i / kInt4Slices];
+    ahead = next;
+  }
+};
+
+// Registers hold the sums, and two vectors for each token or each vector, whichever are fewer.
+constexpr int few_rows_vectors(int rows, int vectors = kInt4Vectors) {
+  const bool fits = rows * vectors + 2 * std::min(rows, vectors) <= kRegisters - 4;
+  return fits ? vectors : few_rows_vectors(rows, vectors / 2);
+}
+
+// Each output's sum builds up in four lanes of one vector.
+template <int Rows, class Table>
+[[gnu::noinline]] void few_rows_tile(const Table* tables, Int4Panel& panel,
+                                     Ints (*totals)[kInt4Slices]) {
+  constexpr int kVectors = few_rows_vectors(Rows);
+  Ints parts[kInt4Slices][Rows][4];
+  VBP_UNROLL for (int first = 0; first < kInt4Vectors; first += kVectors) {
+    Ints sums[Rows][kVectors] = {};
+    const auto add = [&](const int8_t* block, const Table* x) VBP_INLINE_LAMBDA {
+      VBP_UNROLL for (int i = 0; i < Rows * kVectors; ++i) {
+        const int r = Rows <= kVectors ? i % Rows : i / kVectors;
+        const int v = Rows <= kVectors ? i / Rows : i % kVectors;
+        const Levels levels = levels_of(tables, block, (first + v) * kLanes / 4);
         VBP_UNROLL for (int half = 0; half < 2; ++half) {
-          const auto inputs = broadcast_16_inputs(x[r].inputs + k + 16 * half);
-          sum = dot(sum, inputs, decltype(inputs)(levels.halves[half]));
+          const auto inputs = broadcast_16_inputs(x + r * kInt4Group + 16 * half);
+          sums[r][v] = dot(sums[r][v], inputs, decltype(inputs)(levels.halves[half]));
         }
       }
+    };
+    panel.pass<kInt4BlockBytes * kVectors / kInt4Vectors>(0, add);
+    VBP_UNROLL for (int i = 0; i < Rows * kVectors; ++i) {
+      const int r = i / kVectors, v = first + i % kVectors;
+      parts[v % kInt4Slices][r][v / kInt4Slices] = sums[r][v - first];
     }
   }
-
-  const Int8LinearCall& call = work.call.product;
-  VBP_UNROLL for (int slice = 0; slice < kInt4Slices; ++slice) {
-    const int64_t first = col + slice * kLanes, remaining = call.out.values.cols - first;
-    if (remaining <= 0) break;
-    Floats products[Rows];
-    VBP_UNROLL for (int r = 0; r < Rows; ++r) {
-      auto& parts = sums[slice][r];
-      transpose_words(parts);
-      const Ints sum = parts[0] + parts[1] + parts[2] + parts[3] + x[r].first_sum;
-      products[r] = __builtin_convertvector(sum, Floats) * call.x_scales[row + r] *
-                    load(&call.weight_scales[first], remaining);
-    }
-    finish(call.out, row, first, products);
+  VBP_UNROLL for (int i = 0; i < Rows * kInt4Slices; ++i) {
+    auto& own = parts[i % kInt4Slices][i / kInt4Slices];
+    transpose_words(own);
+    totals[i / kInt4Slices][i % kInt4Slices] = own[0] + own[1] + own[2] + own[3];
   }
 }
 
-template <class Work>
-void stream_int4(const Work& work, Range rows, Range cols) {
-  if constexpr (kInt4DirectRows > 0) {
-    const int64_t tiles = ceil_div(rows.size(), kInt4TileRows);
-    for (int64_t col = cols.begin; col < cols.end; col += kInt4PanelWidth) {
-      for (int64_t t = 0; t < tiles; ++t) {
-        const Range own = piece(rows.size(), 1, tiles, t);
-        with_constant<kInt4TileRows>(own.size(), [&](auto tile_rows) {
-          int4_tile<tile_rows>(work, own.begin, rows.begin + own.begin, col);
+template <int Rows, class Table>
+[[gnu::noinline]] void transposing_tile(const Table* tables, Int4Panel& panel, int64_t row,
+                                        Ints (*totals)[kInt4Slices]) {
+  for (int slice = 0; slice < kInt4Slices; ++slice) {
+    Ints sums[Rows][1] = {};
+    const auto add = [&](const int8_t* block, const Table* x) VBP_INLINE_LAMBDA {
+      Ints steps[2][4];
+      transposed_levels(tables, block, slice, steps);
+      VBP_UNROLL for (int first = 0; first < 8; first += 2) {
+        const auto inputs = [&](int r, int step) VBP_INLINE_LAMBDA {
+          return x + r * kInt4Group + 4 * (first + step);
+        };
+        Tiles::add_two_steps(sums, inputs, [&](int, int step) VBP_INLINE_LAMBDA {
+          return decltype(load_weights(x))(steps[first / 4][first % 4 + step]);
         });
+      }
+    };
+    panel.pass<kInt4BlockBytes / kInt4Slices>(row, add);
+    Tiles::rearrange(sums);
+    VBP_UNROLL for (int r = 0; r < Rows; ++r) totals[row + r][slice] = sums[r][0];
+  }
+}
+
+// Few tokens: the panels are read as one stream. `x` has room for a copy of the inputs.
+template <class Work>
+void stream_int4(const Work& work, Range rows, Range cols, int8_t* x) {
+  if constexpr (kInt4DirectRows > 0) {
+    const int64_t count = rows.size(), x_stride = count * kInt4Group;
+    for (int64_t r = 0; r < count; ++r) {
+      for (int64_t group = 0; group < work.groups; ++group) {
+        std::memcpy(x + group * x_stride + r * kInt4Group, work.x[r].inputs + group * kInt4Group,
+                    kInt4Group);
+      }
+    }
+    const bool few = count <= kInt4FewRows;
+    const int64_t tiles = ceil_div(count, kInt4TileRows);
+    const int64_t passes = few ? kInt4Vectors / few_rows_vectors(count) : tiles * kInt4Slices;
+    const int64_t step = ceil_div(kInt4BlockBytes, passes);
+    // The first pass reads the whole panel, and asks for only its share.
+    const int64_t lead = work.panel_bytes() - work.groups * step + kStreamAhead;
+
+    const Int8LinearCall& call = work.call.product;
+    Ints totals[kInt4DirectRows][kInt4Slices];
+    Floats products[kInt4DirectRows];
+    for (int64_t col = cols.begin; col < cols.end; col += kInt4PanelWidth) {
+      __builtin_prefetch(&call.weight_scales[col]);
+      prefetch_rows(call.out, rows.begin, count, col);
+      Int4Panel panel{work.panel(col), work.groups, x, x_stride, work.panel(col) + lead, step};
+      if (few) {
+        with_constant<kInt4FewRows>(
+            count, [&](auto own) { few_rows_tile<own>(work.tables, panel, totals); });
+      }
+      for (int64_t t = 0; !few && t < tiles; ++t) {
+        const Range own = piece(count, 1, tiles, t);
+        with_constant<kInt4TileRows>(own.size(), [&](auto size) {
+          if constexpr (size > kInt4FewRows && size <= kInt4DirectRows)
+            transposing_tile<size>(work.tables, panel, own.begin, totals);
+        });
+      }
+      for (int64_t slice = 0, first = col; slice < kInt4Slices && first < cols.end;
+           ++slice, first += kLanes) {
+        const Floats scales = load(&call.weight_scales[first], cols.end - first);
+        for (int64_t r = 0; r < count; ++r) {
+          const Floats sums =
+              __builtin_convertvector(totals[r][slice] + work.x[r].first_sum, Floats);
+          products[r] = sums * call.x_scales[rows.begin + r] * scales;
+        }
+        finish(call.out, rows.begin, first, std::span(products, count));
       }
     }
   }
@@ -129,11 +229,7 @@ void expand_panel(const Work& work, const int8_t* block, int8_t* out) {
     if constexpr (kDepthStep == 4) {
       VBP_UNROLL for (int slice = 0; slice < kInt4Slices; ++slice) {
         Ints steps[2][4];
-        VBP_UNROLL for (int v = 0; v < 4; ++v) {
-          const Levels levels = levels_of(work.tables, block, 4 * v + slice * kLanes / 4);
-          steps[0][v] = levels.halves[0], steps[1][v] = levels.halves[1];
-        }
-        transpose_words(steps[0]), transpose_words(steps[1]);
+        transposed_levels(work.tables, block, slice, steps);
         VBP_UNROLL for (int s = 0; s < 8; ++s) {
           const Ints step = steps[s / 4][s % 4];
           std::memcpy(out + k * kPanelWidth + s * kStepBytes + slice * sizeof step, &step,
@@ -185,7 +281,7 @@ inline Grid grid(const Int4LinearCall& call, int threads) {
 inline Plan plan(const Int4LinearCall& call, int threads) {
   const Grid tasks = grid(call, threads);
   const int64_t depth = int4_groups(call) * kInt4Group;
-  return {tasks.count(), kInt4Tables * kInt4Levels + kInt4TileCols * depth +
+  return {tasks.count(), kInt4Tables * kInt4Levels + kInt4ScratchRows * depth +
                              input_bytes(tasks.most_rows(), depth)};
 }
 
@@ -196,12 +292,24 @@ inline void run(const Int4LinearCall& call, Task task) {
   auto* tables = reinterpret_cast<int8_t*>(task.scratch);
   int8_t* expanded = std::transform(call.tables, call.tables + kInt4Tables * kInt4Levels, tables,
                                     [](int8_t level) { return level + kInt4Bias; });
-  auto* inputs = reinterpret_cast<std::byte*>(expanded + kInt4TileCols * depth);
+  auto* inputs = reinterpret_cast<std::byte*>(expanded + kInt4ScratchRows * depth);
   const Int4Work work{
       call, tables, copy_inputs<kInt4Bias>(call.product.x, rows, inputs, call.first_input), groups};
-  if (rows.size() > kInt4DirectRows)
+  if (rows.size() > (task.tiles ? kInt4RowsBeforeAmx : kInt4DirectRows)) {
     return expand_and_reuse(work, rows, cols, expanded, task.tiles);
-  stream_int4(work, rows, cols);
+  }
+  stream_int4(work, rows, cols, expanded);
+}
+
+inline void run(const Int4EmbeddingCall& call, Task task) {
+  const int64_t groups = ceil_div(call.out.values.cols, kInt4Group);
+  look_up_rows(call, task, [&](int64_t id, int64_t k) {
+    const int8_t* block =
+        call.packed_weight + (id / kInt4PanelWidth * groups + k / kInt4Group) * kInt4BlockBytes;
+    const int place = id % 4 * 4 + id % kInt4PanelWidth / 4;
+    const uint8_t codes = block[kInt4PanelWidth + place * 16 + k % 16];
+    return call.tables[uint8_t(block[place]) * kInt4Levels + (k & 16 ? codes >> 4 : codes & 15)];
+  });
 }
 
 inline Int4LinearCall part(const PerExpert<Int4LinearCall>& call, Group group) {

@@ -4,6 +4,7 @@
 
 #include "formats/floats.h"
 #include "formats/int8_inputs.h"
+#include "kernels/prefetch.h"
 #include "kernels/rows.h"
 
 namespace vbp::VBP_ISA {
@@ -66,6 +67,9 @@ template <int Rows, int Panels, bool Reuse>
   };
 
   if (Reuse) prefetch_rows(call.out, tile.row, Rows, tile.col, kVectors * kLanes);
+  VBP_UNROLL for (int p = 0; p < !Reuse * Panels; ++p) {
+    __builtin_prefetch(call.weight_scales.data() + tile.col + p * tile.spread);
+  }
 
   Ints sums[Rows][kVectors];
   const DotInput* x[Rows];
@@ -73,35 +77,30 @@ template <int Rows, int Panels, bool Reuse>
     x[r] = tile.x[r].inputs;
     VBP_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = Ints{} + tile.x[r].first_sum;
   }
-  const auto step = [&](int64_t k) VBP_INLINE_LAMBDA {
-    VBP_UNROLL for (int r = 0; r < Rows; ++r) {
-      const auto inputs = broadcast_inputs(x[r] + k);
-      VBP_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] =
-          dot(sums[r][v], inputs, weights(v, k));
-    }
-  };
   int64_t k = 0;
+  Tiles::rearrange(sums);
   for (const int8_t* ahead = panels + tile.prefetch_offset; k + kDepthStep < depth;
        k += 2 * kDepthStep, ahead += Reuse ? tile.prefetch_step : 2 * kStepBytes) {
+    // A stream asks for every line: asking for only some upsets the hardware's own prefetcher.
     VBP_UNROLL for (int p = 0; p < Panels; ++p) {
-      if (Reuse) __builtin_prefetch(ahead + p * tile.prefetch_spread, 0, 2);
-      // Every line or none: asking for only some upsets the hardware's own prefetcher.
-      VBP_UNROLL for (int byte = 0; byte < !Reuse * 2 * kStepBytes; byte += kScratchAlignment) {
-        __builtin_prefetch(ahead + p * spread + byte);
-      }
+      prefetch_to_l2<Reuse ? 1 : 2 * kStepBytes>(ahead +
+                                                 p * (Reuse ? tile.prefetch_spread : spread));
     }
-    step(k);
-    step(k + kDepthStep);
+    Tiles::add_two_steps(
+        sums, [&](int r, int step) VBP_INLINE_LAMBDA { return x[r] + k + step * kDepthStep; },
+        [&](int v, int step) VBP_INLINE_LAMBDA { return weights(v, k + step * kDepthStep); });
   }
-  if (k < depth) step(k);
+  Tiles::rearrange(sums);
 
-  VBP_UNROLL for (int r = 0; r < Rows; ++r) {
-    for (const SecondHalf& half : tile.x[r].second_halves) {
-      const auto inputs = broadcast_inputs(half.inputs);
-      VBP_UNROLL for (int v = 0; v < kVectors; ++v) {
-        sums[r][v] = dot(sums[r][v], inputs, weights(v, half.k));
-      }
+  const auto add_step = [&](int r, const DotInput* own, int64_t at) VBP_INLINE_LAMBDA {
+    const auto inputs = broadcast_inputs(own);
+    VBP_UNROLL for (int v = 0; v < kVectors; ++v) {
+      sums[r][v] = dot(sums[r][v], inputs, weights(v, at));
     }
+  };
+  VBP_UNROLL for (int r = 0; r < Rows; ++r) {
+    if (k < depth) add_step(r, x[r] + k, k);
+    for (const SecondHalf& half : tile.x[r].second_halves) add_step(r, half.inputs, half.k);
   }
 
   if (Reuse && is_plain(call.out, tile.col + kVectors * kLanes)) {
@@ -145,7 +144,7 @@ inline Plan plan(const Int8LinearCall& call, int threads) {
 template <int Rows>
 void stream_panels(const Int8LinearCall& call, const InputRow* x, int64_t row, Range cols) {
   constexpr int kStreams = std::min(4, kInt8TileRows * kInt8TilePanels / Rows);
-  constexpr int kAhead = kBytesInFlight / kStreams;
+  constexpr int kAhead = (Rows == 1 ? 4 * kQuickStreamAhead : kStreamAhead) / kStreams;
   const int64_t spread = ceil_div(cols.size(), kPanelWidth) / kStreams * kPanelWidth;
   for (int64_t col = cols.begin; col < cols.begin + spread; col += kPanelWidth) {
     int8_tile<Rows, kStreams, false>(call, {x, row, col, spread, kAhead});
@@ -223,18 +222,26 @@ inline void run(const Int8LinearCall& call, Task task) {
       rows.size(), [&](auto tile_rows) { stream_panels<tile_rows>(call, x, rows.begin, cols); });
 }
 
-inline void run(const Int8EmbeddingCall& call, Task task) {
-  const int64_t width = call.out.values.cols, depth = round_up(width, kDepthStep);
+// `level(id, k)` reads the table.
+template <class Level>
+void look_up_rows(const Int8EmbeddingCall& call, Task task, Level level) {
+  const int64_t width = call.out.values.cols;
   produce_rows(call, task, [&](int64_t index, float* row) {
-    const int64_t id = call.token_ids[index], place = id % kPanelWidth;
-    const int8_t* own = call.packed_weight + (id - place) * depth + place * kDepthStep;
-    for (int64_t k = 0; k < width; ++k) {
-      const int8_t value = own[k / kDepthStep * kStepBytes + k % kDepthStep];
-      row[k] = int8_t(kUnsignedWeights ? value ^ -128 : value) * call.weight_scales[id];
-    }
+    const int64_t id = call.token_ids[index];
+    for (int64_t k = 0; k < width; ++k) row[k] = level(id, k) * call.weight_scales[id];
     std::fill(row + width, row + round_up(width, kLanes), 0.f);
     rotate(row, width, call.rotation);
     for (int64_t k = 0; k < width; ++k) row[k] *= call.smooth[k];
+  });
+}
+
+inline void run(const Int8EmbeddingCall& call, Task task) {
+  const int64_t depth = round_up(call.out.values.cols, kDepthStep);
+  look_up_rows(call, task, [&](int64_t id, int64_t k) {
+    const int64_t place = id % kPanelWidth;
+    const int8_t* own = call.packed_weight + (id - place) * depth + place * kDepthStep;
+    const int8_t value = own[k / kDepthStep * kStepBytes + k % kDepthStep];
+    return int8_t(kUnsignedWeights ? value ^ -128 : value);
   });
 }
 

@@ -23,18 +23,18 @@ inline void widen_row(const WeightOnlyCall& call, int64_t output, float* to) {
 }
 
 inline Grid grid(const WeightOnlyCall& call, int threads) {
-  return unpacked_grid(call.x, call.out.values, threads);
+  return {call.out.values, float_bytes(call.x.cols), kFloatTileRows, kLanes, threads};
 }
 
 inline Plan plan(const WeightOnlyCall& call, int threads) {
   const Grid tasks = grid(call, threads);
-  return {tasks.count(), (tasks.most_rows() + kLanes) * float_bytes(call.x.cols)};
+  return {tasks.count(), (tasks.most_rows() + kLanes) * float_bytes(operand_stride(call.x.cols))};
 }
 
 inline void run(const WeightOnlyCall& call, Task task) {
   const Grid tasks = grid(call, task.threads);
   const Range rows = tasks.rows(task), cols = tasks.cols(task);
-  const int64_t stride = float_bytes(call.x.cols) / sizeof(float);
+  const int64_t stride = operand_stride(call.x.cols);
   const float* x = copy_floats(call.x, rows, task);
   const Matrix widened{task.scratch, DType::f32, kLanes, call.x.cols, stride};
   for (int64_t col = cols.begin; col < cols.end; col += kLanes) {

@@ -8,7 +8,7 @@
 
 namespace vbp::VBP_ISA {
 
-constexpr int kLanes = 8;
+constexpr int kLanes = 8, kRegisters = 16;
 using Floats = float __attribute__((vector_size(32)));
 using Ints = int32_t __attribute__((vector_size(32)));
 

@@ -22,3 +22,11 @@ inline Ints dot_levels(Ints sums, Ints inputs, Ints levels) {
 }
 
 }  // namespace vbp::VBP_ISA
+
+#include "isa/tiles.h"
+
+namespace vbp::VBP_ISA {
+
+using Tiles = PlainTiles;
+
+}  // namespace vbp::VBP_ISA

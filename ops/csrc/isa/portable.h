@@ -10,7 +10,7 @@
 namespace vbp::VBP_ISA {
 
 constexpr const char* kName = "portable";
-constexpr int kLanes = 4;
+constexpr int kLanes = 4, kRegisters = 16;
 using Floats = float __attribute__((vector_size(16)));
 using Ints = int32_t __attribute__((vector_size(16)));
 
@@ -57,5 +57,13 @@ inline Ints look_up(const Table& table, Ints codes) {
   for (int8_t& each : bytes) each = table[each];
   return std::bit_cast<Ints>(bytes);
 }
+
+}  // namespace vbp::VBP_ISA
+
+#include "isa/tiles.h"
+
+namespace vbp::VBP_ISA {
+
+using Tiles = PlainTiles;
 
 }  // namespace vbp::VBP_ISA

@@ -10,6 +10,17 @@ namespace vbp::VBP_ISA {
   return inexact_steps(inputs);
 }
 
+template <class OwnTiles>
+void probe_tiles(Floats& floats, Ints (&sums)[2][1], const DotInput* inputs,
+                 const int8_t* weights) {
+  if constexpr (OwnTiles::kMultipliesBFloat16) {
+    floats = OwnTiles::dot_pairs(floats, OwnTiles::round_pairs(floats, floats), floats);
+  }
+  OwnTiles::add_two_steps(
+      sums, [&](int, int) { return inputs; }, [&](int, int) { return load_weights(weights); });
+}
+template void probe_tiles<Tiles>(Floats&, Ints (&)[2][1], const DotInput*, const int8_t*);
+
 }  // namespace vbp::VBP_ISA
 
 int main() {}

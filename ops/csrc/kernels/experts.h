@@ -60,7 +60,7 @@ template <class Inner>
 void run(const PerExpert<Inner>& call, Task task) {
   const int64_t groups = *call.grouping.count;
   const Inner one = part(call, call.grouping.groups[task.index % groups]);
-  task.index /= groups;
+  task.index /= groups, task.previous = -1;
   if (task.index < plan(one, task.threads).tasks) run(one, task);
 }
 

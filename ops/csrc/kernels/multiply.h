@@ -2,6 +2,7 @@
 // summed in order of depth, so it does not depend on the tile that computes it.
 #pragma once
 
+#include "kernels/prefetch.h"
 #include "kernels/tasks.h"
 
 namespace vbp::VBP_ISA {
@@ -42,7 +43,7 @@ VBP_INLINE void multiply_tile(Strided<const float> a, Strided<T> b, Column colum
   for (int64_t k = 0; k < depth; ++k) {
     Floats right[Vectors];
     VBP_UNROLL for (int v = 0; v < Vectors; ++v) {
-      if (Run && v * kLanes % kLine == 0) __builtin_prefetch(b[k] + column(v) + ahead);
+      if (Run && v * kLanes % kLine == 0) prefetch_to_l2<1>(b[k] + column(v) + ahead);
       right[v] = load(b[k] + column(v), count);
     }
     VBP_UNROLL for (int r = 0; r < Rows; ++r) {

@@ -1,11 +1,13 @@
 // The float product of many rows. Both sides are transposed first, so that a vector holds several
 // outputs, and a tile reads a third of the bytes.
 //
-// With few rows, lane j of a vector sums the products of inputs j, j + kLanes and so on, and
+// With few rows, lane j of a vector sums the products of operands j, j + kLanes and so on, and
 // `sum_lanes` adds up the lanes. Here a pass does the work of one lane, and passes are added in
 // that same order, so both ways give the same bits.
 #pragma once
 
+#include "kernels/float_products.h"
+#include "kernels/prefetch.h"
 #include "kernels/tasks.h"
 
 namespace vbp::VBP_ISA {
@@ -19,17 +21,19 @@ constexpr int reversed(int index, int half = kLanes / 2) {
 }
 
 // Holds `Vectors` times kLanes rows of a matrix, as [pass, step, Vectors] vectors.
-template <int Vectors>
+template <int Vectors, class Products>
 struct Packed {
+  static constexpr int kStep = Products::kStep;
+
   Floats* data;
   int64_t steps;
 
   static int64_t bytes(int64_t depth) {
-    return float_bytes(kLanes * Packed{nullptr, ceil_div(depth, kLanes)}.pass_size() * kLanes);
+    return float_bytes(kLanes * Packed{nullptr, ceil_div(depth, kStep)}.pass_size() * kLanes);
   }
   static Packed take(Task& task, int64_t depth) {
     return {reinterpret_cast<Floats*>(take_floats(task, bytes(depth) / sizeof(float))),
-            ceil_div(depth, kLanes)};
+            ceil_div(depth, kStep)};
   }
 
   // An odd size keeps the passes from falling into one set of the cache.
@@ -45,13 +49,13 @@ struct Packed {
         const auto square = [&](int64_t step, int64_t count) VBP_INLINE_LAMBDA {
           Floats lanes[kLanes];
           VBP_UNROLL for (int r = 0; r < kLanes; ++r) lanes[r] =
-              load(rows[r] + step * kLanes, count);
+              Products::operands(rows[r] + step * kStep, count);
           transpose(lanes);
           VBP_UNROLL for (int j = 0; j < kLanes; ++j) pass(j)[step * Vectors + v] =
               lanes[reversed(j)];
         };
-        for (int64_t step = 0; step < m.cols / kLanes; ++step) square(step, kLanes);
-        if (m.cols % kLanes) square(steps - 1, m.cols % kLanes);
+        for (int64_t step = 0; step < m.cols / kStep; ++step) square(step, kStep);
+        if (m.cols % kStep) square(steps - 1, m.cols % kStep);
       }
     });
   }
@@ -66,6 +70,7 @@ struct NextWeights {
 using PackedSums = Floats[kPackedVectors][kPackedTileRows];
 
 // `waiting[n]` holds the sum of 2^n passes until as many again are done. The last gets the result.
+template <class Products>
 VBP_INLINE void packed_pass(const float* x, const Floats* weights, int64_t steps, unsigned index,
                             PackedSums* waiting) {
   constexpr int kAhead = 1024 / sizeof(Floats);
@@ -78,7 +83,7 @@ VBP_INLINE void packed_pass(const float* x, const Floats* weights, int64_t steps
     VBP_UNROLL for (int r = 0; r < kPackedTileRows; ++r) {
       const Floats input = splat(x[r]);
       VBP_UNROLL for (int v = 0; v < kPackedVectors; ++v) {
-        sums[v][r] = multiply_add(input, weights[v], sums[v][r]);
+        sums[v][r] = Products::add_products(input, weights[v], sums[v][r]);
       }
     }
   }
@@ -93,19 +98,20 @@ VBP_INLINE void packed_pass(const float* x, const Floats* weights, int64_t steps
 }
 
 // Multiplies the first `rows` of `x`, and calls f(first row, sums) for each tile.
-template <class F>
-[[gnu::noinline]] void multiply_packed(Packed<1> x, int64_t rows, Packed<kPackedVectors> weights,
-                                       NextWeights& ahead, F f) {
+template <class Products, class F>
+[[gnu::noinline]] void multiply_packed(Packed<1, Products> x, int64_t rows,
+                                       Packed<kPackedVectors, Products> weights, NextWeights& ahead,
+                                       F f) {
   constexpr int kLevels = std::bit_width<unsigned>(kLanes);
   PackedSums waiting[kLanes / kPackedTileRows][kLevels];
   const int64_t tiles = ceil_div(std::min<int64_t>(rows, kLanes), kPackedTileRows);
   for (unsigned index = 0; index < kLanes; ++index) {
     for (int64_t i = 0; i < ahead.lines; ++i, ahead.next += kScratchAlignment) {
-      __builtin_prefetch(ahead.next, 0, 2);
+      prefetch_to_l2<1>(ahead.next);
     }
     for (int64_t t = 0; t < tiles; ++t) {
-      packed_pass(reinterpret_cast<const float*>(x.pass(index)) + t * kPackedTileRows,
-                  weights.pass(index), x.steps, index, waiting[t]);
+      packed_pass<Products>(reinterpret_cast<const float*>(x.pass(index)) + t * kPackedTileRows,
+                            weights.pass(index), x.steps, index, waiting[t]);
     }
   }
   for (int64_t t = 0; t < tiles; ++t) f(t * kPackedTileRows, waiting[t][kLevels - 1]);

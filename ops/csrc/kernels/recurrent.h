@@ -12,14 +12,15 @@ constexpr int64_t kGroupedRows = 8 * kMultiplyTileRows;
 
 inline Plan plan(const GroupedLinearCall& call, int) {
   return {call.groups * ceil_div(call.x.rows, kGroupedRows),
-          kGroupedRows * (float_bytes(call.weight.rows) + float_bytes(call.weight.cols))};
+          kGroupedRows *
+              (float_bytes(operand_stride(call.weight.rows)) + float_bytes(call.weight.cols))};
 }
 
 inline void run(const GroupedLinearCall& call, Task task) {
   const int64_t inputs = call.weight.rows, outputs = call.weight.cols;
   const int64_t group = task.index % call.groups, first = task.index / call.groups * kGroupedRows;
   const int64_t rows = std::min(kGroupedRows, call.x.rows - first);
-  const Strided<float> x{reinterpret_cast<float*>(task.scratch), float_bytes(inputs) / 4};
+  const Strided<float> x{reinterpret_cast<float*>(task.scratch), operand_stride(inputs)};
   copy_floats(call.x.columns(group * inputs, inputs), {first, first + rows}, task);
   const Strided<float> products{take_floats(task, 0), float_bytes(outputs) / 4};
   with_float_type(call.weight.dtype, [&]<class T>(T) {

@@ -61,17 +61,22 @@ void store_keys(Strided<float> keys, int64_t count, int64_t size, T* to, int64_t
 
 // Caches up to kLanes tokens, whose slots are adjacent in one block.
 template <class T>
-void cache_tokens(const RotaryCacheWriteCall& call, Range tokens, Task task) {
+void cache_tokens(const RotaryCacheWriteCall& call, Range tokens, Range heads, Task task) {
   const KvCache& cache = call.cache;
   const int64_t size = cache.head_size, block_size = cache.block_size;
   const int64_t slot = call.slots[tokens.begin], block = slot / block_size;
   const Strided<float> keys = take_rows(task, kLanes, size);
   float* value = take_floats(task, size);
   auto* bytes = reinterpret_cast<int8_t*>(task.scratch);
-  for (int64_t h = 0; h < cache.heads; ++h) {
+  constexpr int kHeadsAhead = 2;
+  for (int64_t h = heads.begin; h < heads.end; ++h) {
+    // A token's key touches most lines of its block's keys.
+    for (int64_t i = 0; h + kHeadsAhead < heads.end && i < size; ++i) {
+      prefetch_to_l2<1>(cache.keys<T>(block, h + kHeadsAhead) + i * block_size + slot % block_size);
+    }
     for (int64_t t = 0, offset = slot % block_size; t < tokens.size(); ++t, ++offset) {
       const int64_t token = tokens.begin + t;
-      if (h + 1 < cache.heads) {
+      if (h + 1 < heads.end) {
         prefetch(call.key.of_row(token), h + 1, 0, size);
         prefetch(call.value.of_row(token), h + 1, 0, size);
       }
@@ -101,16 +106,30 @@ inline const Matrix& tokens(const RotaryCacheWriteCall& call) {
   return call.query ? call.query.rows : call.key.rows;
 }
 
+// Few tokens are too few tasks, so then the heads are shared out too.
+inline int64_t head_parts(const RotaryCacheWriteCall& call, int threads) {
+  constexpr int64_t kElementsPerTask = 512;
+  const int64_t most =
+      tokens(call).rows * call.cache.heads * call.cache.head_size / kElementsPerTask;
+  const int64_t wanted = threads / std::max<int64_t>(1, row_tasks(tokens(call), threads));
+  return std::clamp<int64_t>(std::min(most, wanted), 1, call.cache.heads);
+}
+
 inline Plan plan(const RotaryCacheWriteCall& call, int threads) {
-  return {row_tasks(tokens(call), threads), (kLanes + 2) * float_bytes(call.cache.head_size)};
+  return {row_tasks(tokens(call), threads) * head_parts(call, threads),
+          (kLanes + 2) * float_bytes(call.cache.head_size)};
 }
 
 inline void run(const RotaryCacheWriteCall& call, Task task) {
   const int64_t size = call.cache.head_size;
+  const int64_t parts = head_parts(call, task.threads), part = task.index % parts;
+  const Range heads = piece(call.cache.heads, 1, parts, part);
+  const Range queries = piece(call.query.count, 1, parts, part);
+  task.index /= parts;
   const Range own = own_rows(tokens(call), task);
   float* head = reinterpret_cast<float*>(task.scratch);
   for (int64_t token = own.begin; token < own.end; ++token) {
-    for (int64_t h = 0; h < call.query.count; ++h) {
+    for (int64_t h = queries.begin; h < queries.end; ++h) {
       read_floats(call.query.of_row(token), h, 0, size, head);
       embed_position(call, token, call.query_norm, head);
       write_floats(call.rotated_query, token, h * size, size, head);
@@ -122,7 +141,7 @@ inline void run(const RotaryCacheWriteCall& call, Task task) {
       continue;
     }
     const Range run = adjacent_tokens(call, token, own.end);
-    with_cache_type(call.cache.dtype, [&]<class T>(T) { cache_tokens<T>(call, run, task); });
+    with_cache_type(call.cache.dtype, [&]<class T>(T) { cache_tokens<T>(call, run, heads, task); });
     token = run.end;
   }
 }

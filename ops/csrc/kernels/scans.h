@@ -10,7 +10,7 @@
 namespace vbp::VBP_ISA {
 
 constexpr int kStripVectors = kLanes == 16 ? 4 : 2, kStripWidth = kStripVectors * kLanes;
-constexpr int64_t kScanTokens = 32;
+constexpr int64_t kScanTokens = 32, kStateRowsAhead = 16;
 
 inline Plan plan(const ScanCall& call, int) {
   const int64_t per_token =
@@ -30,7 +30,7 @@ class HeadScan {
         member_(head % call.time_steps.size),
         depth_(call.key.size),
         size_(call.value_size()),
-        strip_(take_floats(task, depth_ * kStripWidth)),
+        strip_{take_floats(task, depth_ * kStripWidth), kStripWidth},
         queries_(take_rows(task, kScanTokens, depth_)),
         keys_(take_rows(task, kScanTokens, depth_)),
         values_(take_rows(task, kScanTokens, round_up(size_, kStripWidth))) {}
@@ -43,10 +43,15 @@ class HeadScan {
       for (int64_t t = 0; t < count; ++t) read_token(first + t, t);
       for (int64_t col = 0; col < size_; col += kStripWidth) {
         const int64_t width = std::min<int64_t>(kStripWidth, size_ - col);
-        if (width < kStripWidth) std::fill_n(strip_, depth_ * kStripWidth, 0.f);
-        copy({state + col, size_}, {strip_, kStripWidth}, width);
-        scan_strip(col, count);
-        copy({strip_, kStripWidth}, {state + col, size_}, width);
+        const Strided<float> own{state + col, size_};
+        if (width == kStripWidth) {
+          scan_strip(own, col, count);
+        } else {
+          std::fill_n(strip_.data, depth_ * kStripWidth, 0.f);
+          copy(own, strip_, width);
+          scan_strip(strip_, col, count);
+          copy(strip_, own, width);
+        }
       }
       for (int64_t t = 0; t < count; ++t) {
         write_floats(call_.out, first + t, head_ * size_, size_, values_[t]);
@@ -64,10 +69,7 @@ class HeadScan {
   };
 
   void copy(Strided<float> from, Strided<float> to, int64_t width) const {
-    for (int64_t k = 0; k < depth_; ++k) {
-      width == kStripWidth ? std::memcpy(to[k], from[k], kStripWidth * sizeof(float))
-                           : std::memcpy(to[k], from[k], width * sizeof(float));
-    }
+    for (int64_t k = 0; k < depth_; ++k) std::copy_n(from[k], width, to[k]);
   }
 
   float dot(const float* a, const float* b) const {
@@ -105,17 +107,20 @@ class HeadScan {
 
   // It writes token t - 1, whose values are `written`, and reads for token t.
   template <bool Writes, bool Reads>
-  VBP_INLINE Sums pass(int64_t t, const Floats* written) const {
+  VBP_INLINE Sums pass(int64_t t, const Floats* written, Strided<float> from,
+                       Strided<float> to) const {
     Sums sums{};
     const Floats decay = splat(Writes ? tokens_[t - 1].decay : 1);
     const float *last_key = keys_[t - Writes], *key = keys_[t], *query = queries_[t];
-    float* row = strip_;
-    for (int64_t k = 0, depth = depth_; k < depth; ++k, row += kStripWidth) {
+    for (int64_t k = 0, depth = depth_; k < depth; ++k) {
+      // The first pass is the one that reads from memory.
+      if (!Writes) prefetch_to_l2<kStripWidth * sizeof(float)>(from[k + kStateRowsAhead]);
       const Floats old_key = splat(last_key[k]);
       const Floats new_key = splat(Reads ? key[k] : 0), new_query = splat(Reads ? query[k] : 0);
       VBP_UNROLL for (int v = 0; v < kStripVectors; ++v) {
-        Floats kept = load(row + v * kLanes);
-        if (Writes) store(row + v * kLanes, kept = multiply_add(old_key, written[v], kept * decay));
+        Floats kept = load(from[k] + v * kLanes);
+        if (Writes)
+          store(to[k] + v * kLanes, kept = multiply_add(old_key, written[v], kept * decay));
         if (Reads && Delta) sums.by_key[v] = multiply_add(new_key, kept, sums.by_key[v]);
         if (Reads) sums.by_query[v] = multiply_add(new_query, kept, sums.by_query[v]);
       }
@@ -123,11 +128,13 @@ class HeadScan {
     return sums;
   }
 
-  // Each token's results replace its values.
-  void scan_strip(int64_t col, int64_t count) {
+  // Each token's results replace its values. Between the first and the last, the state lies in
+  // `strip_`, whose rows are close together.
+  void scan_strip(Strided<float> state, int64_t col, int64_t count) {
     Floats written[kStripVectors] = {};
     for (int64_t t = 0; t < count; ++t) {
-      const Sums sums = t ? pass<true, true>(t, written) : pass<false, true>(t, written);
+      const Sums sums = t ? pass<true, true>(t, written, t == 1 ? state : strip_, strip_)
+                          : pass<false, true>(t, written, state, {});
       const auto [decay, share, overlap] = tokens_[t];
       VBP_UNROLL for (int v = 0; v < kStripVectors; ++v) {
         float* place = values_[t] + col + v * kLanes;
@@ -137,13 +144,12 @@ class HeadScan {
         store(place, Delta ? result : result + call_.skip[head_] * value);
       }
     }
-    pass<true, false>(count, written);
+    pass<true, false>(count, written, count == 1 ? state : strip_, state);
   }
 
   const ScanCall& call_;
   const int64_t head_, key_head_, member_, depth_, size_;
-  float* const strip_;
-  const Strided<float> queries_, keys_, values_;
+  const Strided<float> strip_, queries_, keys_, values_;
   Token tokens_[kScanTokens];
 };
 

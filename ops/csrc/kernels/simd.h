@@ -8,12 +8,9 @@
 #include <type_traits>
 #include <utility>
 
+#include "isa/inline.h"
 #include "runtime/isa.h"
 #include VBP_ISA_HEADER
-
-#define VBP_INLINE [[gnu::always_inline]] inline
-#define VBP_INLINE_LAMBDA __attribute__((always_inline))
-#define VBP_UNROLL _Pragma("GCC unroll 16")
 
 namespace vbp::VBP_ISA {
 
@@ -90,6 +87,21 @@ VBP_INLINE auto sum_lanes(Vector v) {
     return v[0];
   } else {
     return sum_lanes<Distance / 2>(v + swap_lanes<Distance>(v));
+  }
+}
+
+// Lane i of the result is sum_lanes(v[i]), with the same roundings. It overwrites the vectors.
+template <int Distance = kLanes / 2>
+VBP_INLINE Floats sum_each(Floats (&v)[kLanes]) {
+  if constexpr (Distance == 0) {
+    return v[0];
+  } else {
+    VBP_UNROLL for (int i = 0; i < Distance; ++i) {
+      const Floats a = v[i], b = v[i + Distance];
+      v[i] = from_lanes<Floats>([&](int n) { return n & Distance ? b[n ^ Distance] : a[n]; }) +
+             from_lanes<Floats>([&](int n) { return n & Distance ? b[n] : a[n ^ Distance]; });
+    }
+    return sum_each<Distance / 2>(v);
   }
 }
 

@@ -48,18 +48,53 @@ void int8_linear(Object out, Object input, Object x_scales, Object packed_weight
                         linear_output(out, bias, residual, x.rows, outputs)});
 }
 
-void int8_embedding(Object out, Object token_ids, Object packed_weight, Object weight_scales,
-                    Object smooth, int64_t rotation, Object /* out_dtype */) {
+// `with_table(call, rows, width)` checks the weight, and returns the call that reads it.
+template <class Table>
+void submit_embedding(Object out, Object token_ids, Object weight_scales, Object smooth,
+                      int64_t rotation, Table with_table) {
   const auto ids = vector<const int32_t>("token_ids", token_ids, kAny);
-  const Matrix packed =
-      matrix("weight (from pack_int8_weight)", packed_weight, {DType::i8}, {kAny});
   const auto scales = vector<const float>("weight_scales", weight_scales, kAny);
   const auto factors = vector<const float>("smooth", smooth, kAny);
   const int64_t width = factors.size(), tokens = ids.size();
   const RowOutput rows{matrix("out", out, kFloats, {tokens, width}), {}, {}, 1};
-  submit(Int8EmbeddingCall{ids.data(), int8_panels(packed, scales.size(), width), scales.data(),
-                           factors.data(), checked_rotation(rotation, width), rows},
+  const Int8EmbeddingCall call{
+      ids.data(), nullptr, scales.data(), factors.data(), checked_rotation(rotation, width), rows};
+  submit(with_table(call, std::ssize(scales), width),
          [=] { require_indices("token_ids", ids, 0, scales.size()); });
+}
+
+void int8_embedding(Object out, Object token_ids, Object packed_weight, Object weight_scales,
+                    Object smooth, int64_t rotation, Object /* out_dtype */) {
+  const Matrix packed =
+      matrix("weight (from pack_int8_weight)", packed_weight, {DType::i8}, {kAny});
+  const auto with_table = [&](Int8EmbeddingCall call, int64_t rows, int64_t width) {
+    call.packed_weight = int8_panels(packed, rows, width);
+    return call;
+  };
+  submit_embedding(out, token_ids, weight_scales, smooth, rotation, with_table);
+}
+
+// `panels` may be those of several experts.
+const int8_t* int4_panels(const Tensor& panels, int64_t outputs, int64_t inputs) {
+  const int64_t groups = (inputs + kInt4Group - 1) / kInt4Group;
+  const int64_t count = (outputs + kInt4PanelWidth - 1) / kInt4PanelWidth;
+  const int last = panels.dimensions - 1;
+  require(panels.sizes[last - 1] == count && panels.sizes[last] == groups * kInt4BlockBytes &&
+              panels.dense_from(last - 1),
+          "weight must be what pack_panels makes of ", outputs, " outputs and ", groups,
+          " groups, to match its scales and its inputs");
+  return reinterpret_cast<int8_t*>(panels.data);
+}
+
+void int4_embedding(Object out, Object token_ids, Object weight, Object weight_scales,
+                    Object tables, Object smooth, int64_t rotation, Object /* out_dtype */) {
+  const Tensor panels("weight", weight, {DType::i8}, {kAny, kAny});
+  const Matrix levels = matrix("tables", tables, {DType::i8}, {kInt4Tables * kInt4Levels});
+  const auto with_table = [&](Int8EmbeddingCall call, int64_t rows, int64_t width) {
+    call.packed_weight = int4_panels(panels, rows, width);
+    return Int4EmbeddingCall{call, levels.row<int8_t>(0)};
+  };
+  submit_embedding(out, token_ids, weight_scales, smooth, rotation, with_table);
 }
 
 // `panels` and `tables` may be those of several experts.
@@ -67,16 +102,10 @@ Int4LinearCall int4_call(const Int8LinearCall& product, const Tensor& panels, co
                          int64_t first_input) {
   require(first_input >= 0 && first_input < kInt4Group, "first_input must be from 0 to 31");
   require(product.x.cols < 1 << 17, "x must be at most 131071 wide, not ", product.x.cols);
-  const int64_t groups = (first_input + product.x.cols + kInt4Group - 1) / kInt4Group;
-  const int64_t count = (product.out.values.cols + kInt4PanelWidth - 1) / kInt4PanelWidth;
-  const int last = panels.dimensions - 1;
-  require(panels.sizes[last - 1] == count && panels.sizes[last] == groups * kInt4BlockBytes &&
-              panels.dense_from(last - 1),
-          "weight must be what pack_panels makes of ", product.out.values.cols, " outputs and ",
-          groups, " groups, to match its scales and x");
   require(tables.dense_from(0), "tables must be contiguous");
   Int4LinearCall call{product, reinterpret_cast<int8_t*>(tables.data), first_input};
-  call.product.packed_weight = reinterpret_cast<int8_t*>(panels.data);
+  call.product.packed_weight =
+      int4_panels(panels, product.out.values.cols, first_input + product.x.cols);
   return call;
 }
 
@@ -253,6 +282,7 @@ const Kernel kKernels[] = {{"linear", linear},
                            {"int8_linear", int8_linear},
                            {"int8_embedding", int8_embedding},
                            {"int4_linear", int4_linear},
+                           {"int4_embedding", int4_embedding},
                            {"fp8_linear", fp8_linear},
                            {"weight_only_linear", weight_only_linear},
                            {"zero_point_terms", zero_point_terms}};

@@ -1,6 +1,7 @@
 #include <utility>
 
 #include "python/module.h"
+#include "python/profile.h"
 
 namespace vbp {
 namespace {
@@ -28,14 +29,19 @@ class Graph {
     function();
   }
 
-  void replay() const {
-    for (const Check& check : checks_) check();
-    size_t done = 0;
-    for (const auto& [end, function] : pauses_) {
-      run(std::exchange(done, end), end);
-      function();
+  void replay() const { run_all(nullptr); }
+
+  // Replays it. Returns each call's kind, its cost, and its elapsed and busy seconds.
+  nb::list profile() const {
+    std::vector<CallTimes> times(calls_.size());
+    run_all(times.data());
+    nb::list rows;
+    for (size_t i = 0; i < calls_.size(); ++i) {
+      const Cost cost = cost_of(calls_[i]);
+      rows.append(nb::make_tuple(kind_of(calls_[i]).c_str(), cost.bytes, cost.products,
+                                 cost.product_type, times[i].elapsed / 1e9, times[i].busy / 1e9));
     }
-    run(done, calls_.size());
+    return rows;
   }
 
  private:
@@ -45,9 +51,19 @@ class Graph {
     Graph* before;
   };
 
-  void run(size_t begin, size_t end) const {
+  void run_all(CallTimes* times) const {
+    for (const Check& check : checks_) check();
+    size_t done = 0;
+    for (const auto& [end, function] : pauses_) {
+      run(std::exchange(done, end), end, times);
+      function();
+    }
+    run(done, calls_.size(), times);
+  }
+
+  void run(size_t begin, size_t end, CallTimes* times) const {
     nb::gil_scoped_release unlocked;
-    launch(isa_, std::span(calls_).subspan(begin, end - begin));
+    launch(isa_, std::span(calls_).subspan(begin, end - begin), times ? times + begin : nullptr);
   }
 
   const Isa& isa_ = active_isa();
@@ -71,7 +87,8 @@ void bind_graph(nb::module_& module) {
       .def(nb::init())
       .def("record", &Graph::record)
       .def("call_between", &Graph::call_between)
-      .def("replay", &Graph::replay);
+      .def("replay", &Graph::replay)
+      .def("profile", &Graph::profile);
 }
 
 }  // namespace vbp

@@ -1,6 +1,7 @@
 // The grouped format's linear and embedding: as ops, and stacked by expert.
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "python/experts.h"
 
@@ -69,13 +70,19 @@ RoundInputsCall rounding(const Matrix& x, const GroupedLayout& layout, const Mat
   const int64_t first = layout.first_input % kUnit, stride = x.rows | 1;
   const int64_t units = (first + layout.inputs + kUnit - 1) / kUnit;
   auto* memory = reinterpret_cast<RoundedUnit*>(allocate(units * stride * sizeof(RoundedUnit)));
-  return {x, order, smooth, first, layout.inputs, {memory, units, stride}};
+  return {x, order, smooth, first, layout.inputs, layout.first_level(), {memory, units, stride}};
 }
 
+// Calls f with each call of the linear. The inputs are rounded again for a part whose levels
+// differ.
 template <class F>
-void for_each_product(std::span<const Part> parts, RoundedRows x, const LinearOutput& out, F f) {
+void for_each_call(std::span<const Part> parts, RoundInputsCall round, const LinearOutput& out,
+                   F f) {
+  f(round);
   for (int64_t col = 0; const Part& part : parts) {
-    f(GroupScaledCall{x, part.layout, part.panels, out.columns(col, part.layout.outputs)});
+    const auto first_level = part.layout.first_level();
+    if (std::exchange(round.first_level, first_level) != first_level) f(round);
+    f(GroupScaledCall{round.out, part.layout, part.panels, out.columns(col, part.layout.outputs)});
     col += part.layout.outputs;
   }
 }
@@ -92,9 +99,9 @@ void group_scaled_linear(Object out, Object input, Object weight, int64_t output
         memory = new_tensor(DType::i8, 1, bytes);
         return matrix("the working memory", memory, {DType::i8}, {1, bytes}).data;
       });
-  std::vector<Call> calls{round};
-  for_each_product(parts, round.out, linear_output(out, bias, residual, x.rows, outputs),
-                   [&](const GroupScaledCall& call) { calls.push_back(call); });
+  std::vector<Call> calls;
+  for_each_call(parts, round, linear_output(out, bias, residual, x.rows, outputs),
+                [&](const auto& call) { calls.push_back(call); });
   submit(calls);
 }
 
@@ -122,10 +129,9 @@ StackedLinear stacked_grouped(ExpertRows& rows, const StackedWeight& weight) {
       optional_matrix("smooth", fields[4], {DType::f32}, by_input),
       [&](int64_t bytes) { return rows.allocate(DType::i8, 1, bytes).data; });
   const LinearOutput out = rows.output(outputs, weight.bias);
-  StackedLinear linear{x, {rows.each(round)}, out.values};
-  for_each_product(parts, round.out, out, [&](const GroupScaledCall& call) {
-    linear.calls.push_back(rows.each(call, packed.stride));
-  });
+  StackedLinear linear{x, {}, out.values};
+  for_each_call(parts, round, out,
+                [&](const auto& call) { linear.calls.push_back(rows.each(call, packed.stride)); });
   return linear;
 }
 

@@ -167,6 +167,10 @@ struct Int4LinearCall {
   int64_t first_input;
 };
 
+struct Int4EmbeddingCall : Int8EmbeddingCall {
+  const int8_t* tables;
+};
+
 // A unit is the inputs that share an activation scale.
 constexpr int kUnit = 32, kGroupedPanel = 16;
 
@@ -181,6 +185,14 @@ struct GroupedLayout {
   int8_t levels[16];
   int64_t outputs, unused;
 
+  // If each level is this plus its code, of under 8 bits, kernels multiply the codes themselves.
+  std::optional<int32_t> first_level() const {
+    if (bits == 8) return {};
+    for (int code = 0; bits <= 4 && code < 1 << bits; ++code) {
+      if (levels[code] != levels[0] + code) return {};
+    }
+    return levels[0];
+  }
   int64_t shift_bytes() const {
     return shift == Shift::offsets ? size_of(scale_type) : shift == Shift::zeros;
   }
@@ -193,7 +205,7 @@ struct GroupedLayout {
 // It fills a cache line. The sums are those of all its values, and of each half.
 struct RoundedUnit {
   int8_t values[kUnit];
-  int32_t first_sums[3];  // take back what biased levels add
+  int32_t first_sums[3];  // make up for how the multiplied values differ from the levels
   float negated_sums[3], scale, unused;
 };
 
@@ -208,6 +220,7 @@ struct RoundedRows {
 struct RoundInputsCall {
   Matrix x, order, smooth;
   int64_t first_input, inputs;
+  std::optional<int32_t> first_level;  // of the weights that they will meet
   RoundedRows out;
 };
 
@@ -440,17 +453,16 @@ struct JoinTermsCall {
   RowOutput out;
 };
 
-using Call =
-    std::variant<QuantizeCall, NormCall, ActivationCall, LinearCall, Int8LinearCall, Int4LinearCall,
-                 PerExpert<Int4LinearCall>, Int8EmbeddingCall, AffineQuantizeCall, WeightOnlyCall,
-                 ZeroPointCall, RouteCall, GroupCall, PerExpert<QuantizeCall>,
-                 PerExpert<ActivationCall>, PerExpert<LinearCall>, PerExpert<Int8LinearCall>,
-                 PerExpert<WeightOnlyCall>, PerExpert<AffineQuantizeCall>, PerExpert<ZeroPointCall>,
-                 CombineCall, RotaryCacheWriteCall, AttentionCall, ScaledAddCall, GroupedLinearCall,
-                 ConvCall, RgLruCall, TemperatureCall, FilterLogitsCall, SampleCall, LogprobsCall,
-                 RanksCall, RoundInputsCall, PerExpert<RoundInputsCall>, GroupScaledCall,
-                 PerExpert<GroupScaledCall>, GroupScaledEmbeddingCall, Fp8LinearCall,
-                 PerExpert<Fp8LinearCall>, HeadsCall, GroupedRouteCall, LatentWriteCall, ScanCall,
-                 PostTermCall, AwaitRanksCall, JoinTermsCall>;
+using Call = std::variant<
+    QuantizeCall, NormCall, ActivationCall, LinearCall, Int8LinearCall, Int4LinearCall,
+    PerExpert<Int4LinearCall>, Int8EmbeddingCall, Int4EmbeddingCall, AffineQuantizeCall,
+    WeightOnlyCall, ZeroPointCall, RouteCall, GroupCall, PerExpert<QuantizeCall>,
+    PerExpert<ActivationCall>, PerExpert<LinearCall>, PerExpert<Int8LinearCall>,
+    PerExpert<WeightOnlyCall>, PerExpert<AffineQuantizeCall>, PerExpert<ZeroPointCall>, CombineCall,
+    RotaryCacheWriteCall, AttentionCall, ScaledAddCall, GroupedLinearCall, ConvCall, RgLruCall,
+    TemperatureCall, FilterLogitsCall, SampleCall, LogprobsCall, RanksCall, RoundInputsCall,
+    PerExpert<RoundInputsCall>, GroupScaledCall, PerExpert<GroupScaledCall>,
+    GroupScaledEmbeddingCall, Fp8LinearCall, PerExpert<Fp8LinearCall>, HeadsCall, GroupedRouteCall,
+    LatentWriteCall, ScanCall, PostTermCall, AwaitRanksCall, JoinTermsCall>;
 
 }  // namespace vbp

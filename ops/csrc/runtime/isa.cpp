@@ -25,9 +25,12 @@ VBP_DECLARE(portable)
 VBP_DECLARE(avx2)
 VBP_DECLARE(avx_vnni)
 VBP_DECLARE(avx512_vnni)
+VBP_DECLARE(avx512_bf16)
 VBP_DECLARE(neon)
+VBP_DECLARE(neon_i8mm)
 VBP_DECLARE(emulated_avx_vnni)
 VBP_DECLARE(emulated_avx512_vnni)
+VBP_DECLARE(emulated_avx512_bf16)
 VBP_DECLARE(emulated_neon)
 
 namespace vbp {
@@ -73,17 +76,26 @@ std::vector<const Isa*> supported_isas() {
   if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
     isas.push_back(&avx512_vnni::kIsa);
+    // Intel's vdpbf16ps is said to be no faster than the two multiply-adds that it replaces.
+    const auto place = __builtin_cpu_is("amd") ? isas.begin() : isas.end();
+    if (features & bit_AVX512BF16) isas.insert(place, &avx512_bf16::kIsa);
     if (may_use_amx()) isas.insert(isas.begin(), with_tiles<multiply_on_amx>(isas));
   }
   if (has_avx2 && features & bit_AVXVNNI) isas.push_back(&avx_vnni::kIsa);
   if (has_avx2) isas.push_back(&avx2::kIsa);
 #elif defined(__aarch64__)
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) isas.push_back(&neon::kIsa);
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) {
+    if (getauxval(AT_HWCAP2) & HWCAP2_I8MM) isas.push_back(&neon_i8mm::kIsa);
+    isas.push_back(&neon::kIsa);
+  }
 #endif
   isas.push_back(&portable::kIsa);
 #ifdef __x86_64__
   // Last, so that each is used only when named, and only if the CPU lacks it.
-  if (has_avx2) isas.insert(isas.end(), {&emulated_avx512_vnni::kIsa, &emulated_avx_vnni::kIsa});
+  if (has_avx2) {
+    isas.insert(isas.end(), {&emulated_avx512_vnni::kIsa, &emulated_avx512_bf16::kIsa,
+                             &emulated_avx_vnni::kIsa});
+  }
   isas.insert(isas.end(), {with_tiles<multiply_on_modelled_amx>(isas), &emulated_neon::kIsa});
 #endif
   std::erase(isas, nullptr);

@@ -22,6 +22,7 @@ struct Task {
   int threads = 1;  // as given to `plan`
   std::byte *scratch = nullptr, *shared = nullptr;
   TileKernel* tiles = nullptr;
+  int64_t previous = -1;  // the task of this call whose scratch it inherits, if any
 };
 
 constexpr int64_t kScratchAlignment = 64;
@@ -43,7 +44,14 @@ std::vector<const Isa*> supported_isas();
 // The supported set of that name. If there is none, it throws std::invalid_argument with the cause.
 const Isa& find_isa(std::string_view name);
 
-// Runs the calls in turn, in one parallel region of torch's thread pool.
-void launch(const Isa& isa, std::span<const Call> calls);
+// In nanoseconds.
+struct CallTimes {
+  int64_t elapsed;  // until the next call began
+  int64_t busy;     // in its tasks, summed over the threads
+};
+
+// Runs the calls in turn, in one parallel region of torch's thread pool. If given, `times` has a
+// zeroed entry for each.
+void launch(const Isa& isa, std::span<const Call> calls, CallTimes* times = nullptr);
 
 }  // namespace vbp

@@ -3,9 +3,11 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <exception>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 #include "runtime/isa.h"
 
@@ -41,25 +43,34 @@ class Buffer {
   std::vector<Line> lines_;
 };
 
+int64_t nanoseconds() {
+  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
 // A call that is ready for its tasks to run.
 struct Prepared {
   Prepared() = default;
-  Prepared(const Isa& isa, const Call& call, int threads, Buffer& buffer)
+  Prepared(const Isa& isa, const Call& call, int threads, Buffer& buffer, CallTimes* times)
       : isa(&isa),
         call(&call),
+        times(times),
         threads(threads),
         plan(isa.plan(call, threads)),
         shared(buffer.at_least(plan.shared_bytes)) {
     isa.prepare(call, threads, shared);
   }
 
-  void run(int64_t index) const {
+  void run(int64_t index, int64_t previous) const {
     thread_local Buffer scratch;
-    isa->run(*call, {index, threads, scratch.at_least(plan.scratch_bytes), shared, isa->tiles});
+    const int64_t start = times ? nanoseconds() : 0;
+    isa->run(*call,
+             {index, threads, scratch.at_least(plan.scratch_bytes), shared, isa->tiles, previous});
+    if (times) std::atomic_ref(times->busy) += nanoseconds() - start;
   }
 
   const Isa* isa;
   const Call* call = nullptr;
+  CallTimes* times = nullptr;
   int threads;
   Plan plan;
   std::byte* shared;
@@ -125,8 +136,13 @@ class Counters {
 // Whoever ends a call last plans the next one, whose tasks may depend on the results so far.
 class Job {
  public:
-  Job(const Isa& isa, std::span<const Call> calls, int threads, Buffer& shared)
-      : isa_(isa), waiting_(calls), threads_(threads), shared_(shared), counters_(threads) {
+  Job(const Isa& isa, std::span<const Call> calls, CallTimes* times, int threads, Buffer& shared)
+      : isa_(isa),
+        waiting_(calls),
+        times_(times),
+        threads_(threads),
+        shared_(shared),
+        counters_(threads) {
     advance();
   }
 
@@ -141,7 +157,8 @@ class Job {
       }
       if (now.tasks == 0) return;
       if (thread >= now.tasks) continue;  // The call does not wait for it, and may be over already.
-      const auto run = [&](int64_t index) { current_.run(index); };
+      int64_t previous = -1;
+      const auto run = [&](int64_t index) { current_.run(index, std::exchange(previous, index)); };
       run(thread);
       if (now.tasks > team) counters_.draw(thread, team, now.tasks, turn_, run);
       if (counters_.arrives_last(thread, std::min<int64_t>(team, now.tasks))) {
@@ -169,18 +186,26 @@ class Job {
 
   // Runs the calls that are not worth sharing. Returns the tasks of the next that is, or else 0.
   int64_t next_shared_call() {
-    while (!waiting_.empty()) {
-      current_ = {isa_, waiting_.front(), threads_, shared_};
+    while (end_timing(), !waiting_.empty()) {
+      current_ = {isa_, waiting_.front(), threads_, shared_, times_ ? times_++ : nullptr};
       waiting_ = waiting_.subspan(1);
       const int64_t tasks = current_.plan.tasks;
       if (threads_ > 1 && tasks > 1) return tasks;
-      for (int64_t index = 0; index < tasks; ++index) current_.run(index);
+      for (int64_t index = 0; index < tasks; ++index) current_.run(index, index - 1);
     }
     return 0;
   }
 
+  void end_timing() {
+    if (!times_) return;
+    const int64_t before = std::exchange(last_end_, nanoseconds());
+    if (current_.times) current_.times->elapsed = last_end_ - before;
+  }
+
   const Isa& isa_;
   std::span<const Call> waiting_;
+  CallTimes* times_;
+  int64_t last_end_ = 0;
   const int threads_;
   Buffer& shared_;
   Counters counters_;
@@ -192,7 +217,7 @@ class Job {
 
 }  // namespace
 
-void launch(const Isa& isa, std::span<const Call> calls) {
+void launch(const Isa& isa, std::span<const Call> calls, CallTimes* times) {
   static auto* max_threads = torch_openmp<int()>("omp_get_max_threads");
   static auto* thread = torch_openmp<int()>("omp_get_thread_num");
   static auto* team = torch_openmp<int()>("omp_get_num_threads");
@@ -202,7 +227,7 @@ void launch(const Isa& isa, std::span<const Call> calls) {
   thread_local Buffer shared;
 
   const int threads = max_threads();
-  Job job(isa, calls, threads, shared);
+  Job job(isa, calls, times, threads, shared);
   // Always the whole pool: OpenMP ends and restarts threads when a team's size changes.
   const auto work = [](void* job) { static_cast<Job*>(job)->work(thread(), team()); };
   if (!job.finished()) parallel(work, &job, threads, 0);

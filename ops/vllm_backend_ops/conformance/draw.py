@@ -12,6 +12,8 @@ T = TypeVar("T")
 FLOATS = torch.float32, torch.bfloat16, torch.float16
 STEP_ROUNDINGS = 2 / 127 / torch.finfo(torch.float32).eps
 """An input that lies between two int8 steps may round either way, and move others by a step too."""
+BFLOAT16_ROUNDINGS = torch.finfo(torch.bfloat16).eps / 2 / torch.finfo(torch.float32).eps
+"""A linear on bfloat16 weights may round each input once, to that type."""
 ADDENDS = 10
 """No bias and residual, which are normal, come to more."""
 

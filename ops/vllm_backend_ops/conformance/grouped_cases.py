@@ -20,7 +20,8 @@ def _rows_maker(draw: Draw, inputs: int, first: int = 0) -> Callable[[int], Tens
     bits, span, dtype = draw.choice(BITS), draw.choice([32, 64, 256]), draw.choice(FLOATS)
     group, shift = draw.choice([0, 16, 32]), draw.choice([None, "offsets", "zeros"])
     lowest = -(2**bits) // 2 if bits == 8 else draw.choice([0, -(2**bits) // 2])
-    levels = draw.int8(2**bits).tolist() if bits <= 4 else range(lowest, lowest + 2**bits)
+    from_table = bits <= 4 and draw.choice([False, True])
+    levels = draw.int8(2**bits).tolist() if from_table else range(lowest, lowest + 2**bits)
     width, fine = first + inputs, 128 if group else 1
     blocks = -(-width // span)
 

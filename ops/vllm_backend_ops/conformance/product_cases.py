@@ -1,5 +1,6 @@
 """Linears and experts."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from vllm_backend_ops.conformance.draw import (
     ADDENDS,
+    BFLOAT16_ROUNDINGS,
     FLOATS,
     STEP_ROUNDINGS,
     Case,
@@ -16,6 +18,7 @@ from vllm_backend_ops.conformance.draw import (
     sum_roundings,
 )
 from vllm_backend_ops.conformance.grouped_cases import fp8_fields, grouped_fields
+from vllm_backend_ops.contracts.activation import gated_activation
 from vllm_backend_ops.formats.int4 import int4_linear, pack_panels
 from vllm_backend_ops.formats.weight import FORMATS
 
@@ -36,7 +39,11 @@ def _linear(draw: Draw) -> Case:
     x = draw.hostile_rows(tokens, inputs)
     weight = draw.rows(outputs, inputs, scale=inputs**-0.5, dtype=draw.choice(FLOATS))
     arguments = {"x": x, "weight": weight} | draw.addends(tokens, outputs)
-    return Case(arguments, sum_roundings(inputs), _terms(x, weight))
+    roundings, terms = sum_roundings(inputs), _terms(x, weight)
+    if weight.dtype == torch.bfloat16:  # Each input may move to its nearest bfloat16.
+        moved = (x.float() - x.bfloat16().float()).abs() @ weight.float().abs().T
+        terms = terms + moved / (roundings * torch.finfo(torch.float32).eps)
+    return Case(arguments, roundings, terms)
 
 
 @cases_of("weight_only_linear")
@@ -96,6 +103,15 @@ def _int4_linear(draw: Draw) -> Case:
     magnitude = int4_linear.reference(**arguments).abs() + ADDENDS  # type: ignore[arg-type]
     arguments |= {"out_dtype": draw.dtype} | draw.addends(tokens, outputs)
     return Case(arguments, 8, magnitude)
+
+
+@cases_of("int4_embedding")
+def _int4_embedding(draw: Draw) -> Case:
+    case = _int8_embedding(draw)
+    panels = _panels(draw, *case.arguments["weight"].weight.shape)
+    return replace(
+        case, arguments=case.arguments | {"weight": panels, "tables": draw.int8(256 * 16) >> 1}
+    )
 
 
 @cases_of("zero_point_terms")
@@ -172,7 +188,22 @@ def _experts(draw: Draw) -> Case:
     arguments, experts, width, inner = _mixture(draw)
     arguments["gate_up"] = draw.normal(experts, 2 * inner, width, scale=width**-0.5)
     arguments["down"] = draw.normal(experts, width, inner, scale=inner**-0.5)
-    return Case(arguments, sum_roundings(width) + sum_roundings(inner), inner**0.5 + ADDENDS)
+    roundings = sum_roundings(width) + sum_roundings(inner)
+    terms: Tensor | float = inner**0.5 + ADDENDS
+    if draw.dtype == torch.bfloat16:
+        terms = terms + _terms_of_down(arguments) * BFLOAT16_ROUNDINGS / roundings
+    return Case(arguments, roundings, terms)
+
+
+def _terms_of_down(arguments: dict[str, Any]) -> Tensor:
+    ids, biases = arguments["expert_ids"], arguments["gate_up_bias"]
+    projected = torch.einsum(
+        "tk,tcnk->tcn", arguments["x"].float(), arguments["gate_up"][ids].float()
+    )
+    projected += 0 if biases is None else biases[ids]
+    inputs = gated_activation.reference(projected, arguments["activation"]).abs()
+    weights = arguments["down"][ids].float().abs()
+    return torch.einsum("tc,tck,tcnk->tn", arguments["expert_weights"], inputs, weights)
 
 
 @cases_of("int8_experts")

@@ -22,7 +22,11 @@ def _output(x: Tensor, weight: Tensor, *_: Any) -> Tensor:
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, residual: Tensor | None = None
 ) -> Tensor:
-    """x · weightᵀ + bias + residual. `weight` is [outputs, inputs], in any float dtype."""
+    """x · weightᵀ + bias + residual. `weight` is [outputs, inputs], in any float dtype.
+
+    Sums are in float32. If `weight` is bfloat16, a kernel may round `x` to the nearest bfloat16,
+    and count subnormal numbers as zero, as chips' bfloat16 instructions do.
+    """
     return _finish(x.float() @ weight.float().T, bias, residual).to(x.dtype)
 
 

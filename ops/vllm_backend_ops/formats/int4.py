@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from vllm_backend_errors import RefusalError
-from vllm_backend_ops.contracts.linear import int8_linear
+from vllm_backend_ops.contracts.linear import int8_embedding, int8_linear
 from vllm_backend_ops.contracts.quantize import quantize
-from vllm_backend_ops.formats.int8 import checked_rotation
+from vllm_backend_ops.formats.int8 import CentredWeight, checked_rotation
 from vllm_backend_ops.formats.weight import Int8Input, Stored, Weight
 from vllm_backend_ops.op import op
 
@@ -73,6 +73,27 @@ def int4_linear(
     return int8_linear.reference(x, x_scales, levels, weight_scales, bias, residual, out_dtype)
 
 
+def _rows(ids: Tensor, weight: Tensor, scales: Tensor, _: Tensor, *rest: Any) -> Tensor:
+    return int8_embedding.outputs(ids, weight, scales, *rest)
+
+
+@op(outputs=_rows)
+def int4_embedding(
+    token_ids: Tensor,
+    weight: Tensor,
+    weight_scales: Tensor,
+    tables: Tensor,
+    smooth: Tensor,
+    rotation: int = 1,
+    out_dtype: torch.dtype = torch.float32,
+) -> Tensor:
+    """`int8_embedding`, on a `weight` and `tables` as `int4_linear` takes them."""
+    levels = _levels(weight.index_select(0, token_ids // _PANEL), tables)[:, : len(smooth)]
+    places = torch.arange(len(token_ids), device=token_ids.device) * _PANEL + token_ids % _PANEL
+    scales = weight_scales.index_select(0, token_ids).repeat_interleave(_PANEL)
+    return int8_embedding.reference(places, levels, scales, smooth, rotation, out_dtype)
+
+
 @dataclass(frozen=True)
 class Int4Weight(Weight):
     format = "int4"
@@ -82,6 +103,8 @@ class Int4Weight(Weight):
         "tables": Stored(torch.int8, (), optional=False, block=(1, TABLES * LEVELS)),
         "smooth": Stored(torch.float32, ("inputs",), optional=False),
         "rotation_block": Stored(torch.int32, (), optional=False),
+        "mean_input": Stored(torch.float32, ("inputs",)),
+        "mean_output": Stored(torch.float32, ("outputs",)),
     }
 
     panels: Tensor
@@ -101,7 +124,7 @@ class Int4Weight(Weight):
         if tables.min() < -TOP_LEVEL - 1 or tables.max() > TOP_LEVEL:
             raise RefusalError("tables has levels outside -64 to 63. Quantize the model again.")
         own = tensors["qweight"], tensors["per_channel_scale"], tensors["smooth"]
-        return cls(*own, rotation, tables, inputs.start % GROUP)
+        return CentredWeight.around(cls(*own, rotation, tables, inputs.start % GROUP), tensors)
 
     @property
     def int8_input(self) -> Int8Input:
@@ -113,3 +136,7 @@ class Int4Weight(Weight):
             dtype, (x, x_scales) = x.dtype, quantize(x, self.smooth, self.rotation)
         own = self.panels, self.scales, self.tables, self.first_input
         return int4_linear(x, x_scales, *own, addends[0], addends[1], dtype)
+
+    def rows(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
+        own = self.panels, self.scales, self.tables, self.smooth, self.rotation
+        return int4_embedding(ids, *own, dtype)

@@ -66,9 +66,7 @@ class Int8Weight(Weight):
                 raise RefusalError("input_scale is 0. Quantize the model again.")
             scales, smooth = scales * step, smooth / step
         weight = cls(tensors["qweight"], scales, smooth, rotation)._with_zero_points(tensors)
-        if "mean_input" in tensors:
-            return CentredWeight(weight, tensors["mean_input"], tensors["mean_output"])
-        return weight
+        return CentredWeight.around(weight, tensors)
 
     def _with_zero_points(self, tensors: Mapping[str, Tensor]) -> Weight:
         return self._with_sums(tensors) if "weight_zero_point" in tensors else self
@@ -142,6 +140,13 @@ class CentredWeight(Weight):
     inner: Weight
     mean_input: Tensor
     mean_output: Tensor
+
+    @classmethod
+    def around(cls, weight: Weight, tensors: Mapping[str, Tensor]) -> Weight:
+        """Wraps the weight if the checkpoint's tensors have its means."""
+        if "mean_input" not in tensors:
+            return weight
+        return cls(weight, tensors["mean_input"], tensors["mean_output"])
 
     def linear(
         self, x: Tensor, x_scales: Tensor | None, bias: Tensor | None, residual: Tensor | None

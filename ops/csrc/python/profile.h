@@ -1,0 +1,22 @@
+// What a profile says of each call, beside its times.
+#pragma once
+
+#include <string>
+
+#include "runtime/calls.h"
+
+namespace vbp {
+
+// The name of the call's type, such as vbp::NormCall.
+std::string kind_of(const Call& call);
+
+// The least that a call must do. Kernels that only pass over their rows count as nothing.
+struct Cost {
+  int64_t bytes = 0;  // of weights, cached keys and states, moved to or from memory
+  int64_t products = 0;
+  const char* product_type = "float";
+};
+
+Cost cost_of(const Call& call);
+
+}  // namespace vbp
