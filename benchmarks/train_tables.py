@@ -33,8 +33,8 @@ def main() -> None:
     normal = 2.7 * torch.erfinv(torch.linspace(-1, 1, 2 * LEVELS + 1)[1::2] * 0.92)
     levels = (normal + 0.07 * torch.randn(TABLES, LEVELS)) * sizes[:, None]
     for turn in range(_ROUNDS):
-        table_ids, codes = Tables(levels).nearest(groups)
-        places = (table_ids[:, None] * LEVELS + codes).flatten()
+        table_ids, codes, _ = Tables(levels).nearest(groups)
+        places = (table_ids[:, None].long() * LEVELS + codes).flatten()
         levels = levels.flatten().scatter_reduce(
             0, places, groups.flatten(), "mean", include_self=False
         )
@@ -43,8 +43,7 @@ def main() -> None:
             levels = levels.round()
 
     unseen = made_up_groups(256, 2048)
-    table_ids, codes = Tables(levels).nearest(unseen)
-    error = (levels[table_ids].gather(1, codes) - unseen).square().sum() / unseen.square().sum()
+    error = (Tables(levels).nearest(unseen)[2] - unseen).square().sum() / unseen.square().sum()
     print(f"The squared error is {error:.3%} of the weights' energy.", file=sys.stderr)
     print("[\n" + ",\n".join(map(json.dumps, levels.int().tolist())) + "\n]")
 

@@ -4,7 +4,6 @@ import copy
 
 import torch
 
-from support.checkpoints import VOCABULARY
 from support.numerics import hadamard
 
 
@@ -27,10 +26,10 @@ def stored_weight(tensors):
 
 
 def with_even_levels(model):
-    """Returns a copy whose layers' matrices are plainly rounded to 4 bits, 32 values at a time."""
+    """Returns a copy whose matrices are plainly rounded to 4 bits, 32 values at a time."""
     model = copy.deepcopy(model)
     for weight in model.parameters():
-        if weight.ndim > 1 and min(weight.shape[-2:]) >= 16 and VOCABULARY not in weight.shape:
+        if weight.ndim > 1 and min(weight.shape[-2:]) >= 16:
             groups = weight.data.view(-1, 32)
             steps = groups.abs().amax(dim=1, keepdim=True).clamp(min=1e-20) / 7.5
             groups.copy_(((groups / steps).floor().clamp(-8, 7) + 0.5) * steps)

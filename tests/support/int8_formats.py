@@ -33,7 +33,10 @@ class StoredLinear(nn.Module):
 
 
 def stored_rows(tensors):
-    rows = tensors["qweight"].double() * tensors["per_channel_scale"][:, None]
+    levels = tensors["qweight"]
+    if levels.dtype == torch.uint8:
+        levels = stored_levels(levels, tensors["tables"])[:, : len(tensors["smooth"])]
+    rows = levels.double() * tensors["per_channel_scale"][:, None]
     block = int(tensors["rotation_block"])
     rotation = torch.block_diag(*[hadamard(block)] * (rows.shape[1] // block))
     return rows @ rotation.T * tensors["smooth"]

@@ -25,12 +25,15 @@ from support.families import FAMILIES
 from support.int4 import stored_weight, with_even_levels
 from support.int8_formats import with_stored_int8
 from support.rounding import assert_rounds_as
+from vllm_backend_ops import ops
+from vllm_backend_plugin.quantization.conversion.feedback import feedback_of
 from vllm_backend_plugin.quantization.conversion.transform import InputTransform
 
 # No group of 32 divides the MLP's width, nor a rank's half of it.
 SIZES = {"intermediate_size": 240, "tie_word_embeddings": True}
 WEIGHTS = "model-00001.safetensors"
-SHORT_PROMPTS = random_prompts(range(1, 9))
+# A value on a half step may round either way, and move the rest of its prompt. So there are many.
+SHORT_PROMPTS = random_prompts([1, 2, 3] * 12)
 
 
 def store_head_too(folder):
@@ -60,11 +63,24 @@ def test_a_row_of_zeros_and_a_row_with_an_outlier():
     assert spiked[32:].square().mean() < 0.5  # The other groups, at 0.6 steps, are not wiped out.
 
 
-def test_feedback_lessens_the_error_on_other_inputs_of_the_same_kind():
-    weight, directions = torch.randn(64, 256), torch.randn(12, 256)
-    seen, unseen = torch.randn(2, 1000, 12) @ directions + 0.3 * torch.randn(2, 1000, 256)
+@pytest.mark.parametrize("width", [256, 808])  # one block of inputs, and several with a part group
+def test_feedback_lessens_the_error_on_other_inputs_of_the_same_kind(width):
+    weight, directions = torch.randn(64, width), torch.randn(12, width)
+    seen, unseen = torch.randn(2, 1000, 12) @ directions + 0.3 * torch.randn(2, 1000, width)
     plain, fed = ((unseen @ (rounded(weight, x) - weight).T).square() for x in ((), [seen]))
     assert fed.sum() < 0.6 * plain.sum()
+
+
+def test_feedback_is_what_least_squares_gives():
+    """Given a later block's errors, the best offset of the first group has a closed form."""
+    x = torch.randn(4000, 40) @ torch.randn(40, 576) + torch.randn(4000, 576)
+    moments = x.double().T @ x.double()
+    moments += 2 * moments.diagonal().mean() * torch.eye(576)
+    errors = torch.randint(-127, 128, (50, 576 - 256), dtype=torch.int8)
+    expected = errors.double() @ moments[256:, :32] @ moments[:32, :32].inverse()
+    first_block, *_ = feedback_of([x], torch.ones(576), 1)
+    actual = ops.int8_linear(errors, torch.ones(50), *first_block.from_later)[:, :32]
+    assert (actual - expected).abs().max() < 0.03 * expected.abs().max()
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +102,7 @@ def test_it_serves_the_stored_weights_on_fused_ops_in_a_graph(llama, backend):
         counts, scored = one_step(llm, backend)[1], run_scored(llm, SHORT_PROMPTS)
         assert_decoding_is_replayed(llm, backend)
     assert_rounds_as(scored, oracle)
-    assert [counts[op] for op in ("int4_linear", "int8_linear", "rms_norm_quant")] == [11, 2, 6]
+    assert [counts[op] for op in ("int4_linear", "int8_linear", "rms_norm_quant")] == [12, 1, 6]
 
 
 def test_a_tied_embedding_keeps_no_float_table(llama):
@@ -114,6 +130,19 @@ def test_a_family_that_we_build_may_store_its_tied_table_twice(tmp_path):
     store_head_too(tmp_path)
     twice = quantize(tmp_path, tmp_path / "twice", bits=4, calibration_tokens=64)
     assert (twice / WEIGHTS).read_bytes() == (once / WEIGHTS).read_bytes()
+
+
+@pytest.mark.parametrize(("sharpness", "kept"), [(40, ()), (1, ("lm_head",))])
+def test_a_head_keeps_8_bits_if_4_cost_too_much_or_it_is_asked_to(sharpness, kept, tmp_path):
+    save_tiny(tmp_path, "llama")
+    tensors = load_file(file := tmp_path / "model.safetensors")
+    save_file(tensors | {"lm_head.weight": sharpness * tensors["lm_head.weight"]}, file)
+    model = quantize(tmp_path, tmp_path / "w4", bits=4, keep_int8=kept, calibration_tokens=256)
+    assert load_file(model / WEIGHTS)["lm_head.qweight"].dtype == torch.int8
+    assert (
+        json.loads((model / "config.json").read_text())["quantization_config"]["format_version"]
+        == 3
+    )
 
 
 def test_a_model_with_no_head_may_keep_its_table_in_float(tmp_path):
@@ -147,7 +176,7 @@ def test_on_two_workers(llama):
 
 def test_the_flag_converts_a_float_model(llama, backend):
     with engine(llama[0], quantization="smoothquant_w4a8") as llm:
-        assert one_step(llm, backend)[1]["int4_linear"] == 12
+        assert one_step(llm, backend)[1]["int4_linear"] == 13
 
 
 def test_the_flag_is_refused_for_an_int8_checkpoint_and_not_for_its_own(llama, tmp_path):
@@ -157,7 +186,7 @@ def test_the_flag_is_refused_for_an_int8_checkpoint_and_not_for_its_own(llama, t
     config = EngineArgs(str(llama[1]), quantization="smoothquant_w4a8").create_engine_config()
     assert config.quant_config.weight_bits == 4
     versions = (json.loads((each / "config.json").read_text()) for each in (int8, llama[1]))
-    assert [each["quantization_config"]["format_version"] for each in versions] == [2, 3]
+    assert [each["quantization_config"]["format_version"] for each in versions] == [2, 4]
 
 
 @pytest.mark.parametrize(

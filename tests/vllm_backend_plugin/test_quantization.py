@@ -190,7 +190,11 @@ def test_a_shard_that_is_cut_short_is_refused_before_any_worker_starts(converted
 
 @pytest.mark.parametrize(
     ("version", "name"),
-    [*product([1, 2], ["per-token", "per-tensor"]), (3, "4-bits"), (3, "tied-table")],
+    [
+        *product([1, 2], ["per-token", "per-tensor"]),
+        (3, "4-bits"),
+        *product([3, 4], ["tied-table"]),
+    ],
 )
 def test_each_format_version_still_opens(version, name):
     """Never write these fixtures again: they stand for what users have stored."""

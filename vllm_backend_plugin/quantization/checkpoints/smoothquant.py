@@ -23,8 +23,9 @@ from vllm_backend_plugin.quantization.loading.parameters import Scheme
 
 Inputs = Literal["per_token", "per_tensor"]
 
-FORMAT_VERSION = 3
-_INT8_VERSION = 2  # Earlier releases can then still read what needs nothing newer.
+FORMAT_VERSION = 4
+# Earlier releases can then still read what needs nothing newer.
+_INT8_VERSION, _INT8_HEAD_VERSION = 2, 3
 # Ours has a name of its own, so that a loader which knows no rotation refuses it.
 ROTATED, PLAIN = "RotatedSmoothQuant", "SmoothQuant"
 # The tensor that is multiplied into the input.
@@ -47,17 +48,19 @@ class SmoothQuantConfig(QuantizedConfig):
         weight_bits: int = 8,
         int8_modules: Sequence[str] = (),
         tied_table: bool = False,
+        int4_head: bool = False,
     ) -> None:
         """`float_modules` are shell-style patterns for the layers that are not quantized.
 
-        With 4 `weight_bits`, the head and `int8_modules` keep 8. With `tied_table`, the head's
-        tensors are stored as the embedding's, which has no others.
+        With 4 `weight_bits`, `int8_modules` keep 8, as does the head without `int4_head`. With
+        `tied_table`, the head's tensors are stored as the embedding's, which has no others.
         """
         super().__init__()
         self.weight_bits, self.int8_modules = weight_bits, list(int8_modules)
         self.float_modules, self.centred_head = list(float_modules), centred_head
         self.input_quant_method, self.quant_mode = input_quant_method, quant_mode
-        self.tied_table, self._smooths_only_experts = tied_table, False
+        self.tied_table, self.int4_head = tied_table, int4_head
+        self._smooths_only_experts = False
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
@@ -69,7 +72,9 @@ class SmoothQuantConfig(QuantizedConfig):
             )
         if mode not in (ROTATED, PLAIN):
             raise UnsupportedSchemeError(f"quant_mode {mode!r}")
-        in_4_bits = version == FORMAT_VERSION and config.get("weight_precision") == "int4"
+        in_4_bits = (version or 0) >= _INT8_HEAD_VERSION and config.get(
+            "weight_precision"
+        ) == "int4"
         check_keys(config, "SmoothQuant", (*_READ_KEYS, *(_OF_4_BITS if in_4_bits else ())))
         inputs = config.get("input_quant_method")
         if inputs not in (["per_token"] if in_4_bits else get_args(Inputs)):
@@ -81,6 +86,7 @@ class SmoothQuantConfig(QuantizedConfig):
                 raise UnsupportedSchemeError(f"4-bit SmoothQuant with group_size {size!r}")
             read.weight_bits, read.int8_modules = 4, list(config.get("int8_modules", ()))
             read.tied_table = bool(config.get("tied_table"))
+            read.int4_head = version != _INT8_HEAD_VERSION
         read._smooths_only_experts = bool(config.get(_ONLY_EXPERTS))
         return read
 
@@ -91,7 +97,8 @@ class SmoothQuantConfig(QuantizedConfig):
             "centred_head": self.centred_head,
         }
         if self.weight_bits == 4:
-            ours |= {"format_version": FORMAT_VERSION, "weight_precision": "int4"}
+            version = FORMAT_VERSION if self.int4_head else _INT8_HEAD_VERSION
+            ours |= {"format_version": version, "weight_precision": "int4"}
             ours |= {"group_size": GROUP, "int8_modules": self.int8_modules}
             ours |= {"tied_table": self.tied_table}
         return {
@@ -112,16 +119,15 @@ class SmoothQuantConfig(QuantizedConfig):
         plain = self.quant_mode == PLAIN
         if (plain and is_head) or any(fnmatchcase(name, each) for each in self.float_modules):
             return None
-        keeps_int8 = is_head or any(fnmatchcase(name, each) for each in self.int8_modules)
-        if self.weight_bits == 4 and not keeps_int8:
-            return Scheme(Int4Weight)
+        means = {"mean_input", "mean_output"} if is_head and self.centred_head else set()
+        keeps_int8 = any(fnmatchcase(name, each) for each in self.int8_modules)
+        if self.weight_bits == 4 and not keeps_int8 and (self.int4_head or not is_head):
+            return Scheme(Int4Weight, frozenset(means))
         tensors = {INPUT_FACTORS[self.input_quant_method], *(() if plain else ["rotation_block"])}
         if self._smooths_only_experts and ".experts." not in name:
             tensors.discard("smooth")
-        if is_head and self.centred_head:
-            tensors |= {"mean_input", "mean_output"}
         static = self.input_quant_method == "per_tensor"
-        return Scheme(AffineInt8Weight if static else Int8Weight, frozenset(tensors))
+        return Scheme(AffineInt8Weight if static else Int8Weight, frozenset(tensors | means))
 
     def table_scheme(self) -> Scheme | None:
         return self.scheme_of("lm_head", is_head=True) if self.tied_table else None

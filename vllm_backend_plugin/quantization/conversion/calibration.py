@@ -44,7 +44,7 @@ def calibrate(
 
     def note(name: str, x: Tensor) -> None:
         if name in kept:
-            kept[name].append(disk.empty_like(rows := x.bfloat16()).copy_(rows))
+            kept[name].append(disk.empty_like(x.new_empty(x.shape, dtype=torch.bfloat16)).copy_(x))
         if name in inputs:
             inputs[name].observe(x)
         else:
@@ -116,7 +116,10 @@ def _observe(
 
     def on_linear(x: Tensor, weight: Tensor, *_: Any) -> None:
         if name := names.get(weight.data_ptr()):
-            if not faults and not (finite_rows := x.isfinite().all(dim=1)).all():
+            if (
+                not faults
+                and not (finite_rows := (x.amax(dim=1).isfinite() & x.amin(dim=1).isfinite())).all()
+            ):
                 faults.append((name, finite_rows))
             observer(name, x)
 

@@ -24,7 +24,13 @@ from vllm_backend_plugin.patches.tower_forward import held_tower
 from vllm_backend_plugin.pooling.files import SideFiles
 from vllm_backend_plugin.quantization.checkpoints.detection import SIDE_FILE
 from vllm_backend_plugin.quantization.checkpoints.smoothquant import SmoothQuantConfig
-from vllm_backend_plugin.quantization.conversion import kept_float, samples, tower_trial, weights
+from vllm_backend_plugin.quantization.conversion import (
+    head_trial,
+    kept_float,
+    samples,
+    tower_trial,
+    weights,
+)
 from vllm_backend_plugin.quantization.conversion.calibration import calibrate
 from vllm_backend_plugin.quantization.conversion.recipe import Recipe
 from vllm_backend_plugin.quantization.conversion.report import STORED_PREFIX, Accuracy
@@ -115,6 +121,9 @@ def write_checkpoint(
     others = {name: layer for name, layer in layers.items() if name not in transforms}
     transforms |= calibrate(llm, others, windows, recipe, folder)
     with set_current_vllm_config(llm.llm_engine.vllm_config), torch.no_grad():
+        heads = {name: layer for name, layer in layers.items() if weights.is_table(layer)}
+        if not (int4_head := head_trial.passes(heads, transforms)):
+            transforms |= {name: replace(transforms[name], inputs=None) for name in heads}
         checkpoint = loader.get_all_weights(llm.model_config, model)
         tensors = weights.quantized_tensors(model, checkpoint, layers, transforms)
         unwanted = (".rotation_block",) if recipe.mlu_layout else ()
@@ -124,7 +133,7 @@ def write_checkpoint(
     for file in companions:
         (copy := folder / file.relative_to(origin)).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file, copy)
-    settings = recipe.config(weights.has_embedding(layers)).to_dict()
+    settings = recipe.config(weights.has_embedding(layers), int4_head).to_dict()
     _update_config(folder, quantization_config=settings)
     if recipe.mlu_layout:
         (folder / SIDE_FILE).write_text(json.dumps(settings, indent=2) + "\n")

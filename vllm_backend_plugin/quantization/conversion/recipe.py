@@ -25,7 +25,7 @@ class Recipe:
     calibration_tokens: int = 8192
     bits: int = 8
     keep_int8: tuple[str, ...] = ()
-    """Patterns for the linears that keep 8 bits among 4-bit ones. The head always does."""
+    """Patterns for the linears that keep 8 bits among 4-bit ones."""
 
     @property
     def built_in_texts(self) -> list[Path]:
@@ -42,7 +42,11 @@ class Recipe:
         """A few pictures or sounds cannot fix one step for all inputs."""
         return self.activations == "per_token" and not self.mlu_layout
 
-    def config(self, tied_table: bool = False) -> smoothquant.SmoothQuantConfig:
+    def config(
+        self, tied_table: bool = False, int4_head: bool = False
+    ) -> smoothquant.SmoothQuantConfig:
         mode = smoothquant.PLAIN if self.mlu_layout else smoothquant.ROTATED
         of_int8 = self.keep_float, self.activations, mode, self.centred_head
-        return smoothquant.SmoothQuantConfig(*of_int8, self.bits, self.keep_int8, tied_table)
+        return smoothquant.SmoothQuantConfig(
+            *of_int8, self.bits, self.keep_int8, tied_table, int4_head
+        )

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from vllm_backend_ops import ops
-from vllm_backend_plugin.quantization.conversion.rounding import feedback_matrix, round_weight
+from vllm_backend_plugin.quantization.conversion.feedback import BlockFeedback, feedback_of
+from vllm_backend_plugin.quantization.conversion.rounding import round_weight
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,10 +51,11 @@ class InputTransform:
 
 
 @lru_cache(maxsize=2)  # The parts of a fused linear share it, and o_proj comes between k and q.
-def _feedback(transform: InputTransform) -> Tensor | None:
-    if not transform.inputs:
-        return None
-    return feedback_matrix(torch.cat([*transform.inputs]), transform.smooth, transform.rotation)
+def _feedback(transform: InputTransform) -> list[BlockFeedback] | None:
+    inputs = transform.inputs or []
+    if transform.mean is not None:
+        inputs = [each - transform.mean.to(each.dtype) for each in inputs]
+    return feedback_of(inputs, transform.smooth, transform.rotation)
 
 
 forget_feedback = _feedback.cache_clear
@@ -79,7 +81,8 @@ class Channels:
 
     def centre(self) -> None:
         """From now on, sizes are measured from each column's mean."""
-        self.mean = (self._sums / self.rows).float()
+        # A linear on bfloat16 weights multiplies these values exactly.
+        self.mean = (self._sums / self.rows).bfloat16().float()
 
     @property
     def peaks(self) -> Tensor:

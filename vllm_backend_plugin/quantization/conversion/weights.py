@@ -54,7 +54,11 @@ def is_table(layer: nn.Module) -> bool:
 
 
 def has_embedding(layers: Mapping[str, Any]) -> bool:
-    return any(is_table(each) and not isinstance(each, ParallelLMHead) for each in layers.values())
+    return any(map(_is_embedding, layers.values()))
+
+
+def _is_embedding(layer: nn.Module) -> bool:
+    return is_table(layer) and not isinstance(layer, ParallelLMHead)
 
 
 def tied_table(model: nn.Module, layers: Mapping[str, Any], recipe: Recipe) -> dict[str, Any]:
@@ -70,11 +74,18 @@ def tied_table(model: nn.Module, layers: Mapping[str, Any], recipe: Recipe) -> d
 
 
 def layers_in_4_bits(layers: Mapping[str, Any], recipe: Recipe) -> list[str]:
+    """Names them as if the head passed its trial."""
     if recipe.bits == 8:
         return []
-    layers = {name: layer for name, layer in layers.items() if not is_table(layer)}
-    config = _config(layers, recipe)
-    schemes = {name: config.layer_scheme(layer, layer.prefix) for name, layer in layers.items()}
+    linears = {name: layer for name, layer in layers.items() if not is_table(layer)}
+    config = _config(linears, recipe)
+    config.tied_table = config.int4_head = True
+    schemes = {
+        name: config.table_scheme()
+        if _is_embedding(layer)
+        else config.layer_scheme(layer, layer.prefix)
+        for name, layer in layers.items()
+    }
     return [name for name, scheme in schemes.items() if scheme and scheme.format is Int4Weight]
 
 
