@@ -96,8 +96,8 @@ def valid_calls():
         "linear": x | epilogue | {"weight": torch.randn(5, 16)},
         "int4_embedding": {
             "token_ids": int32([0, 4, 4]),
-            "weight": torch.randint(-128, 128, (1, 272), dtype=torch.int8),
-            "weight_scales": torch.rand(5),
+            "weight": torch.randint(-128, 128, (2, 272), dtype=torch.int8),
+            "weight_scales": torch.rand(17),
             "tables": torch.randint(-64, 64, (4096,), dtype=torch.int8),
             "smooth": torch.rand(16),
             "rotation": 8,
