@@ -36,7 +36,7 @@ def best_rate(work: Work, config: Any, bits: float, limits: dict[str, float]) ->
     head = width * config.vocab_size
 
     def step(tokens: int, length: int) -> float:
-        weights = (body * bits + head * max(bits, 8)) / 8
+        weights = (body + head) * bits / 8
         read = weights + work.requests * length * layers * 2 * kv_width * 2
         linears = (tokens * body + head) / limits["int8" if bits <= 8 else "bfloat16"]
         attention = tokens * (length - tokens / 2) * layers * 2 * width / limits["float"]

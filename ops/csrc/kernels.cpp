@@ -29,7 +29,7 @@ namespace vbp::VBP_ISA {
 void prepare(const auto&, int, std::byte*) {}
 
 template <class Arguments>
-constexpr bool kOwn = requires { OwnCalls(std::in_place_type<Arguments>, Arguments{}); };
+constexpr bool kOwn = requires(Arguments call) { OwnCalls(std::in_place_type<Arguments>, call); };
 
 extern const Isa kIsa = {
     kName,

@@ -53,7 +53,7 @@ def compiled(monkeypatch):
     return programs
 
 
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("name", sorted(KERNELS))
 def test_each_op_compiles_for_sm_90(name, compiled):
     changes = {"weight": torch.ones(5, 16, dtype=torch.int8)} if name == "int8_linear" else {}
     KERNELS[name](**valid_calls()[name] | changes)

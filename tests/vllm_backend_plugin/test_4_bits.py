@@ -22,10 +22,12 @@ from support.engines import (
     token_kl,
 )
 from support.families import FAMILIES
+from support.images import save_gemma3
 from support.int4 import stored_weight, with_even_levels
 from support.int8_formats import with_stored_int8
 from support.rounding import assert_rounds_as
 from vllm_backend_ops import ops
+from vllm_backend_plugin.quantization.conversion import head_trial
 from vllm_backend_plugin.quantization.conversion.feedback import feedback_of
 from vllm_backend_plugin.quantization.conversion.transform import InputTransform
 
@@ -39,6 +41,11 @@ SHORT_PROMPTS = random_prompts([1, 2, 3] * 12)
 def store_head_too(folder):
     tensors = load_file(file := folder / "model.safetensors")
     save_file(tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()}, file)
+
+
+def scale_logits(folder, factor):
+    tensors = load_file(file := folder / "model.safetensors")
+    save_file(tensors | {"model.norm.weight": factor * tensors["model.norm.weight"]}, file)
 
 
 def rounded(weight, inputs=()):
@@ -89,6 +96,7 @@ def llama(tmp_path_factory):
     folder = tmp_path_factory.mktemp("llama")
     torch.manual_seed(0)
     save_tiny(folder, "llama", attention_bias=True, **SIZES)
+    scale_logits(folder, 0.2)  # so that its table passes for 4 bits
     kept = ("*.1.mlp.down_proj",)
     model = quantize(
         folder, folder / "w4", bits=4, ranks=2, keep_int8=kept, calibration_tokens=2048
@@ -132,17 +140,27 @@ def test_a_family_that_we_build_may_store_its_tied_table_twice(tmp_path):
     assert (twice / WEIGHTS).read_bytes() == (once / WEIGHTS).read_bytes()
 
 
-@pytest.mark.parametrize(("sharpness", "kept"), [(40, ()), (1, ("lm_head",))])
+@pytest.mark.parametrize(("sharpness", "kept"), [(10, ()), (0.1, ("lm_head",))])
 def test_a_head_keeps_8_bits_if_4_cost_too_much_or_it_is_asked_to(sharpness, kept, tmp_path):
     save_tiny(tmp_path, "llama")
-    tensors = load_file(file := tmp_path / "model.safetensors")
-    save_file(tensors | {"lm_head.weight": sharpness * tensors["lm_head.weight"]}, file)
+    scale_logits(tmp_path, sharpness)
     model = quantize(tmp_path, tmp_path / "w4", bits=4, keep_int8=kept, calibration_tokens=256)
     assert load_file(model / WEIGHTS)["lm_head.qweight"].dtype == torch.int8
     assert (
         json.loads((model / "config.json").read_text())["quantization_config"]["format_version"]
         == 3
     )
+
+
+def test_a_tied_head_is_kept_in_8_bits_by_its_own_name(tmp_path, monkeypatch):
+    monkeypatch.setattr(head_trial, "_MOST_KL", torch.inf)
+    save_gemma3(tmp_path)
+    kept = ("language_model.lm_head",)
+    model = quantize(tmp_path, tmp_path / "w4", bits=4, keep_int8=kept, calibration_tokens=256)
+    stored = load_file(model / WEIGHTS)
+    assert [t.dtype for n, t in stored.items() if n.endswith("embed_tokens.qweight")] == [
+        torch.int8
+    ]
 
 
 def test_a_model_with_no_head_may_keep_its_table_in_float(tmp_path):

@@ -9,6 +9,9 @@
 #include <unistd.h>
 #elif defined(__aarch64__)
 #include <sys/auxv.h>
+#ifndef HWCAP2_I8MM  // in an older C library
+#define HWCAP2_I8MM (1 << 13)
+#endif
 #endif
 
 #ifndef VBP_LEFT_OUT

@@ -7,7 +7,7 @@ from vllm_backend_ops.contracts.quantize import rotate
 from vllm_backend_ops.op import op
 
 
-def _finish(products: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+def with_addends(products: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
     for addend in (bias, residual):
         if addend is not None:
             products = products + addend.float()
@@ -27,7 +27,7 @@ def linear(
     Sums are in float32. If `weight` is bfloat16, a kernel may round `x` to the nearest bfloat16,
     and count subnormal numbers as zero, as chips' bfloat16 instructions do.
     """
-    return _finish(x.float() @ weight.float().T, bias, residual).to(x.dtype)
+    return with_addends(x.float() @ weight.float().T, bias, residual).to(x.dtype)
 
 
 @op(outputs=_output)
@@ -80,7 +80,7 @@ def int8_linear(
     each output. The integer sums are exact for all int8 values, with up to 131,071 inputs.
     """
     sums = (x.double() @ weight.double().T).float()
-    return _finish(sums * x_scales[:, None] * weight_scales, bias, residual).to(out_dtype)
+    return with_addends(sums * x_scales[:, None] * weight_scales, bias, residual).to(out_dtype)
 
 
 def _rows(ids: Tensor, weight: Tensor, scales: Tensor, smooth: Tensor, *rest: Any) -> Tensor:

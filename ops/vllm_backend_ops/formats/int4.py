@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from vllm_backend_errors import RefusalError
-from vllm_backend_ops.contracts.linear import int8_embedding, int8_linear
+from vllm_backend_ops.contracts.linear import int8_embedding, int8_linear, with_addends
 from vllm_backend_ops.contracts.quantize import quantize
 from vllm_backend_ops.formats.int8 import CentredWeight, checked_rotation
 from vllm_backend_ops.formats.weight import Int8Input, Stored, Weight
@@ -21,6 +21,7 @@ from vllm_backend_ops.op import op
 
 GROUP, TABLES, LEVELS, TOP_LEVEL = 32, 256, 16, 63
 _GROUP_BYTES, _PANEL = 1 + GROUP // 2, 16
+_PANELS_AT_ONCE = 256  # A whole head would expand to gigabytes.
 
 
 def stored_groups(table_ids: Tensor, codes: Tensor) -> Tensor:
@@ -69,8 +70,13 @@ def int4_linear(
     `tables` is int8 [256 * 16], from -64 to 63. `x` meets the weight's inputs from `first_input`
     on, which is under 32: a tensor-parallel rank's inputs may begin inside a group.
     """
-    levels = _levels(weight, tables)[: len(weight_scales), first_input : first_input + x.shape[1]]
-    return int8_linear.reference(x, x_scales, levels, weight_scales, bias, residual, out_dtype)
+
+    def products(panels: Tensor, scales: Tensor) -> Tensor:
+        levels = _levels(panels, tables)[: len(scales), first_input : first_input + x.shape[1]]
+        return int8_linear.reference(x, x_scales, levels, scales)
+
+    parts = weight.split(_PANELS_AT_ONCE), weight_scales.split(_PANELS_AT_ONCE * _PANEL)
+    return with_addends(torch.cat([*map(products, *parts)], dim=1), bias, residual).to(out_dtype)
 
 
 def _rows(ids: Tensor, weight: Tensor, scales: Tensor, _: Tensor, *rest: Any) -> Tensor:

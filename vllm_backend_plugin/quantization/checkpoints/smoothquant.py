@@ -25,7 +25,7 @@ Inputs = Literal["per_token", "per_tensor"]
 
 FORMAT_VERSION = 4
 # Earlier releases can then still read what needs nothing newer.
-_INT8_VERSION, _INT8_HEAD_VERSION = 2, 3
+_INT8_VERSION, _FIRST_INT4_VERSION = 2, 3
 # Ours has a name of its own, so that a loader which knows no rotation refuses it.
 ROTATED, PLAIN = "RotatedSmoothQuant", "SmoothQuant"
 # The tensor that is multiplied into the input.
@@ -72,7 +72,7 @@ class SmoothQuantConfig(QuantizedConfig):
             )
         if mode not in (ROTATED, PLAIN):
             raise UnsupportedSchemeError(f"quant_mode {mode!r}")
-        in_4_bits = (version or 0) >= _INT8_HEAD_VERSION and config.get(
+        in_4_bits = (version or 0) >= _FIRST_INT4_VERSION and config.get(
             "weight_precision"
         ) == "int4"
         check_keys(config, "SmoothQuant", (*_READ_KEYS, *(_OF_4_BITS if in_4_bits else ())))
@@ -86,7 +86,7 @@ class SmoothQuantConfig(QuantizedConfig):
                 raise UnsupportedSchemeError(f"4-bit SmoothQuant with group_size {size!r}")
             read.weight_bits, read.int8_modules = 4, list(config.get("int8_modules", ()))
             read.tied_table = bool(config.get("tied_table"))
-            read.int4_head = version != _INT8_HEAD_VERSION
+            read.int4_head = version != _FIRST_INT4_VERSION  # whose head always has 8 bits
         read._smooths_only_experts = bool(config.get(_ONLY_EXPERTS))
         return read
 
@@ -97,7 +97,7 @@ class SmoothQuantConfig(QuantizedConfig):
             "centred_head": self.centred_head,
         }
         if self.weight_bits == 4:
-            version = FORMAT_VERSION if self.int4_head else _INT8_HEAD_VERSION
+            version = FORMAT_VERSION if self.int4_head else _FIRST_INT4_VERSION
             ours |= {"format_version": version, "weight_precision": "int4"}
             ours |= {"group_size": GROUP, "int8_modules": self.int8_modules}
             ours |= {"tied_table": self.tied_table}

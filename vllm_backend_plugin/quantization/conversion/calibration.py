@@ -44,13 +44,13 @@ def calibrate(
 
     def note(name: str, x: Tensor) -> None:
         if name in kept:
-            kept[name].append(disk.empty_like(x.new_empty(x.shape, dtype=torch.bfloat16)).copy_(x))
+            kept[name].append(disk.empty_like(rows := x.bfloat16()).copy_(rows))
         if name in inputs:
             inputs[name].observe(x)
         else:
             inputs[name] = Channels(x)
 
-    _observe(llm, layers, windows, "Calibrating", note)
+    observe_inputs(llm, layers, windows, "Calibrating", note)
     for name, seen in inputs.items():
         if recipe.centred_head and is_table(layers[name]):
             seen.centre()
@@ -59,7 +59,7 @@ def calibrate(
     static = recipe.activations == "per_tensor"
     if static or recipe.alpha == "search":
         trials = {name: Trial(candidates[name]) for name in inputs}
-        _observe(llm, layers, windows, "Fitting", lambda name, x: trials[name].observe(x))
+        observe_inputs(llm, layers, windows, "Fitting", lambda name, x: trials[name].observe(x))
         for name, trial in trials.items():
             transforms[name] = trial.best(layers[name].weight, inputs[name], static)
     if static:
@@ -104,7 +104,7 @@ def _rotation(layer: Any, recipe: Recipe) -> int:
     return math.gcd(recipe.largest_rotation, USUAL_ROTATION, layer.weight.shape[1])
 
 
-def _observe(
+def observe_inputs(
     llm: LLM,
     layers: Mapping[str, Any],
     windows: list[list[int]],
@@ -116,10 +116,8 @@ def _observe(
 
     def on_linear(x: Tensor, weight: Tensor, *_: Any) -> None:
         if name := names.get(weight.data_ptr()):
-            if (
-                not faults
-                and not (finite_rows := (x.amax(dim=1).isfinite() & x.amin(dim=1).isfinite())).all()
-            ):
+            finite_rows = x.amax(dim=1).isfinite() & x.amin(dim=1).isfinite()
+            if not faults and not finite_rows.all():
                 faults.append((name, finite_rows))
             observer(name, x)
 

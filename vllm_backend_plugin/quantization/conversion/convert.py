@@ -120,10 +120,10 @@ def write_checkpoint(
             recipe, layers = _choose_layers(model, llm.model_config, asked, None)
     others = {name: layer for name, layer in layers.items() if name not in transforms}
     transforms |= calibrate(llm, others, windows, recipe, folder)
+    heads = {name: layer for name, layer in layers.items() if weights.is_table(layer)}
+    if not (int4_head := head_trial.passes(llm, heads, transforms)):
+        transforms |= {name: replace(transforms[name], inputs=None) for name in heads}
     with set_current_vllm_config(llm.llm_engine.vllm_config), torch.no_grad():
-        heads = {name: layer for name, layer in layers.items() if weights.is_table(layer)}
-        if not (int4_head := head_trial.passes(heads, transforms)):
-            transforms |= {name: replace(transforms[name], inputs=None) for name in heads}
         checkpoint = loader.get_all_weights(llm.model_config, model)
         tensors = weights.quantized_tensors(model, checkpoint, layers, transforms)
         unwanted = (".rotation_block",) if recipe.mlu_layout else ()
@@ -155,7 +155,10 @@ def _choose_layers(
     layers = weights.layers_to_quantize(model, recipe)
     has_head = config.runner_type != "pooling"
     if has_head and (tied_table := weights.tied_table(model, layers, recipe)):
-        layers = {name: each for name, each in layers.items() if not weights.is_table(each)}
+        heads = {name: each for name, each in layers.items() if weights.is_table(each)}
+        if heads and not weights.layers_in_4_bits(heads, recipe):  # The table goes by this name.
+            recipe = replace(recipe, keep_int8=(*recipe.keep_int8, "lm_head"))
+        layers = {name: each for name, each in layers.items() if name not in heads}
         layers |= tied_table
     return recipe, layers
 

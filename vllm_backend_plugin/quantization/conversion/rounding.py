@@ -93,7 +93,7 @@ def _round_block(block: Tensor, wanted: Tensor, tables: Tables, feedback: Tensor
     for start in reversed(range(0, block.shape[1], GROUP)):
         own, later = slice(start, start + GROUP), slice(start + GROUP, None)
         values = wanted[:, own]
-        if feedback is not None:
+        if feedback is not None and own.stop < block.shape[1]:
             values = ops.linear(block[:, later], feedback[later, own].T.contiguous(), None, values)
         table_ids, codes, levels = tables.nearest(values)
         block[:, own] -= levels

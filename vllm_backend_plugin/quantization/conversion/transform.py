@@ -81,7 +81,7 @@ class Channels:
 
     def centre(self) -> None:
         """From now on, sizes are measured from each column's mean."""
-        # A linear on bfloat16 weights multiplies these values exactly.
+        # A bfloat16 linear may round its input, and `mean_output` must be this very mean's product.
         self.mean = (self._sums / self.rows).bfloat16().float()
 
     @property
