@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 from vllm.engine.arg_utils import EngineArgs
 
 from support.checkpoints import save_tiny
@@ -25,6 +26,7 @@ from support.families import FAMILIES
 from support.rounding import assert_worst_routed_token_near_plain_int8
 from vllm_backend_models.families import FAMILIES as DESCRIBED
 from vllm_backend_ops import ops
+from vllm_backend_ops.registry import select_backend
 
 shows, slow = pytest.mark.shows, pytest.mark.slow
 each_family = pytest.mark.parametrize("family", FAMILIES)
@@ -62,7 +64,36 @@ def test_float32(family, backend, tmp_path):
         fused_ops(llm, backend, family)
 
 
+@pytest.fixture
+def float32_products(backend):
+    """Turns off the one instruction set that rounds a linear's inputs to bfloat16."""
+    with pytest.MonkeyPatch.context() as patch:
+        if backend.device.description == "avx512-bf16":
+            patch.setenv("VBP_ISA", "avx512-vnni")
+        select_backend()
+        yield
+    select_backend()
+
+
+@pytest.mark.parametrize("family", ["Llama", "Qwen3", "Gemma3"])
+def test_bfloat16_is_closer_to_float32_than_transformers_own(family, tmp_path):
+    oracle = FAMILIES[family].save(tmp_path)
+    scored = scores(tmp_path, dtype="bfloat16")
+    narrow = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
+    theirs = [
+        (
+            tokens,
+            narrow(torch.tensor([tokens])).logits[0, -len(own) - 1 : -1].float().log_softmax(-1),
+        )
+        for tokens, own in scored
+    ]
+    ours, theirs = token_kl(scored, oracle), token_kl(theirs, oracle)
+    assert ours.mean() < theirs.mean()
+    assert ours.max() < theirs.max()
+
+
 @shows("Float")
+@pytest.mark.usefixtures("float32_products")
 @pytest.mark.parametrize(
     "family", [pytest.param(each, marks=() if each == "Llama" else slow) for each in FAMILIES]
 )
@@ -86,6 +117,7 @@ def test_bfloat16_rounds_only_the_cache(family, tmp_path):
     assert_identical(scores(tmp_path, dtype="bfloat16"), wide)
 
 
+@pytest.mark.usefixtures("float32_products")
 @pytest.mark.parametrize(
     ("family", "options"),
     [

@@ -247,7 +247,7 @@ def changed_w8a8(**changes):
         (SMOOTHQUANT | {"expert_activation_precision": "fp8"}, "expert_activation_precision 'fp8'"),
         (SMOOTHQUANT | {"hadamard_size": 32}, "SmoothQuant has no setting hadamard_size"),
         (SMOOTHQUANT | {"group_size": 48}, "groups of 48 weights"),
-        (SMOOTHQUANT | {"quant_mode": "RotatedSmoothQuant", "format_version": 4}, "is 4.*Upgrade"),
+        (SMOOTHQUANT | {"quant_mode": "RotatedSmoothQuant", "format_version": 5}, "is 5.*Upgrade"),
         ({"quant_method": "bitsandbytes"}, "no kernels for bitsandbytes"),
         (FP8 | {"fmt": "e5m2"}, "fp8 with fmt 'e5m2'"),
         (FP8 | {"weight_block_size": [128]}, r"fp8 in blocks of \[128\]"),

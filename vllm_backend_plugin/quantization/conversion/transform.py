@@ -37,7 +37,12 @@ class InputTransform:
             tensors = round_weight(weight, self.smooth, self.rotation, _feedback(self))
         tensors["rotation_block"] = torch.tensor([self.rotation], dtype=torch.int32)
         if self.mean is not None:
-            mean_output = ops.linear(self.mean[None], weight.contiguous())[0]
+            # On bfloat16 weights, the linear might round the mean.
+            products = (
+                ops.linear(self.mean[None], rows.float().contiguous())
+                for rows in weight.split(1024)
+            )
+            mean_output = torch.cat([*products], dim=1)[0]
             tensors |= {"mean_input": self.mean, "mean_output": mean_output}
         return tensors
 
@@ -81,8 +86,7 @@ class Channels:
 
     def centre(self) -> None:
         """From now on, sizes are measured from each column's mean."""
-        # A bfloat16 linear may round its input, and `mean_output` must be this very mean's product.
-        self.mean = (self._sums / self.rows).bfloat16().float()
+        self.mean = (self._sums / self.rows).float()
 
     @property
     def peaks(self) -> Tensor:
