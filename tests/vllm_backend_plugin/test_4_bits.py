@@ -220,7 +220,7 @@ def test_each_family(family, tmp_path, backend):
     with engine(quantize(tmp_path, tmp_path / "w4", bits=4, calibration_tokens=2048)) as llm:
         counts, scored = one_step(llm, backend)[1], run_scored(llm, random_prompts([8] * 24))
     assert counts["int4_linear"]
-    assert counts["stacked_experts"] == counts["route"]
+    assert counts["stacked_experts"] == counts["route"] + counts["grouped_route"]
     plain = with_even_levels(oracle)
     simulated = [(tokens, oracle_logprobs(plain, tokens)[-len(own) :]) for tokens, own in scored]
     assert mean_kl(scored, oracle) < mean_kl(simulated, oracle)

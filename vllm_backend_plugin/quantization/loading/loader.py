@@ -71,7 +71,9 @@ class QuantizedLoader(CheckpointLoader):
         config = get_current_vllm_config().quant_config
         if scheme := config.table_scheme():
             table = quantize_embedding(model, scheme)
-            if model_config.hf_text_config.tie_word_embeddings:
+            # vLLM unties a source that stores its table twice, but its conversion has only one.
+            untied = self._entry and model_config.word_embeddings_untied_by_checkpoint
+            if model_config.hf_text_config.tie_word_embeddings or untied:
                 tie_head(model, table)
             elif scheme := config.scheme_of("lm_head", is_head=True):
                 quantize_heads(model, scheme)
