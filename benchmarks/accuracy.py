@@ -29,9 +29,10 @@ from vllm_backend_plugin.system.host import thread_count
 WINDOW = 512
 TOKENS = 4 * WINDOW
 GROUPED, INT8_CACHE = "Groups of 32", "Default, int8 cache"
+THEIR_BFLOAT16 = "transformers in bfloat16"
 
 Scheme = Recipe | peers.Peer | str | None
-"""A string is GROUPED, INT8_CACHE or a value of --quantization, and None serves in float."""
+"""A string is one of those three or a value of --quantization, and None serves in float."""
 
 SCHEMES: dict[str, Scheme] = {
     GROUPED: GROUPED,
@@ -40,6 +41,8 @@ SCHEMES: dict[str, Scheme] = {
     "Default": "smoothquant",
     INT8_CACHE: INT8_CACHE,
     "4 bits": "smoothquant_w4a8",
+    "Float": None,
+    THEIR_BFLOAT16: THEIR_BFLOAT16,
 }
 
 
@@ -48,7 +51,7 @@ def float32_model(name: str) -> Any:
 
 
 def transformers_logits(model: Any, windows: list[list[int]]) -> Iterator[Tensor]:
-    return (model(torch.tensor([tokens])).logits[0] for tokens in windows)
+    return (model(torch.tensor([tokens])).logits[0].float() for tokens in windows)
 
 
 def peer_logits(name: str, peer: peers.LlamaCpp, windows: list[list[int]]) -> Iterator[Tensor]:
@@ -88,6 +91,10 @@ def measure(
         return [r.compare(peer_logits(name, scheme, r.windows)) for r in references]
     if scheme == GROUPED:
         simulate_groups_of_32(model := float32_model(name))
+        return [r.compare(transformers_logits(model, r.windows)) for r in references]
+    if scheme == THEIR_BFLOAT16:
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
+        model.requires_grad_(False)
         return [r.compare(transformers_logits(model, r.windows)) for r in references]
     with TemporaryDirectory() as folder:
         options = {"model": name, "quantization": scheme}

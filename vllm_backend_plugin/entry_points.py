@@ -1,5 +1,6 @@
 """What vLLM calls, in each of its processes. Imports wait until they are needed."""
 
+import gc
 import os
 import warnings
 from collections.abc import Callable, Iterable
@@ -11,6 +12,7 @@ from vllm_backend_errors import RefusalError
 from vllm_backend_plugin import compat
 
 _PLATFORM = "vllm_backend_plugin.platform.host.HostPlatform"
+_IMPORTING_THRESHOLD, _USUAL_THRESHOLD = 100_003, 700  # The first is set by our .pth file.
 
 
 def detect_platform() -> str | None:
@@ -71,6 +73,9 @@ def register() -> None:
     """Adds SmoothQuant and the families that vLLM lacks; and on our platform, its patches."""
     from vllm_backend_ops.registry import load_backend, requested_backend
 
+    if gc.get_threshold()[0] == _IMPORTING_THRESHOLD:
+        gc.freeze()  # as vLLM does once it has started
+        gc.set_threshold(_USUAL_THRESHOLD)
     if (backend := requested_backend()) == "off":
         return
     from vllm.platforms import current_platform, vllm_version_matches_substr

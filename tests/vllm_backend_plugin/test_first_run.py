@@ -176,6 +176,14 @@ def test_only_under_vllm_do_idle_threads_soon_sleep(program, turns, tmp_path):
     assert f"GOMP_SPINCOUNT = '{turns}'" in printed
 
 
+def test_garbage_collection_is_rare_only_until_the_plugin_is_registered(tmp_path):
+    (file := tmp_path / "vllm").write_text(
+        "import gc; from vllm_backend_plugin.entry_points import register\n"
+        "before = gc.get_threshold()[0]; register(); print(before, gc.get_threshold()[0])"
+    )
+    assert run_python(file).stdout.splitlines()[-1] == "100003 700"
+
+
 def is_running(process):
     try:
         return process.status() != psutil.STATUS_ZOMBIE
