@@ -24,7 +24,7 @@ double of_linear(int64_t tokens, int64_t outputs, int64_t inputs) {
   call.x = {nullptr, DType::f32, tokens, inputs, inputs};
   call.out.values = {nullptr, DType::f32, tokens, outputs, outputs};
   const Grid tasks = grid(call, kThreads);
-  return busy_share(tasks.count(), [&](int64_t index) {
+  return busy_share(tasks.plan(0).tasks, [&](int64_t index) {
     return tasks.rows({index}).size() * tasks.cols({index}).size();
   });
 }

@@ -74,6 +74,20 @@ def test_every_format_is_here():
     assert {kind for kind, *_ in SCHEMES.values()} == set(FORMATS.values())
 
 
+@pytest.mark.usefixtures("cpu_backend")
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_threads_that_take_over_each_others_outputs_change_no_bit(scheme, set_threads):
+    """So many outputs are read in several streams, and cut into several tasks for each thread."""
+    weight, x = random_weight(scheme, 4203, 64), torch.randn(60, 64)
+    set_threads(1)
+    whole = weight.linear(x, None, None, None)
+    for threads in (2, 5):
+        set_threads(threads)
+        for count in (1, 2, 4, 9, 60):
+            rows = torch.randperm(60)[:count]
+            assert torch.equal(weight.linear(x[rows], None, None, None), whole[rows])
+
+
 @pytest.mark.parametrize("tokens", [0, 1, 70])
 @pytest.mark.parametrize(
     ("first", "second"), [*zip(SCHEMES, SCHEMES, strict=True), ("static", "weight-only")]

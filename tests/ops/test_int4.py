@@ -37,6 +37,18 @@ def test_the_largest_values_do_not_saturate(tokens, level, value):
     assert (sums(x, qweight, tables.fill_(level)) == 2048 * level * value).all()
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_inputs_at_the_edge_of_16_bits_are_summed_exactly(sign):
+    """AVX2 adds four products in 16 bits, which hold 127 * 258 and no more."""
+    qweight, tables = random_weight(20, 256)
+    tables = torch.where(tables < -48, -64, 63).to(torch.int8)
+    choices = torch.tensor([64, 64, 65, 65, 66, 127, 0, -127], dtype=torch.int8) * sign
+    x = choices[torch.randint(len(choices), (40, 256))]
+    assert torch.equal(
+        sums(x, qweight, tables).double(), x.double() @ stored_levels(qweight, tables).T
+    )
+
+
 def test_a_token_gets_the_same_bits_alone_and_in_any_batch(set_threads):
     qweight, tables = random_weight(150, 330)
     x, x_scales = ops.quantize(torch.randn(280, 330))

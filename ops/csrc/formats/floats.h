@@ -81,20 +81,21 @@ VBP_INLINE const T* weights_of(const LinearCall& call, int64_t output) {
   return call.weight.row<T>(std::min(output, call.weight.rows - 1));
 }
 
-// For one token, a vector of outputs from each of several streams, `spread` apart from `col` on.
+// For one token, a vector of outputs from each stream. If there are too few, the last is repeated.
 template <class T>
 [[gnu::noinline]] void streamed_outputs(const LinearCall& call, const float* x, int64_t row,
-                                        int64_t col, int64_t spread) {
+                                        Streams streams) {
   Floats products[kFloatTileCols][1];
   Lookahead none;
   for (int lane = 0; lane < kLanes; ++lane) {
     const T* weights[kFloatTileCols];
-    for (int c = 0; c < kFloatTileCols; ++c)
-      weights[c] = weights_of<T>(call, col + c * spread + lane);
+    for (int64_t c = 0; c < kFloatTileCols; ++c) {
+      weights[c] = weights_of<T>(call, streams[std::min(c, streams.count - 1)] + lane);
+    }
     float_tile<1, false>(x, 0, weights, call.weight.cols, none,
                          [&](int, int c, Floats sums) { products[c][0][lane] = sum_lanes(sums); });
   }
-  for (int c = 0; c < kFloatTileCols; ++c) finish(call.out, row, col + c * spread, products[c]);
+  for (int c = 0; c < streams.count; ++c) finish(call.out, row, streams[c], products[c]);
 }
 
 // One vector of outputs, whose weights other tiles read too.
@@ -137,15 +138,16 @@ constexpr int64_t operand_stride(int64_t width) {
          sizeof(float);
 }
 
-// Copies the rows as operands, `operand_stride` apart.
+// Copies a task's rows as operands, `operand_stride` apart, unless it has inherited them.
 template <class Products = InFloat32>
-const float* copy_floats(const Matrix& x, Range rows, Task& task) {
-  const auto* first = reinterpret_cast<const float*>(task.scratch);
+const float* copy_floats(const Matrix& x, Range rows, Task& task, bool inherited = false) {
+  const int64_t stride = operand_stride<Products>(x.cols);
+  float* first = take_floats(task, rows.size() * stride);
   with_float_type(x.dtype, [&]<class T>(T) {
-    for (int64_t row = rows.begin; row < rows.end; ++row) {
-      float* to = take_floats(task, operand_stride<Products>(x.cols));
+    for (int64_t r = 0; !inherited && r < rows.size(); ++r) {
+      float* to = first + r * stride;
       for (int64_t k = 0; k < x.cols; k += Products::kStep, to += kLanes) {
-        store(to, Products::operands(x.row<T>(row) + k, x.cols - k));
+        store(to, Products::operands(x.row<T>(rows.begin + r) + k, x.cols - k));
       }
     }
   });
@@ -156,12 +158,13 @@ const float* copy_floats(const Matrix& x, Range rows, Task& task) {
 constexpr int64_t kLeastPackedRows = 48;
 
 template <class Products>
-void run_packed(const LinearCall& call, Range rows, Range cols, bool has_inputs, Task task) {
+void run_packed(const LinearCall& call, const Grid& tasks, Task task) {
   using Inputs = Packed<1, Products>;
+  const Range rows = tasks.rows(task), cols = tasks.cols(task);
   const int64_t depth = call.x.cols, groups = ceil_div(rows.size(), kLanes);
   const auto weights = Packed<kPackedVectors, Products>::take(task, depth);
   Task room = task;
-  for (int64_t row = rows.begin; !has_inputs && row < rows.end; row += kLanes) {
+  for (int64_t row = rows.begin; !tasks.inherits_rows(task) && row < rows.end; row += kLanes) {
     Inputs::take(room, depth).fill(call.x, row);
   }
   const int64_t row_bytes = call.weight.stride * size_of(call.weight.dtype);
@@ -183,17 +186,16 @@ void run_packed(const LinearCall& call, Range rows, Range cols, bool has_inputs,
 }
 
 template <class T>
-void run_unpacked(const LinearCall& call, Range rows, Range cols, Task task) {
+void run_unpacked(const LinearCall& call, const Grid& tasks, Task task) {
+  const Range rows = tasks.rows(task);
   const int64_t stride = operand_stride<ProductsOf<T>>(call.x.cols);
-  const float* x = copy_floats<ProductsOf<T>>(call.x, rows, task);
+  const float* x = copy_floats<ProductsOf<T>>(call.x, rows, task, tasks.inherits_rows(task));
   // One token: memory is the limit, and it serves several long streams faster than one.
-  const int64_t spread = rows.size() == 1 ? cols.size() / kLanes / kFloatTileCols * kLanes : 0;
-  for (int64_t col = cols.begin; col < cols.begin + spread; col += kLanes) {
-    streamed_outputs<T>(call, x, rows.begin, col, spread);
-  }
-  for (int64_t col = cols.begin + kFloatTileCols * spread; col < cols.end; col += kLanes) {
-    float_column<T>(call, x, stride, rows, col);
-  }
+  const bool one = rows.size() == 1;
+  tasks.for_each_step(task, kLanes, one ? kFloatTileCols : 1, [&](Streams streams) {
+    one ? streamed_outputs<T>(call, x, rows.begin, streams)
+        : float_column<T>(call, x, stride, rows, streams.col);
+  });
 }
 
 // The bytes that a row of inputs takes as operands.
@@ -217,20 +219,18 @@ inline Grid grid(const LinearCall& call, int threads) {
 inline Plan plan(const LinearCall& call, int threads) {
   const Grid tasks = grid(call, threads);
   const int64_t rows = tasks.most_rows(), depth = call.x.cols;
-  if (call.x.rows < kLeastPackedRows) return {tasks.count(), rows * operand_bytes(call, depth)};
+  if (call.x.rows < kLeastPackedRows) return tasks.plan(rows * operand_bytes(call, depth));
   return with_float_type(call.weight.dtype, [&]<class T>(T) {
-    return Plan{tasks.count(), rows / kLanes * Packed<1, ProductsOf<T>>::bytes(depth) +
-                                   Packed<kPackedVectors, ProductsOf<T>>::bytes(depth)};
+    return tasks.plan(rows / kLanes * Packed<1, ProductsOf<T>>::bytes(depth) +
+                      Packed<kPackedVectors, ProductsOf<T>>::bytes(depth));
   });
 }
 
 inline void run(const LinearCall& call, Task task) {
   const Grid tasks = grid(call, task.threads);
-  const Range rows = tasks.rows(task), cols = tasks.cols(task);
-  const bool has_inputs = task.previous >= 0 && tasks.rows({task.previous}).begin == rows.begin;
   with_float_type(call.weight.dtype, [&]<class T>(T) {
-    call.x.rows < kLeastPackedRows ? run_unpacked<T>(call, rows, cols, task)
-                                   : run_packed<ProductsOf<T>>(call, rows, cols, has_inputs, task);
+    call.x.rows < kLeastPackedRows ? run_unpacked<T>(call, tasks, task)
+                                   : run_packed<ProductsOf<T>>(call, tasks, task);
   });
 }
 

@@ -36,8 +36,8 @@ inline Grid grid(const Fp8LinearCall& call, int threads) {
 
 inline Plan plan(const Fp8LinearCall& call, int threads) {
   const Grid tasks = grid(call, threads);
-  return {tasks.count(), tasks.most_rows() * (float_bytes(operand_stride(call.x.cols)) +
-                                              2 * float_bytes(kFp8Panel))};
+  return tasks.plan(tasks.most_rows() *
+                    (float_bytes(operand_stride(call.x.cols)) + 2 * float_bytes(kFp8Panel)));
 }
 
 inline void run(const Fp8LinearCall& call, Task task) {
@@ -46,7 +46,7 @@ inline void run(const Fp8LinearCall& call, Task task) {
   const Grid tasks = grid(call, task.threads);
   const Range rows = tasks.rows(task), cols = tasks.cols(task);
   const int64_t inputs = call.x.cols, stride = operand_stride(inputs);
-  const Strided<const float> x{copy_floats(call.x, rows, task), stride};
+  const Strided<const float> x{copy_floats(call.x, rows, task, tasks.inherits_rows(task)), stride};
   const Strided<float> sums{take_floats(task, rows.size() * kFp8Panel), kFp8Panel};
   auto* totals = reinterpret_cast<Floats(*)[kFp8Vectors]>(task.scratch);
   for (int64_t col = cols.begin; col < cols.end; col += kFp8Panel) {

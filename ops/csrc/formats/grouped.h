@@ -26,7 +26,7 @@ template <int Rows, int Width, int Vectors, int Groups>
 VBP_INLINE void add_unit(const UnpackedUnit<Vectors, Groups>& unit, bool shifted,
                          const RoundedUnit* x, Floats (*totals)[kGroupedTileVectors], int first) {
   constexpr int kSteps = kUnitSteps / Groups;
-  Floats products[Rows][Vectors];
+  Floats products[Rows][Vectors] = {};
   VBP_UNROLL for (int group = 0; group < Groups; ++group) {
     const int which = Groups - 1 + group;
     Ints sums[Rows][Vectors];
@@ -57,48 +57,73 @@ VBP_INLINE void add_unit(const UnpackedUnit<Vectors, Groups>& unit, bool shifted
   }
 }
 
-// Sums the products of a tile's panels for all the rows, and meanwhile asks for those that follow.
-template <class Codes, int Groups>
-[[gnu::noinline]] void grouped_tile(const RoundedRows x, const GroupedPanels all, Range rows,
-                                    int64_t col, Floats (*__restrict totals)[kGroupedTileVectors]) {
-  constexpr int kPanels = kGroupedTilePanels, kVectors = kGroupedVectors;
-  constexpr int kRows = 4;  // enough sums to hide the dot product's latency
-  constexpr int kUnitBytes = (Codes::kBits + 1) * kWordBytes;  // at most, with its scales
-  PackedUnits<Codes> first(all, col), last(all, col + (kPanels - 1) * kGroupedPanel);
-  const bool shifted = all.shift != Shift::none;
-  const int8_t* ahead = first.words() + (kPanels - 1) * all.panel_bytes + kStreamAhead;
-  const int64_t step = kPanels * all.block_bytes / all.block_units, count = rows.size();
+using GroupedTotals = Floats[kGroupedTileVectors];
 
-  std::memset(totals, 0, count * sizeof *totals);
-  for (int64_t index = 0; index < x.units; ++index, ahead += step) {
-    prefetch_to_l2<kPanels * kUnitBytes>(ahead);
-    prefetch_to_l2<kUnitBytes>(first.words() + kStreamAgain);
-    if (kPanels > 1) prefetch_to_l2<kUnitBytes>(last.words() + kStreamAgain);
-    const RoundedUnit* inputs = x.at(rows.begin, index);
-    VBP_UNROLL for (int place = 0; place < kGroupedTileVectors; place += kVectors) {
-      UnpackedUnit<kVectors, Groups> unit{};
-      VBP_UNROLL for (int v = 0; v < kVectors; ++v) {
-        const PackedUnits<Codes>& panel = place + v < kPanelSlices ? first : last;
-        const int slice = (place + v) % kPanelSlices;
-        VBP_UNROLL for (int group = 0; group < Groups; ++group) {
-          unit.scales[group][v] = panel.scale(slice, group);
-          if (shifted) unit.offsets[group][v] = panel.offset(slice, group);
-        }
-        VBP_UNROLL for (int s = 0; s < kUnitSteps; ++s) unit.levels[s][v] = panel.levels(slice, s);
+// Adds the products of one unit of a tile's panels to the totals of `count` tokens.
+template <int Groups, class Codes>
+VBP_INLINE void add_panels(const PackedUnits<Codes>& first, const PackedUnits<Codes>& last,
+                           bool shifted, const RoundedUnit* x, int64_t count,
+                           GroupedTotals* totals) {
+  constexpr int kVectors = kGroupedVectors;
+  // Enough sums to hide the dot product's latency. The portable one is long enough by itself.
+  constexpr int kRows = kDepthStep == 1 ? 1 : 4;
+  VBP_UNROLL for (int place = 0; place < kGroupedTileVectors; place += kVectors) {
+    UnpackedUnit<kVectors, Groups> unit{};
+    VBP_UNROLL for (int v = 0; v < kVectors; ++v) {
+      const PackedUnits<Codes>& panel = place + v < kPanelSlices ? first : last;
+      const int slice = (place + v) % kPanelSlices;
+      VBP_UNROLL for (int group = 0; group < Groups; ++group) {
+        unit.scales[group][v] = panel.scale(slice, group);
+        if (shifted) unit.offsets[group][v] = panel.offset(slice, group);
       }
-      const auto add_rows = [&](bool with_offsets) VBP_INLINE_LAMBDA {
-        int64_t r = 0;
-        for (; r + kRows <= count; r += kRows) {
-          add_unit<kRows, Codes::kWidth>(unit, with_offsets, inputs + r, totals + r, place);
-        }
-        _Pragma("GCC unroll 1") for (; r < count; ++r) {
-          add_unit<1, Codes::kWidth>(unit, with_offsets, inputs + r, totals + r, place);
-        }
-      };
-      shifted ? add_rows(true) : add_rows(false);
+      VBP_UNROLL for (int s = 0; s < kUnitSteps; ++s) unit.levels[s][v] = panel.levels(slice, s);
     }
-    first.next(), last.next();
+    const auto add_rows = [&](bool with_offsets) VBP_INLINE_LAMBDA {
+      int64_t r = 0;
+      for (; kRows > 1 && r + kRows <= count; r += kRows) {
+        add_unit<kRows, Codes::kWidth>(unit, with_offsets, x + r, totals + r, place);
+      }
+      _Pragma("GCC unroll 1") for (; r < count; ++r) {
+        add_unit<1, Codes::kWidth>(unit, with_offsets, x + r, totals + r, place);
+      }
+    };
+    shifted ? add_rows(true) : add_rows(false);
   }
+}
+
+// Sums the products of each stream's panels for all the rows, and meanwhile asks for those that
+// follow. The streams take turns, a unit at a time.
+template <class Codes, int Groups, bool OneRow>
+[[gnu::noinline]] void grouped_tile(const RoundedRows x, const GroupedPanels all, Range rows,
+                                    Streams streams, GroupedTotals* __restrict totals) {
+  constexpr int kPanels = kGroupedTilePanels;
+  constexpr int kUnitBytes = (Codes::kBits + 1) * kWordBytes;  // at most, with its scales
+  PackedUnits<Codes> first(all, streams.col),
+      last(all, streams.col + (kPanels - 1) * kGroupedPanel);
+  const int8_t* ahead = first.words() + (kPanels - 1) * all.panel_bytes + kBusyAhead;
+  const int64_t step = kPanels * all.block_bytes / all.block_units,
+                count = OneRow ? 1 : rows.size();
+  const int64_t turns = kBusyStreams > 1 ? streams.count : 1;
+  const int64_t spread = streams.spread / kGroupedPanel * all.panel_bytes;
+
+  std::memset(totals, 0, turns * count * sizeof *totals);
+  for (int64_t index = 0; index < x.units; ++index, ahead += step, first.next(), last.next()) {
+    _Pragma("GCC unroll 1") for (int64_t s = 0; s < turns; ++s) {
+      prefetch_to_l2<kPanels * kUnitBytes>(opaque(ahead + s * spread));
+      if (kBusyStreams == 1) prefetch_to_l2<kUnitBytes>(first.words() + kStreamAgain);
+      if (kPanels > 1) prefetch_to_l2<kUnitBytes>(last.words() + kStreamAgain);
+      add_panels<Groups>(first.moved(s * spread), last.moved(s * spread), all.shift != Shift::none,
+                         x.at(rows.begin, index), count, totals + s * count);
+    }
+  }
+}
+
+// On AVX2, one token's tile is up to 15% quicker if it is compiled apart.
+template <class Codes, int Groups>
+auto* tile_for(Range rows) {
+  constexpr bool kApart = kLanes == 8;
+  return rows.size() == 1 ? grouped_tile<Codes, Groups, kApart>
+                          : grouped_tile<Codes, Groups, false>;
 }
 
 template <int Vectors>
@@ -113,6 +138,9 @@ void finish_tile(const LinearOutput& out, Range rows, int64_t col, Floats (*tota
   }
 }
 
+// With many rows, the totals of several streams would overflow the L1 cache.
+constexpr int64_t grouped_streams(int64_t rows) { return rows <= 16 ? kBusyStreams : 1; }
+
 // Each task unpacks its panels anew, so it takes many rows however long they are.
 inline Grid grid(const GroupScaledCall& call, int threads) {
   constexpr int64_t kRowBytes = 1472;
@@ -121,20 +149,22 @@ inline Grid grid(const GroupScaledCall& call, int threads) {
 
 inline Plan plan(const GroupScaledCall& call, int threads) {
   const Grid tasks = grid(call, threads);
-  return {tasks.count(), tasks.most_rows() * float_bytes(kGroupedTileVectors * kLanes)};
+  return tasks.plan(kBusyStreams * tasks.most_rows() * sizeof(GroupedTotals));
 }
 
 inline void run(const GroupScaledCall& call, Task task) {
   const Grid tasks = grid(call, task.threads);
-  const Range rows = tasks.rows(task), cols = tasks.cols(task);
+  const Range rows = tasks.rows(task);
   const GroupedPanels all(call.layout, call.panels);
-  auto* totals = reinterpret_cast<Floats(*)[kGroupedTileVectors]>(task.scratch);
+  auto* totals = reinterpret_cast<GroupedTotals*>(task.scratch);
   with_codes(call.layout, [&]<class Codes>(Codes) {
-    const auto tile = all.groups == 1 ? grouped_tile<Codes, 1> : grouped_tile<Codes, 2>;
-    for (int64_t col = cols.begin; col < cols.end; col += kGroupedTileVectors * kLanes) {
-      tile(call.x, all, rows, col, totals);
-      finish_tile(call.out, rows, col, totals);
-    }
+    const auto tile = all.groups == 1 ? tile_for<Codes, 1>(rows) : tile_for<Codes, 2>(rows);
+    tasks.for_each_step(task, kGroupedTileVectors * kLanes, grouped_streams(rows.size()),
+                        [&](Streams streams) {
+                          tile(call.x, all, rows, streams, totals);
+                          for (int s = 0; s < streams.count; ++s)
+                            finish_tile(call.out, rows, streams[s], totals + s * rows.size());
+                        });
   });
 }
 

@@ -1,6 +1,7 @@
 // Reads the panels of the grouped format, which formats/grouped.py describes, a unit at a time.
 #pragma once
 
+#include "kernels/prefetch.h"
 #include "kernels/tasks.h"
 
 namespace vbp::VBP_ISA {
@@ -69,11 +70,12 @@ class PackedUnits {
 
  public:
   VBP_INLINE PackedUnits(const GroupedPanels& all, int64_t col)
-      : all_(all), block_(all.block(col, 0)), unit_(all.first_unit % all.block_units) {}
+      : all_(all),
+        block_(all.block(col, 0)),
+        unit_(all.first_unit % all.block_units),
+        words_(find_words()) {}
 
-  VBP_INLINE const int8_t* words() const {
-    return block_ + all_.words + unit_ * kBits * kWordBytes;
-  }
+  VBP_INLINE const int8_t* words() const { return words_; }
 
   // Four inputs' codes or levels for each output, as `Tiles::add_group` takes them.
   VBP_INLINE Ints levels(int v, int step) const {
@@ -106,12 +108,24 @@ class PackedUnits {
     return refined(coarse(v, all_.shifts), v, all_.fine_offsets, group);
   }
 
+  // The same unit of the panel that lies so many bytes on.
+  VBP_INLINE PackedUnits moved(int64_t bytes) const {
+    PackedUnits other = *this;
+    other.block_ = opaque(block_ + bytes), other.words_ = opaque(words_ + bytes);
+    return other;
+  }
+
   VBP_INLINE void next() {
     if (++unit_ == all_.block_units) unit_ = 0, block_ += all_.block_bytes;
+    words_ = find_words();
   }
 
  private:
   using Words = uint32_t __attribute__((vector_size(sizeof(Ints))));
+
+  VBP_INLINE const int8_t* find_words() const {
+    return block_ + all_.words + unit_ * kBits * kWordBytes;
+  }
 
   template <class T>
   VBP_INLINE const T* own(const T* panel, int v) const {
@@ -133,6 +147,7 @@ class PackedUnits {
   const GroupedPanels& all_;
   const int8_t* block_;
   int64_t unit_;
+  const int8_t* words_;
 };
 
 }  // namespace vbp::VBP_ISA

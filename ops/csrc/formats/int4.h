@@ -21,7 +21,7 @@ constexpr int kInt4RowsBeforeAmx = 9;
 constexpr int kInt4TileCols = std::max<int>(kInt4PanelWidth, kInt8TilePanels* kPanelWidth);
 // The scratch holds either expanded panels, or the inputs in the order that tiles read them.
 constexpr int kInt4ScratchRows = std::max(kInt4TileCols, kInt4DirectRows);
-// The levels have seven bits, so with this added no `dot` saturates.
+// The levels have seven bits, so with this added no single `dot` saturates.
 constexpr int kInt4Bias = kUnsignedWeights ? 64 : 0;
 
 // A task's view of a call. Functions take its type as a parameter where they use primitives that
@@ -86,28 +86,39 @@ VBP_INLINE void transposed_levels(const Table* tables, const int8_t* block, int 
   transpose_words(steps[0]), transpose_words(steps[1]);
 }
 
-// One panel, for tiles that each pass over it once or more.
-struct Int4Panel {
-  const int8_t* blocks;
-  int64_t groups;
-  const int8_t* x;  // for each group, each token's inputs
-  int64_t x_stride;
-  // The passes share the asking for later blocks. Each moves on by `step` bytes a group.
-  const int8_t* ahead;
-  int64_t step;
+// Some groups of one panel, for tiles that pass over them once or more.
+class Int4Panel {
+ public:
+  // `x` holds, for each group, each token's inputs. The passes share the asking for the blocks that
+  // lie `distance` bytes on. The first needs them all, so the asking starts early.
+  VBP_INLINE Int4Panel(const int8_t* blocks, int64_t groups, const int8_t* x, int64_t rows,
+                       int64_t passes, int64_t distance)
+      : blocks_(blocks),
+        x_(x),
+        groups_(groups),
+        x_stride_(rows * kInt4Group),
+        step_(ceil_div(kInt4BlockBytes, passes)),
+        ahead_(blocks + groups * (kInt4BlockBytes - step_) + distance) {}
 
-  // Calls f(block, the inputs of `row`) for each group. `Share` is the most that `step` can be.
+  // Calls f(block, the inputs of `row`) for each group. A pass asks for at most `Share` bytes of
+  // each.
   template <int Share, class F>
   VBP_INLINE void pass(int64_t row, F f) {
-    const int8_t *block = blocks, *inputs = x + row * kInt4Group, *next = ahead;
-    for (int64_t left = groups; left > 0; --left) {
+    const int8_t *block = blocks_, *inputs = x_ + row * kInt4Group, *next = ahead_;
+    for (int64_t left = groups_; left > 0; --left) {
       prefetch_to_l2<Share>(next);
-      if (Share == kInt4BlockBytes) prefetch_to_l2<Share>(block + kStreamAgain);
+      if (kBusyStreams == 1 && Share == kInt4BlockBytes)
+        prefetch_to_l2<Share>(block + kStreamAgain);
       f(block, inputs);
-      block += kInt4BlockBytes, inputs += x_stride, next += step;
+      block += kInt4BlockBytes, inputs += x_stride_, next += step_;
     }
-    ahead = next;
+    ahead_ = next;
   }
+
+ private:
+  const int8_t *blocks_, *x_;
+  int64_t groups_, x_stride_, step_;
+  const int8_t* ahead_;
 };
 
 // Registers hold the sums, and two vectors for each token or each vector, whichever are fewer.
@@ -118,12 +129,14 @@ constexpr int few_rows_vectors(int rows, int vectors = kInt4Vectors) {
 
 // Each output's sum builds up in four lanes of one vector.
 template <int Rows, class Table>
-[[gnu::noinline]] void few_rows_tile(const Table* tables, Int4Panel& panel,
-                                     Ints (*totals)[kInt4Slices]) {
+VBP_INLINE void few_rows_tile(const Table* tables, Int4Panel panel,
+                              Ints (&totals)[Rows][kInt4Vectors]) {
   constexpr int kVectors = few_rows_vectors(Rows);
-  Ints parts[kInt4Slices][Rows][4];
   VBP_UNROLL for (int first = 0; first < kInt4Vectors; first += kVectors) {
-    Ints sums[Rows][kVectors] = {};
+    Ints sums[Rows][kVectors];
+    VBP_UNROLL for (int r = 0; r < Rows; ++r) {
+      VBP_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = totals[r][first + v];
+    }
     const auto add = [&](const int8_t* block, const Table* x) VBP_INLINE_LAMBDA {
       VBP_UNROLL for (int i = 0; i < Rows * kVectors; ++i) {
         const int r = Rows <= kVectors ? i % Rows : i / kVectors;
@@ -136,15 +149,9 @@ template <int Rows, class Table>
       }
     };
     panel.pass<kInt4BlockBytes * kVectors / kInt4Vectors>(0, add);
-    VBP_UNROLL for (int i = 0; i < Rows * kVectors; ++i) {
-      const int r = i / kVectors, v = first + i % kVectors;
-      parts[v % kInt4Slices][r][v / kInt4Slices] = sums[r][v - first];
+    VBP_UNROLL for (int r = 0; r < Rows; ++r) {
+      VBP_UNROLL for (int v = 0; v < kVectors; ++v) totals[r][first + v] = sums[r][v];
     }
-  }
-  VBP_UNROLL for (int i = 0; i < Rows * kInt4Slices; ++i) {
-    auto& own = parts[i % kInt4Slices][i / kInt4Slices];
-    transpose_words(own);
-    totals[i / kInt4Slices][i % kInt4Slices] = own[0] + own[1] + own[2] + own[3];
   }
 }
 
@@ -160,7 +167,7 @@ template <int Rows, class Table>
         const auto inputs = [&](int r, int step) VBP_INLINE_LAMBDA {
           return x + r * kInt4Group + 4 * (first + step);
         };
-        Tiles::add_two_steps(sums, inputs, [&](int, int step) VBP_INLINE_LAMBDA {
+        Tiles::add_two_steps<8>(sums, inputs, [&](int, int step) VBP_INLINE_LAMBDA {
           return decltype(load_weights(x))(steps[first / 4][first % 4 + step]);
         });
       }
@@ -171,53 +178,97 @@ template <int Rows, class Table>
   }
 }
 
-// Few tokens: the panels are read as one stream. `x` has room for a copy of the inputs.
-template <class Work>
-void stream_int4(const Work& work, Range rows, Range cols, int8_t* x) {
-  if constexpr (kInt4DirectRows > 0) {
-    const int64_t count = rows.size(), x_stride = count * kInt4Group;
-    for (int64_t r = 0; r < count; ++r) {
-      for (int64_t group = 0; group < work.groups; ++group) {
-        std::memcpy(x + group * x_stride + r * kInt4Group, work.x[r].inputs + group * kInt4Group,
-                    kInt4Group);
-      }
+// Copies the inputs in the order that the direct tiles read them.
+inline void regroup_inputs(const Int4Work& work, int64_t rows, int8_t* x) {
+  for (int64_t r = 0; r < rows; ++r) {
+    for (int64_t group = 0; group < work.groups; ++group) {
+      std::memcpy(x + (group * rows + r) * kInt4Group, work.x[r].inputs + group * kInt4Group,
+                  kInt4Group);
     }
-    const bool few = count <= kInt4FewRows;
-    const int64_t tiles = ceil_div(count, kInt4TileRows);
-    const int64_t passes = few ? kInt4Vectors / few_rows_vectors(count) : tiles * kInt4Slices;
-    const int64_t step = ceil_div(kInt4BlockBytes, passes);
-    // The first pass reads the whole panel, and asks for only its share.
-    const int64_t lead = work.panel_bytes() - work.groups * step + kStreamAhead;
+  }
+}
 
-    const Int8LinearCall& call = work.call.product;
-    Ints totals[kInt4DirectRows][kInt4Slices];
-    Floats products[kInt4DirectRows];
-    for (int64_t col = cols.begin; col < cols.end; col += kInt4PanelWidth) {
-      __builtin_prefetch(&call.weight_scales[col]);
-      prefetch_rows(call.out, rows.begin, count, col);
-      Int4Panel panel{work.panel(col), work.groups, x, x_stride, work.panel(col) + lead, step};
-      if (few) {
-        with_constant<kInt4FewRows>(
-            count, [&](auto own) { few_rows_tile<own>(work.tables, panel, totals); });
-      }
-      for (int64_t t = 0; !few && t < tiles; ++t) {
-        const Range own = piece(count, 1, tiles, t);
-        with_constant<kInt4TileRows>(own.size(), [&](auto size) {
-          if constexpr (size > kInt4FewRows && size <= kInt4DirectRows)
-            transposing_tile<size>(work.tables, panel, own.begin, totals);
-        });
-      }
-      for (int64_t slice = 0, first = col; slice < kInt4Slices && first < cols.end;
-           ++slice, first += kLanes) {
-        const Floats scales = load(&call.weight_scales[first], cols.end - first);
-        for (int64_t r = 0; r < count; ++r) {
-          const Floats sums =
-              __builtin_convertvector(totals[r][slice] + work.x[r].first_sum, Floats);
-          products[r] = sums * call.x_scales[rows.begin + r] * scales;
-        }
-        finish(call.out, rows.begin, first, std::span(products, count));
-      }
+// Scales and stores the sums of one panel.
+inline void finish_panel(const Int4Work& work, Range rows, int64_t col,
+                         const Ints (*totals)[kInt4Slices]) {
+  const Int8LinearCall& call = work.call.product;
+  const int64_t end = call.out.values.cols;
+  Floats products[2 * kInt4TileRows];
+  for (int slice = 0; slice < kInt4Slices && col < end; ++slice, col += kLanes) {
+    const Floats scales = load(&call.weight_scales[col], end - col);
+    for (int64_t r = 0; r < rows.size(); ++r) {
+      const Floats sums = __builtin_convertvector(totals[r][slice] + work.x[r].first_sum, Floats);
+      products[r] = sums * call.x_scales[rows.begin + r] * scales;
     }
+    finish(call.out, rows.begin, col, std::span(products, rows.size()));
+  }
+}
+
+inline void prefetch_outputs(const Int4Work& work, Range rows, int64_t col) {
+  __builtin_prefetch(&work.call.product.weight_scales[col]);
+  prefetch_rows(work.call.product.out, rows.begin, rows.size(), col);
+}
+
+// Multiplies a panel of each stream. They take turns, a few groups at a time.
+template <int Rows, class Work>
+[[gnu::noinline]] void few_rows(const Work& work, const int8_t* x, Range rows, Streams streams) {
+  constexpr int kPasses = kInt4Vectors / few_rows_vectors(Rows);
+  const int64_t turn = kBusyStreams > 1 ? kBusyAhead / kInt4BlockBytes : work.groups;
+  const int64_t count = kBusyStreams > 1 ? streams.count : 1;
+  Ints sums[kBusyStreams][Rows][kInt4Vectors] = {};
+  const int8_t* panels[kBusyStreams];
+  for (int s = 0; s < count; ++s) {
+    panels[s] = work.panel(streams[s]);
+    prefetch_outputs(work, rows, streams[s]);
+  }
+  for (int64_t first = 0; first < work.groups; first += turn) {
+    const int64_t groups = std::min(turn, work.groups - first);
+    const int8_t* inputs = x + first * Rows * kInt4Group;
+    for (int s = 0; s < count; ++s) {
+      const int8_t* blocks = panels[s] + first * kInt4BlockBytes;
+      few_rows_tile(work.tables, {blocks, groups, inputs, Rows, kPasses, kBusyAhead}, sums[s]);
+    }
+  }
+  for (int s = 0; s < count; ++s) {
+    Ints totals[Rows][kInt4Slices];
+    VBP_UNROLL for (int i = 0; i < Rows * kInt4Slices; ++i) {
+      const int r = i / kInt4Slices, slice = i % kInt4Slices;
+      Ints own[4];
+      VBP_UNROLL for (int v = 0; v < 4; ++v) own[v] = sums[s][r][v * kInt4Slices + slice];
+      transpose_words(own);
+      totals[r][slice] = own[0] + own[1] + own[2] + own[3];
+    }
+    finish_panel(work, rows, streams[s], totals);
+  }
+}
+
+template <class Work>
+void more_rows(const Work& work, const int8_t* x, Range rows, int64_t col) {
+  const int64_t tiles = ceil_div(rows.size(), kInt4TileRows);
+  prefetch_outputs(work, rows, col);
+  Int4Panel panel(work.panel(col), work.groups, x, rows.size(), tiles * kInt4Slices, kStreamAhead);
+  Ints totals[2 * kInt4TileRows][kInt4Slices];
+  for (int64_t t = 0; t < tiles; ++t) {
+    const Range own = piece(rows.size(), 1, tiles, t);
+    with_constant<kInt4TileRows>(own.size(), [&](auto size) {
+      if constexpr (size > kInt4FewRows && size <= kInt4DirectRows)
+        transposing_tile<size>(work.tables, panel, own.begin, totals);
+    });
+  }
+  finish_panel(work, rows, col, totals);
+}
+
+// Multiplies the levels as they are looked up. `x` is from `regroup_inputs`.
+template <class Work>
+void stream_int4(const Work& work, const int8_t* x, const Grid& tasks, Task task) {
+  if constexpr (kInt4DirectRows > 0) {
+    const Range rows = tasks.rows(task);
+    const bool few = rows.size() <= kInt4FewRows;
+    tasks.for_each_step(task, kInt4PanelWidth, few ? kBusyStreams : 1, [&](Streams streams) {
+      if (!few) return more_rows(work, x, rows, streams.col);
+      with_constant<kInt4FewRows>(rows.size(),
+                                  [&](auto count) { few_rows<count>(work, x, rows, streams); });
+    });
   }
 }
 
@@ -264,7 +315,7 @@ inline void expand_and_reuse(const Int4Work& work, Range rows, Range cols, int8_
                                all.weight_scales.subspan(col, count), all.out.columns(col, count)};
     const Upcoming next{work.panel(col + count),
                         work.panel_bytes() * kPanelWidth / kInt4PanelWidth};
-    reuse_panels(these, work.x, rows, {0, count}, next, amx);
+    reuse_panels<Tiles::kNarrowWidth>(these, work.x, rows, {0, count}, next, amx);
   }
 }
 
@@ -281,8 +332,8 @@ inline Grid grid(const Int4LinearCall& call, int threads) {
 inline Plan plan(const Int4LinearCall& call, int threads) {
   const Grid tasks = grid(call, threads);
   const int64_t depth = int4_groups(call) * kInt4Group;
-  return {tasks.count(), kInt4Tables * kInt4Levels + kInt4ScratchRows * depth +
-                             input_bytes(tasks.most_rows(), depth)};
+  return tasks.plan(kInt4Tables * kInt4Levels + kInt4ScratchRows * depth +
+                    input_bytes(tasks.most_rows(), depth));
 }
 
 inline void run(const Int4LinearCall& call, Task task) {
@@ -290,15 +341,19 @@ inline void run(const Int4LinearCall& call, Task task) {
   const Range rows = tasks.rows(task), cols = tasks.cols(task);
   const int64_t groups = int4_groups(call), depth = groups * kInt4Group;
   auto* tables = reinterpret_cast<int8_t*>(task.scratch);
-  int8_t* expanded = std::transform(call.tables, call.tables + kInt4Tables * kInt4Levels, tables,
-                                    [](int8_t level) { return level + kInt4Bias; });
-  auto* inputs = reinterpret_cast<std::byte*>(expanded + kInt4ScratchRows * depth);
-  const Int4Work work{
-      call, tables, copy_inputs<kInt4Bias>(call.product.x, rows, inputs, call.first_input), groups};
-  if (rows.size() > (task.tiles ? kInt4RowsBeforeAmx : kInt4DirectRows)) {
-    return expand_and_reuse(work, rows, cols, expanded, task.tiles);
+  int8_t* copy = tables + kInt4Tables * kInt4Levels;
+  auto* inputs = reinterpret_cast<std::byte*>(copy + kInt4ScratchRows * depth);
+  const Int4Work work{call, tables, reinterpret_cast<const InputRow*>(inputs), groups};
+  const bool direct = rows.size() <= (task.tiles ? kInt4RowsBeforeAmx : kInt4DirectRows);
+  if (!tasks.inherits_rows(task)) {
+    std::transform(call.tables, call.tables + kInt4Tables * kInt4Levels, tables,
+                   [](int8_t level) { return level + kInt4Bias; });
+    copy_inputs<kInt4Bias, Tiles::kNarrowWidth>(call.product.x, rows, inputs, call.first_input,
+                                                !direct);
+    if (direct) regroup_inputs(work, rows.size(), copy);
   }
-  stream_int4(work, rows, cols, expanded);
+  direct ? stream_int4(work, copy, tasks, task)
+         : expand_and_reuse(work, rows, cols, copy, task.tiles);
 }
 
 inline void run(const Int4EmbeddingCall& call, Task task) {

@@ -56,7 +56,7 @@ VBP_INLINE void finish_plain(const Int8LinearCall& call, int64_t row, int64_t co
   }
 }
 
-template <int Rows, int Panels, bool Reuse>
+template <int Rows, int Panels, bool Reuse, int Width = 8>
 [[gnu::noinline]] void int8_tile(const Int8LinearCall& call, const Int8Tile& tile) {
   constexpr int kVectors = Panels * kPanelVectors;
   const int64_t depth = round_up(call.x.cols, kDepthStep), spread = tile.spread * depth;
@@ -86,7 +86,7 @@ template <int Rows, int Panels, bool Reuse>
       prefetch_to_l2<Reuse ? 1 : 2 * kStepBytes>(ahead +
                                                  p * (Reuse ? tile.prefetch_spread : spread));
     }
-    Tiles::add_two_steps(
+    Tiles::add_two_steps<Width>(
         sums, [&](int r, int step) VBP_INLINE_LAMBDA { return x[r] + k + step * kDepthStep; },
         [&](int v, int step) VBP_INLINE_LAMBDA { return weights(v, k + step * kDepthStep); });
   }
@@ -137,23 +137,20 @@ inline Grid grid(const Int8LinearCall& call, int threads) {
 
 inline Plan plan(const Int8LinearCall& call, int threads) {
   const Grid tasks = grid(call, threads);
-  return {tasks.count(), input_bytes(tasks.most_rows(), call.x.cols)};
+  return tasks.plan(input_bytes(tasks.most_rows(), call.x.cols));
 }
 
 // Few tokens: memory is the limit, and it serves several long streams faster than one.
 template <int Rows>
-void stream_panels(const Int8LinearCall& call, const InputRow* x, int64_t row, Range cols) {
+void stream_panels(const Int8LinearCall& call, const InputRow* x, const Grid& tasks, Task task) {
   constexpr int kStreams = std::min(4, kInt8TileRows * kInt8TilePanels / Rows);
   constexpr int kAhead = (Rows == 1 ? 4 * kQuickStreamAhead : kStreamAhead) / kStreams;
-  const int64_t spread = ceil_div(cols.size(), kPanelWidth) / kStreams * kPanelWidth;
-  for (int64_t col = cols.begin; col < cols.begin + spread; col += kPanelWidth) {
-    int8_tile<Rows, kStreams, false>(call, {x, row, col, spread, kAhead});
-  }
-  if (const int64_t col = cols.begin + kStreams * spread; col < cols.end) {
-    with_constant<kStreams>(ceil_div(cols.end - col, kPanelWidth), [&](auto panels) {
-      int8_tile<Rows, panels, false>(call, {x, row, col, kPanelWidth, kAhead});
+  const int64_t row = tasks.rows(task).begin;
+  tasks.for_each_step(task, kPanelWidth, kStreams, [&](Streams streams) {
+    with_constant<kStreams>(streams.count, [&](auto panels) {
+      int8_tile<Rows, panels, false>(call, {x, row, streams.col, streams.spread, kAhead});
     });
-  }
+  });
 }
 
 // The weights that will be needed after a call's first tile of columns.
@@ -188,8 +185,9 @@ inline void tile_panels(const Int8LinearCall& call, const InputRow* x, Range row
 }
 
 // Many tokens: each panel serves all of them, and each tile prefetches its share of the next.
-inline void reuse_panels(const Int8LinearCall& call, const InputRow* x, Range rows, Range cols,
-                         Upcoming next, TileKernel* amx) {
+template <int Width>
+void reuse_panels(const Int8LinearCall& call, const InputRow* x, Range rows, Range cols,
+                  Upcoming next, TileKernel* amx) {
   if (kLanes == kTileRows && amx) return tile_panels(call, x, rows, cols, amx);
   const int64_t depth = round_up(call.x.cols, kDepthStep);
   const int64_t tiles = ceil_div(rows.size(), kInt8TileRows);
@@ -201,7 +199,7 @@ inline void reuse_panels(const Int8LinearCall& call, const InputRow* x, Range ro
       for (int64_t t = 0, r = 0; t < tiles; ++t, r += kInt8TileRows) {
         const int64_t ahead = offset + t * share;
         with_constant<kInt8TileRows>(rows.size() - r, [&](auto tile_rows) {
-          int8_tile<tile_rows, panels, true>(
+          int8_tile<tile_rows, panels, true, Width>(
               call, {x + r, rows.begin + r, col, kPanelWidth, ahead, step, next.panel_bytes});
         });
       }
@@ -212,14 +210,17 @@ inline void reuse_panels(const Int8LinearCall& call, const InputRow* x, Range ro
 inline void run(const Int8LinearCall& call, Task task) {
   const Grid tasks = grid(call, task.threads);
   const Range rows = tasks.rows(task), cols = tasks.cols(task);
-  const InputRow* x = copy_inputs<kUnsignedWeights ? 128 : 0>(call.x, rows, task.scratch);
+  const auto* x = reinterpret_cast<const InputRow*>(task.scratch);
+  if (!tasks.inherits_rows(task)) {
+    copy_inputs<kUnsignedWeights ? 128 : 0, 8>(call.x, rows, task.scratch, 0, true);
+  }
   if (rows.size() > kStreamedRows) {
     const int64_t depth = round_up(call.x.cols, kDepthStep);
     const int8_t* next = call.packed_weight + (cols.begin + kInt8TilePanels * kPanelWidth) * depth;
-    return reuse_panels(call, x, rows, cols, {next, depth * kPanelWidth}, task.tiles);
+    return reuse_panels<8>(call, x, rows, cols, {next, depth * kPanelWidth}, task.tiles);
   }
   with_constant<kStreamedRows>(
-      rows.size(), [&](auto tile_rows) { stream_panels<tile_rows>(call, x, rows.begin, cols); });
+      rows.size(), [&](auto tile_rows) { stream_panels<tile_rows>(call, x, tasks, task); });
 }
 
 // `level(id, k)` reads the table.

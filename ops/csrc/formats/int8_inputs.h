@@ -1,11 +1,11 @@
-// A task's copy of its int8 inputs, in the form that `dot` needs to be exact.
+// A task's copy of its int8 inputs, in the form that tiles need to be exact.
 #pragma once
 
 #include "kernels/tasks.h"
 
 namespace vbp::VBP_ISA {
 
-// A step on which `dot` would saturate is taken twice, with half of each input each time.
+// A step on which a tile would overflow is taken twice, with half of each input each time.
 struct SecondHalf {
   int32_t k;
   DotInput inputs[kDepthStep];
@@ -35,9 +35,11 @@ constexpr int64_t input_bytes(int64_t rows, int64_t width) {
 }
 
 // Returns the end of the second halves that it has added.
-inline SecondHalf* halve_inexact_steps(DotInput* inputs, int64_t count, SecondHalf* halves) {
+template <int Width>
+SecondHalf* halve_inexact_steps(DotInput* inputs, int64_t count, SecondHalf* halves) {
   for (int32_t first = 0; first < count; first += kLanes * kDepthStep) {
-    for (unsigned steps = inexact_steps(inputs + first); steps != 0; steps &= steps - 1, ++halves) {
+    for (unsigned steps = Tiles::inexact_steps<Width>(inputs + first); steps != 0;
+         steps &= steps - 1, ++halves) {
       const int32_t k = halves->k = first + std::countr_zero(steps) * kDepthStep;
       for (int i = 0; i < kDepthStep; ++i) {
         halves->inputs[i] = inputs[k + i] / 2;
@@ -58,9 +60,11 @@ inline int32_t sum_of_bytes(const void* inputs, int64_t count) {
   return sum_lanes(sums);
 }
 
-// `Bias` has been added to each weight. Each row is placed after `offset` zeros.
-template <int Bias>
-const InputRow* copy_inputs(const Matrix& x, Range rows, std::byte* scratch, int64_t offset = 0) {
+// Begins `scratch` with an InputRow for each row, whose inputs are placed after `offset` zeros.
+// `Bias` has been added to each weight. With `halve`, the rows suit tiles for weights of this
+// `Width`.
+template <int Bias, int Width>
+void copy_inputs(const Matrix& x, Range rows, std::byte* scratch, int64_t offset, bool halve) {
   const int64_t width = x.cols, padded = padded_inputs(offset + width);
   const int64_t stride = input_stride(offset + width);
   auto* copies = reinterpret_cast<InputRow*>(scratch);
@@ -72,10 +76,9 @@ const InputRow* copy_inputs(const Matrix& x, Range rows, std::byte* scratch, int
     std::fill(std::copy_n(row, width, std::fill_n(inputs, offset, 0)), inputs + padded, 0);
     const int32_t sum = Bias ? sum_of_bytes(inputs, padded) : 0;
     SecondHalf* first = halves;
-    if (Bias == 128) halves = halve_inexact_steps(inputs, padded, halves);
+    if (halve) halves = halve_inexact_steps<Width>(inputs, padded, halves);
     copies[r] = {inputs, {first, halves}, -Bias * sum};
   }
-  return copies;
 }
 
 }  // namespace vbp::VBP_ISA

@@ -28,14 +28,14 @@ inline Grid grid(const WeightOnlyCall& call, int threads) {
 
 inline Plan plan(const WeightOnlyCall& call, int threads) {
   const Grid tasks = grid(call, threads);
-  return {tasks.count(), (tasks.most_rows() + kLanes) * float_bytes(operand_stride(call.x.cols))};
+  return tasks.plan((tasks.most_rows() + kLanes) * float_bytes(operand_stride(call.x.cols)));
 }
 
 inline void run(const WeightOnlyCall& call, Task task) {
   const Grid tasks = grid(call, task.threads);
   const Range rows = tasks.rows(task), cols = tasks.cols(task);
   const int64_t stride = operand_stride(call.x.cols);
-  const float* x = copy_floats(call.x, rows, task);
+  const float* x = copy_floats(call.x, rows, task, tasks.inherits_rows(task));
   const Matrix widened{task.scratch, DType::f32, kLanes, call.x.cols, stride};
   for (int64_t col = cols.begin; col < cols.end; col += kLanes) {
     const int64_t count = std::min<int64_t>(kLanes, cols.end - col);

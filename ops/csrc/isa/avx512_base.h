@@ -35,7 +35,6 @@ inline __m512i broadcast_inputs(const DotInput* p) { return _mm512_set1_epi32(lo
 inline Ints dot(Ints sums, __m512i inputs, __m512i weights) {
   return Ints(_mm512_dpbusd_epi32(__m512i(sums), weights, inputs));
 }
-inline unsigned inexact_steps(const DotInput*) { return 0; }
 
 constexpr int kLevelBias = 128;
 inline Ints dot_levels(Ints sums, Ints inputs, Ints levels) {

@@ -14,7 +14,6 @@ using DotInput = int8_t;
 inline Ints dot(Ints sums, __m256i inputs, __m256i weights) {
   return Ints(_mm256_dpbusd_avx_epi32(__m256i(sums), weights, inputs));
 }
-inline unsigned inexact_steps(const DotInput*) { return 0; }
 
 constexpr int kLevelBias = 128;
 inline Ints dot_levels(Ints sums, Ints inputs, Ints levels) {

@@ -43,7 +43,6 @@ inline int8x16_t broadcast_inputs(const DotInput* p) {
 inline Ints dot(Ints sums, int8x16_t inputs, int8x16_t weights) {
   return Ints(vdotq_s32(int32x4_t(sums), inputs, weights));
 }
-inline unsigned inexact_steps(const DotInput*) { return 0; }
 
 constexpr int kLevelBias = 0;
 inline Ints dot_levels(Ints sums, Ints inputs, Ints levels) {

@@ -28,7 +28,7 @@ struct Tiles : PlainTiles {
     }
   }
 
-  template <int Rows, int Vectors, class Inputs, class Weights>
+  template <int Width, int Rows, int Vectors, class Inputs, class Weights>
   VBP_INLINE static void add_two_steps(Ints (&sums)[Rows][Vectors], Inputs inputs,
                                        Weights weights) {
     VBP_UNROLL for (int v = 0; v < Vectors; ++v) {
@@ -53,7 +53,7 @@ struct Tiles : PlainTiles {
   VBP_INLINE static void add_group(Ints (&sums)[Rows][Vectors], Inputs inputs,
                                    const Ints (*levels)[Vectors]) {
     VBP_UNROLL for (int first = 0; first < Steps; first += 2) {
-      add_two_steps(
+      add_two_steps<8>(
           sums, [&](int r, int step) VBP_INLINE_LAMBDA { return inputs(r) + 4 * (first + step); },
           [&](int v, int step) VBP_INLINE_LAMBDA { return levels[first + step][v]; });
     }

@@ -32,8 +32,6 @@ using DotInput = int32_t;
 inline Ints load_weights(const int8_t* p) { return Ints{p[0], p[1], p[2], p[3]}; }
 inline Ints broadcast_inputs(const DotInput* p) { return Ints{} + *p; }
 inline Ints dot(Ints sums, Ints inputs, Ints weights) { return sums + inputs * weights; }
-// A bit for each of the next kLanes steps, set if `dot` is exact on it only with halved inputs.
-inline unsigned inexact_steps(const DotInput*) { return 0; }
 
 // Each lane holds four bytes of inputs, from -127 to 127, and four levels with kLevelBias added.
 // Their products are added to it exactly.

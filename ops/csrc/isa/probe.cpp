@@ -7,7 +7,7 @@ namespace vbp::VBP_ISA {
                              const DotInput* inputs, const int8_t* weights) {
   floats = multiply_add(widen(half), widen(brain), floats);
   sums = dot(sums, broadcast_inputs(inputs), load_weights(weights));
-  return inexact_steps(inputs);
+  return Tiles::inexact_steps<8>(inputs);
 }
 
 template <class OwnTiles>
@@ -16,7 +16,7 @@ void probe_tiles(Floats& floats, Ints (&sums)[2][1], const DotInput* inputs,
   if constexpr (OwnTiles::kMultipliesBFloat16) {
     floats = OwnTiles::dot_pairs(floats, OwnTiles::round_pairs(floats, floats), floats);
   }
-  OwnTiles::add_two_steps(
+  OwnTiles::template add_two_steps<8>(
       sums, [&](int, int) { return inputs; }, [&](int, int) { return load_weights(weights); });
 }
 template void probe_tiles<Tiles>(Floats&, Ints (&)[2][1], const DotInput*, const int8_t*);

@@ -19,13 +19,23 @@ struct PlainTiles {
   static constexpr int kRowsAtOnce = 1;
   // Whether it has `dot_pairs` and `round_pairs`, for products in bfloat16.
   static constexpr bool kMultipliesBFloat16 = false;
+  // The `Width` to state for weights that have only seven bits. It is 7 if that makes tiles faster.
+  static constexpr int kNarrowWidth = 8;
+
+  // A bit for each of the next kLanes steps, set if `add_two_steps` is exact on it only with halved
+  // inputs.
+  template <int Width>
+  static unsigned inexact_steps(const DotInput*) {
+    return 0;
+  }
 
   // Puts sums in the order that `add_two_steps` and `add_group` keep them in, or back again.
   template <int Rows, int Vectors>
   VBP_INLINE static void rearrange(Ints (&)[Rows][Vectors]) {}
 
-  // Adds the int8 products of `inputs(r, step)`, a pointer, and `weights(v, step)`.
-  template <int Rows, int Vectors, class Inputs, class Weights>
+  // Adds the int8 products of `inputs(r, step)`, a pointer, and `weights(v, step)`, which have
+  // `Width` bits.
+  template <int Width, int Rows, int Vectors, class Inputs, class Weights>
   VBP_INLINE static void add_two_steps(Ints (&sums)[Rows][Vectors], Inputs inputs,
                                        Weights weights) {
     VBP_UNROLL for (int step = 0; step < 2; ++step) {

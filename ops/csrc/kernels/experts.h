@@ -45,23 +45,37 @@ inline ActivationCall part(const PerExpert<ActivationCall>& call, Group group) {
   return {group.rows(call.all.x), call.all.activation, call.all.out.of(group)};
 }
 
-// Each group gets as many task numbers as the busiest one needs.
+// The groups' tasks are numbered on from one to the next. The shared memory holds the number at
+// which each group's begin.
 template <class Inner>
 Plan plan(const PerExpert<Inner>& call, int threads) {
-  Plan most{0, 0};
+  Plan all{0, 0, *call.grouping.count * int64_t{sizeof(int64_t)}, true};
   for (const Group& group : std::span(call.grouping.groups, *call.grouping.count)) {
     const Plan one = plan(part(call, group), threads);
-    most = {std::max(most.tasks, one.tasks), std::max(most.scratch_bytes, one.scratch_bytes)};
+    all.tasks += one.tasks, all.scratch_bytes = std::max(all.scratch_bytes, one.scratch_bytes);
   }
-  return {most.tasks * *call.grouping.count, most.scratch_bytes};
+  return all;
+}
+
+template <class Inner>
+void prepare(const PerExpert<Inner>& call, int threads, std::byte* shared) {
+  auto* starts = reinterpret_cast<int64_t*>(shared);
+  for (int64_t i = 0, start = 0; i < *call.grouping.count; ++i) {
+    starts[i] = start;
+    start += plan(part(call, call.grouping.groups[i]), threads).tasks;
+  }
 }
 
 template <class Inner>
 void run(const PerExpert<Inner>& call, Task task) {
-  const int64_t groups = *call.grouping.count;
-  const Inner one = part(call, call.grouping.groups[task.index % groups]);
-  task.index /= groups, task.previous = -1;
-  if (task.index < plan(one, task.threads).tasks) run(one, task);
+  const auto* starts = reinterpret_cast<const int64_t*>(task.shared);
+  const auto group_of = [&](int64_t index) {
+    return std::upper_bound(starts, starts + *call.grouping.count, index) - starts - 1;
+  };
+  const int64_t group = group_of(task.index);
+  task.index -= starts[group];
+  task.previous = group_of(task.previous) == group ? task.previous - starts[group] : -1;
+  run(part(call, call.grouping.groups[group]), task);
 }
 
 inline Plan plan(const CombineCall& call, int threads) {

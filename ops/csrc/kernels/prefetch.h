@@ -5,13 +5,24 @@
 
 namespace vbp::VBP_ISA {
 
-// A kernel that has much to do for each byte reads one stream, and asks this many bytes ahead.
-constexpr int kStreamAhead = 16 << 10;
-// A core drops requests while its queue is full, and a line that is missed stalls it. So kernels
-// ask for each line again, this many bytes ahead.
-constexpr int kStreamAgain = 4 << 10;
-// A kernel that is far quicker than memory does better with four streams, each this far ahead.
+// Memory serves four streams about a fifth faster than one. A kernel that reads four asks this many
+// bytes ahead in each.
 constexpr int kQuickStreamAhead = 1 << 10;
+// One that reads a single stream asks much further ahead. A core drops requests while its queue is
+// full, and a line that is missed stalls it, so it asks for each line again when that is nearer.
+constexpr int kStreamAhead = 16 << 10, kStreamAgain = 4 << 10;
+
+// For kernels that have much to do for each byte. They were quickest with four streams on AVX2, and
+// with one on AVX-512.
+constexpr int kBusyStreams = kLanes == 8 ? 4 : 1;
+constexpr int kBusyAhead = kBusyStreams > 1 ? kQuickStreamAhead + kScratchAlignment : kStreamAhead;
+
+// Otherwise GCC works out each address of an inner loop beforehand, and keeps them on the stack.
+template <class T>
+VBP_INLINE T* opaque(T* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
 
 // They go only to the L2 cache. A request for L1 would hold one of its few line buffers until
 // memory answered, which keeps a core well under the rate at which it can read.

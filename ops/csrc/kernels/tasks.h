@@ -36,56 +36,75 @@ void for_each_row(const Matrix& x, Task task, F f) {
   for (int64_t row = rows.begin; row < rows.end; ++row) f(row);
 }
 
+// Tiles whose weights are read at once: `count` of them, `spread` columns apart from `col` on.
+struct Streams {
+  int64_t col, spread, count;
+
+  int64_t operator[](int64_t index) const { return col + index * spread; }
+};
+
 // The tasks of a matrix product: blocks of rows that stay in the L2 cache, by ranges of columns.
-// They come in rounds, each half the size of the last, so that threads of unequal speed end
-// together.
+// A block has a share of columns for each of its threads. A share is cut into consecutive tasks, so
+// its weights are read in one long run, unless a quicker thread takes over the end of it.
 class Grid {
  public:
   Grid(const Matrix& out, int64_t row_bytes, int64_t tile_rows, int64_t tile_cols, int threads)
       : rows_(out.rows), cols_(out.cols), tile_rows_(tile_rows), tile_cols_(tile_cols) {
-    constexpr int64_t kBlockBytes = 192 << 10, kLeastTilesToSplit = 4, kMostRounds = 5;
+    constexpr int64_t kBlockBytes = 192 << 10, kLeastTiles = 4, kMostCuts = 16;
     const int64_t row_tiles = std::max<int64_t>(1, ceil_div(out.rows, tile_rows));
     const int64_t col_tiles = std::max<int64_t>(1, ceil_div(out.cols, tile_cols));
     // Rows are split further only if there are too few columns to go round.
     const int64_t for_threads =
-        std::min(ceil_div(threads * kTasksPerThread, col_tiles), row_tiles / kLeastTilesToSplit);
-    row_parts_ = std::clamp<int64_t>(
+        std::min(ceil_div(threads * kTasksPerThread, col_tiles), row_tiles / kLeastTiles);
+    blocks_ = std::clamp<int64_t>(
         std::max(ceil_div(out.rows * row_bytes, kBlockBytes), for_threads), 1, row_tiles);
-
-    per_round_ = std::min(ceil_div(threads, row_parts_), col_tiles);
-    // With few rows the time goes to reading weights, which is fastest in long runs.
-    rounds_ = std::min<int64_t>(threads > 1 && row_tiles > 1 ? kMostRounds : 1,
-                                std::bit_width<uint64_t>(col_tiles / per_round_));
+    shares_ = std::min(ceil_div(threads, blocks_), col_tiles);
+    const int64_t cuts = col_tiles / (shares_ * ceil_div(kLeastTiles, row_tiles));
+    cuts_ = threads > 1 ? std::clamp<int64_t>(cuts, 1, kMostCuts) : 1;
   }
 
   // For many rows on weights that stay in the L2 cache. Each row is then copied only once.
   void split_only_rows(int threads) {
-    row_parts_ = std::max<int64_t>(row_parts_, threads * kTasksPerThread);
-    per_round_ = rounds_ = 1;
+    blocks_ = std::max<int64_t>(blocks_, threads * kTasksPerThread);
+    shares_ = cuts_ = 1;
   }
 
-  int64_t count() const { return rows_ && cols_ ? row_parts_ * per_round_ * rounds_ : 0; }
-  int64_t most_rows() const {
-    return ceil_div(ceil_div(rows_, tile_rows_), row_parts_) * tile_rows_;
+  Plan plan(int64_t scratch_bytes) const {
+    return {rows_ && cols_ ? blocks_ * per_block() : 0, scratch_bytes, 0, true};
   }
+  int64_t most_rows() const { return ceil_div(ceil_div(rows_, tile_rows_), blocks_) * tile_rows_; }
+
   Range rows(Task task) const {
-    return piece(rows_, tile_rows_, row_parts_, task.index % row_parts_);
+    return piece(rows_, tile_rows_, blocks_, task.index / per_block());
+  }
+  // Tells whether the task's scratch still holds what an earlier one made of the same rows.
+  bool inherits_rows(Task task) const {
+    return task.previous >= 0 && task.previous / per_block() == task.index / per_block();
   }
   Range cols(Task task) const {
-    return {first_col(task.index / row_parts_), first_col(task.index / row_parts_ + 1)};
+    return piece(cols_, tile_cols_, per_block(), task.index % per_block());
+  }
+
+  // In place of `cols`, for tiles of `width` columns. The share is split into `count` streams,
+  // which each of its tasks continues. Calls f(Streams) for each step along them.
+  template <class F>
+  void for_each_step(Task task, int64_t width, int64_t count, F f) const {
+    const Range share = piece(cols_, tile_cols_, shares_, task.index / cuts_ % shares_);
+    const int64_t spread = share.size() / (count * width) * width, cut = task.index % cuts_;
+    const Range own = piece(spread, width, cuts_, cut);
+    for (int64_t col = own.begin; col < own.end; col += width) {
+      f(Streams{share.begin + col, spread, count});
+    }
+    if (cut < cuts_ - 1) return;
+    for (int64_t col = share.begin + count * spread; col < share.end; col += count * width) {
+      f(Streams{col, width, std::min(count, ceil_div(share.end - col, width))});
+    }
   }
 
  private:
-  // In units of the smallest range. The last two rounds are of that size.
-  int64_t first_col(int64_t range) const {
-    const int64_t round = range / per_round_, units = per_round_ << (rounds_ - 1);
-    if (round == rounds_) return cols_;
-    const int64_t size = int64_t{1} << std::max<int64_t>(rounds_ - 2 - round, 0);
-    const int64_t unit = units - (units >> round) + range % per_round_ * size;
-    return piece(cols_, tile_cols_, units, unit).begin;
-  }
+  int64_t per_block() const { return shares_ * cuts_; }
 
-  int64_t rows_, cols_, tile_rows_, tile_cols_, row_parts_, per_round_, rounds_;
+  int64_t rows_, cols_, tile_rows_, tile_cols_, blocks_, shares_, cuts_;
 };
 
 // The bytes that `take_floats` uses for `count` floats.

@@ -15,6 +15,8 @@ struct Plan {
   int64_t tasks;
   int64_t scratch_bytes;     // for each thread
   int64_t shared_bytes = 0;  // for all of them, filled by `prepare`
+  // Whether each thread begins with a run of consecutive tasks. Else they are dealt out in turn.
+  bool in_runs = false;
 };
 
 struct Task {

@@ -85,35 +85,63 @@ void wait_a_moment(int attempt) {
 #endif
 }
 
-// Hands out a call's tasks, and tells which thread ends last. Each thread begins with the task of
-// its own number, and a counter belongs to one small group, so neither grows slower with a team.
-class Counters {
+// Shares out a call's tasks by work stealing. Each thread runs its own from first to last, and then
+// takes the later half of what another has left.
+class TaskQueues {
  public:
-  explicit Counters(int threads)
-      : groups_(groups_of(threads)), drawn_(2 * groups_), arrived_(threads) {}
+  explicit TaskQueues(int threads) : queues_(threads) {}
 
-  // Runs tasks beyond the first of each thread: its own group's, then what the others have left.
-  // The whole team must call it, for one call after another, with the `turn` counting those.
   template <class F>
-  void draw(int64_t thread, int64_t team, int64_t tasks, int64_t turn, F run) {
-    if (thread % kGroup == 0) drawn_[(turn + 1) % 2 * groups_ + thread / kGroup].value = 0;
-    for (int64_t step = 0, groups = groups_of(team); step < groups; ++step) {
-      const int64_t group = (thread / kGroup + step) % groups, size = size_of(group, team);
-      const auto task = [&](int64_t n) {
-        return (1 + n / size) * team + group * kGroup + n % size;
-      };
-      auto& drawn = drawn_[turn % 2 * groups_ + group].value;
-      while (task(drawn) < tasks) {
-        if (const int64_t index = task(drawn++); index < tasks) run(index);
+  void drain(int32_t thread, int32_t team, const Plan& plan, F run) {
+    const int32_t step = plan.in_runs ? 1 : team;
+    const auto start = [&](int64_t of) { return int32_t(plan.tasks * of / team); };
+    auto& own = queues_[thread].left;
+    Tasks tasks =
+        plan.in_runs ? Tasks{start(thread), start(thread + 1)} : Tasks{thread, start(team)};
+    for (; !tasks.empty(); tasks = steal(thread, team, step)) {
+      own = {tasks.next + step, tasks.end};
+      run(tasks.next);
+      for (tasks = own; !tasks.empty(); tasks = own) {
+        if (own.compare_exchange_weak(tasks, {tasks.next + step, tasks.end})) run(tasks.next);
       }
     }
   }
 
-  // The last of each group goes on to meet those of other groups, as in a tree.
-  bool arrives_last(int64_t place, int64_t count) {
+ private:
+  struct alignas(8) Tasks {
+    int32_t next, end;
+    bool empty() const { return next >= end; }
+  };
+  struct alignas(kScratchAlignment) Queue {
+    std::atomic<Tasks> left = Tasks{};
+  };
+
+  // It looks only at the threads 1, 2, 4 and so on places further, so a large team costs little.
+  Tasks steal(int32_t thread, int32_t team, int32_t step) {
+    for (int32_t distance = 1; distance < team; distance *= 2) {
+      auto& other = queues_[(thread + distance) % team].left;
+      for (Tasks tasks = other; !tasks.empty();) {
+        const int32_t count = (tasks.end - tasks.next + step - 1) / step;
+        const int32_t middle = tasks.next + count / 2 * step;
+        if (other.compare_exchange_weak(tasks, {tasks.next, middle})) return {middle, tasks.end};
+      }
+    }
+    return {};
+  }
+
+  std::vector<Queue> queues_;
+};
+
+// Tells which thread ends a call last. Threads count their arrivals in groups of eight, and the
+// last of each group goes on to meet those of other groups, as in a tree.
+class Arrivals {
+ public:
+  explicit Arrivals(int threads) : arrived_(threads) {}
+
+  bool is_last(int64_t place, int64_t count) {
     for (Counter* level = arrived_.data(); count > 1; level += count = groups_of(count)) {
       place /= kGroup;
-      if (++level[place].value < size_of(place, count)) return false;
+      if (++level[place].value < std::min(kGroup, count - place * kGroup)) return false;
       level[place].value = 0;
     }
     return true;
@@ -122,15 +150,11 @@ class Counters {
  private:
   static constexpr int64_t kGroup = 8;
   static int64_t groups_of(int64_t count) { return (count + kGroup - 1) / kGroup; }
-  static int64_t size_of(int64_t group, int64_t count) {
-    return std::min(kGroup, count - group * kGroup);
-  }
 
   struct alignas(kScratchAlignment) Counter {
     std::atomic<int64_t> value = 0;
   };
-  int64_t groups_;
-  std::vector<Counter> drawn_, arrived_;
+  std::vector<Counter> arrived_;
 };
 
 // Whoever ends a call last plans the next one, whose tasks may depend on the results so far.
@@ -142,7 +166,8 @@ class Job {
         times_(times),
         threads_(threads),
         shared_(shared),
-        counters_(threads) {
+        queues_(threads),
+        arrivals_(threads) {
     advance();
   }
 
@@ -159,12 +184,8 @@ class Job {
       if (thread >= now.tasks) continue;  // The call does not wait for it, and may be over already.
       int64_t previous = -1;
       const auto run = [&](int64_t index) { current_.run(index, std::exchange(previous, index)); };
-      run(thread);
-      if (now.tasks > team) counters_.draw(thread, team, now.tasks, turn_, run);
-      if (counters_.arrives_last(thread, std::min<int64_t>(team, now.tasks))) {
-        turn_ += now.tasks > team;
-        advance();
-      }
+      now.tasks > team ? queues_.drain(thread, team, current_.plan, run) : run(thread);
+      if (arrivals_.is_last(thread, std::min<int64_t>(team, now.tasks))) advance();
     }
   }
 
@@ -208,9 +229,9 @@ class Job {
   int64_t last_end_ = 0;
   const int threads_;
   Buffer& shared_;
-  Counters counters_;
+  TaskQueues queues_;
+  Arrivals arrivals_;
   Prepared current_;
-  int64_t turn_ = 0;
   std::exception_ptr error_;
   alignas(kScratchAlignment) std::atomic<Opened> opened_ = Opened{};
 };
