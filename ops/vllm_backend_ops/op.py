@@ -1,7 +1,7 @@
 """An op: a typed contract, its PyTorch reference, and the kernel that serves it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
@@ -33,7 +33,15 @@ class Op(Generic[P, R]):
         return self.kernel(*args, **kwargs)
 
     @contextmanager
-    def observed(self, observer: Callable[..., None]) -> Iterator[None]:
+    def replaced(self, kernel: Callable[P, R]) -> Iterator[None]:
+        """Gives each call to `kernel` instead. A backend must have been selected."""
+        own, self.kernel = self.kernel, kernel
+        try:
+            yield
+        finally:
+            self.kernel = own
+
+    def observed(self, observer: Callable[..., None]) -> AbstractContextManager[None]:
         """Shows `observer` the arguments of each call. A backend must have been selected."""
         kernel = self.kernel
 
@@ -41,11 +49,7 @@ class Op(Generic[P, R]):
             observer(*args, **kwargs)
             return kernel(*args, **kwargs)
 
-        self.kernel = observe_and_run
-        try:
-            yield
-        finally:
-            self.kernel = kernel
+        return self.replaced(observe_and_run)
 
 
 def op(

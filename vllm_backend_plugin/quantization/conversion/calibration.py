@@ -1,10 +1,9 @@
-"""Runs text through a float engine, and fits a transform to each linear's inputs."""
+"""Fits a transform to each linear's inputs, as a float engine computes them from text."""
 
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from contextlib import closing
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,9 @@ from vllm.model_executor.layers.linear import RowParallelLinear
 
 from vllm_backend_errors import RefusalError
 from vllm_backend_ops import ops
-from vllm_backend_plugin.evaluation.scoring import prefill_each
+from vllm_backend_ops.formats.int8 import Int8Weight
+from vllm_backend_ops.formats.weight import Weight
+from vllm_backend_plugin.quantization.conversion.observation import observe_inputs
 from vllm_backend_plugin.quantization.conversion.recipe import USUAL_ROTATION, Recipe
 from vllm_backend_plugin.quantization.conversion.transform import (
     Channels,
@@ -25,22 +26,32 @@ from vllm_backend_plugin.quantization.conversion.transform import (
     smoothing,
     with_random_signs,
 )
-from vllm_backend_plugin.quantization.conversion.weights import is_table, layers_in_4_bits
+from vllm_backend_plugin.quantization.conversion.weights import (
+    is_expert,
+    is_table,
+    layers_in_4_bits,
+)
 from vllm_backend_plugin.quantization.loading.on_disk import DiskMemory
-from vllm_backend_plugin.system.heap import release_free_memory
 
 _SEARCHED_ALPHAS = [tenths / 10 for tenths in range(1, 10)]
 _LEAST_MIXING_ROTATION = 8
 _LEAST_ROWS_TO_SMOOTH = 16  # in fewer, as a rare expert gets, a channel may be quiet by chance
+_LEAST_ROWS_FOR_INT8 = 128
 
 
 def calibrate(
     llm: LLM, layers: Mapping[str, Any], windows: list[list[int]], recipe: Recipe, folder: Path
 ) -> dict[str, InputTransform]:
-    """The inputs of the linears that get 4 bits wait in `folder` until those are rounded."""
+    """The inputs of the linears that get 4 bits wait in `folder` until those are rounded.
+
+    Once such a linear has seen some, an int8 copy stands in for it. That is over twice as fast, and
+    its noise is a twentieth of what 4 bits will add.
+    """
     inputs: dict[str, Channels] = {}
     kept: dict[str, list[Tensor]] = {name: [] for name in layers_in_4_bits(layers, recipe)}
-    disk = DiskMemory(folder)
+    stand_ins: dict[str, Weight] = {}
+    waiting = {name for name in kept if not is_table(layers[name]) and not is_expert(name)}
+    disk, disk_for_now = DiskMemory(folder), DiskMemory(folder)
 
     def note(name: str, x: Tensor) -> None:
         if name in kept:
@@ -49,8 +60,11 @@ def calibrate(
             inputs[name].observe(x)
         else:
             inputs[name] = Channels(x)
+        if name in waiting and inputs[name].rows >= _LEAST_ROWS_FOR_INT8:
+            waiting.remove(name)
+            stand_ins[name] = _in_int8(name, layers[name], inputs[name], disk_for_now)
 
-    observe_inputs(llm, layers, windows, "Calibrating", note)
+    observe_inputs(llm, layers, windows, "Calibrating", note, stand_ins)
     for name, seen in inputs.items():
         if recipe.centred_head and is_table(layers[name]):
             seen.centre()
@@ -59,7 +73,9 @@ def calibrate(
     static = recipe.activations == "per_tensor"
     if static or recipe.alpha == "search":
         trials = {name: Trial(candidates[name]) for name in inputs}
-        observe_inputs(llm, layers, windows, "Fitting", lambda name, x: trials[name].observe(x))
+        observe_inputs(
+            llm, layers, windows, "Fitting", lambda n, x: trials[n].observe(x), stand_ins
+        )
         for name, trial in trials.items():
             transforms[name] = trial.best(layers[name].weight, inputs[name], static)
     if static:
@@ -70,6 +86,15 @@ def calibrate(
         for name in layers.keys() - inputs.keys():
             transforms[name] = transforms[name].with_step(ranges.get(_role(name), 1) / 127)
     return {name: replace(each, inputs=kept.get(name)) for name, each in transforms.items()}
+
+
+def _in_int8(name: str, layer: Any, inputs: Channels, disk: DiskMemory) -> Weight:
+    (transform,) = _candidates(name, layer, inputs, Recipe())
+    values, scales = ops.quantize(layer.weight, 1 / transform.smooth, transform.rotation)
+    packed = Int8Weight.pack(values)
+    return Int8Weight(
+        disk.empty_like(packed).copy_(packed), scales, transform.smooth, transform.rotation
+    )
 
 
 def _role(name: str) -> str:
@@ -102,59 +127,3 @@ def _rotation(layer: Any, recipe: Recipe) -> int:
     if isinstance(layer, RowParallelLinear):
         return math.gcd(recipe.largest_rotation, layer.weight.shape[1] // recipe.ranks)
     return math.gcd(recipe.largest_rotation, USUAL_ROTATION, layer.weight.shape[1])
-
-
-def observe_inputs(
-    llm: LLM,
-    layers: Mapping[str, Any],
-    windows: list[list[int]],
-    title: str,
-    observer: Callable[[str, Tensor], None],
-) -> None:
-    names = {layer.weight.data_ptr(): name for name, layer in layers.items()}
-    faults: list[tuple[str, Tensor]] = []
-
-    def on_linear(x: Tensor, weight: Tensor, *_: Any) -> None:
-        if name := names.get(weight.data_ptr()):
-            finite_rows = x.amax(dim=1).isfinite() & x.amin(dim=1).isfinite()
-            if not faults and not finite_rows.all():
-                faults.append((name, finite_rows))
-            observer(name, x)
-
-    def on_experts(x: Tensor, ids: Tensor, _: Tensor, *weights: Any) -> None:
-        # The op keeps the input of `down` to itself, so that is computed once more.
-        gate_up, down, activation, biases = weights[:4]
-        for expert in ids.unique().tolist():
-            bias = None if biases is None else biases[expert]
-            projected = ops.linear(x[(ids == expert).any(dim=1)], gate_up[expert], bias)
-            on_linear(ops.gated_activation(projected, activation), down[expert])
-
-    with (
-        ops.linear.observed(on_linear),
-        ops.experts.observed(on_experts),
-        closing(prefill_each(llm, windows, title)) as finished,
-    ):
-        for tokens in finished:
-            release_free_memory()
-            if faults:
-                raise RefusalError(_why_not_finite(llm, tokens, *faults[0]))
-
-
-def _why_not_finite(llm: LLM, tokens: list[int], name: str, finite_rows: Tensor) -> str:
-    """The loader has checked the weights, so the fault is in what the float model computes."""
-    fault = (
-        f"In float, before any quantizing, {llm.model_config.model} computes values that are not "
-        f"finite, first in the input of {name.removesuffix('.weight')}"
-    )
-    if len(finite_rows) == len(tokens):  # an expert sees only some of them
-        token = tokens[finite_rows.tolist().index(False)]
-        fault += f", at token {token} of the vocabulary"
-        (embedding,) = llm.apply_model(lambda model: model.embed_input_ids(torch.tensor([token])))
-        if not embedding.any():
-            return (
-                f"{fault}, whose embedding is all zeros. Give that token an embedding, or give "
-                "`vllm-backend quantize` a --calibration text without it."
-            )
-    if llm.model_config.dtype == torch.float16:
-        return f"{fault}. They may overflow float16: try --dtype bfloat16."
-    return f"{fault}. Check that it answers sensibly without --quantization."

@@ -165,9 +165,11 @@ def _choose_layers(
 
 def _require_room(folder: Path, layers: dict[str, Any], recipe: Recipe, tokens: int) -> None:
     needed = sum(layer.weight.numel() for layer in layers.values()) * recipe.bits // 8
-    # An expert sees only some of the tokens, so this is the least that the inputs take.
-    dense = (name for name in weights.layers_in_4_bits(layers, recipe) if ".experts." not in name)
-    needed += 2 * tokens * sum(layers[name].weight.shape[1] for name in dense)
+    # Calibration keeps a dense linear's inputs, and an int8 copy. An expert's inputs are unknown.
+    names = weights.layers_in_4_bits(layers, recipe)
+    dense = [layers[name].weight for name in names if not weights.is_expert(name)]
+    needed = max(needed, sum(weight.numel() for weight in dense))
+    needed += 2 * tokens * sum(weight.shape[1] for weight in dense)
     if shutil.disk_usage(folder).free < needed:
         cause = f"Quantizing to int{recipe.bits} needs over {in_mib(needed)} more. Make room in"
         raise RefusalError(f"{cause} {folder.parent}.")

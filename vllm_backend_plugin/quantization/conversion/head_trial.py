@@ -16,7 +16,7 @@ from vllm_backend_ops.formats.int4 import Int4Weight
 from vllm_backend_ops.formats.weight import Weight
 from vllm_backend_plugin.evaluation.scoring import model_of
 from vllm_backend_plugin.quantization.conversion import samples
-from vllm_backend_plugin.quantization.conversion.calibration import observe_inputs
+from vllm_backend_plugin.quantization.conversion.observation import observe_inputs
 from vllm_backend_plugin.quantization.conversion.transform import InputTransform
 
 logger = init_logger(f"vllm.{__name__}")

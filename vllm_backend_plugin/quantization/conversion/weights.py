@@ -53,6 +53,10 @@ def is_table(layer: nn.Module) -> bool:
     return isinstance(layer, VocabParallelEmbedding)
 
 
+def is_expert(name: str) -> bool:
+    return ".experts." in name
+
+
 def has_embedding(layers: Mapping[str, Any]) -> bool:
     return any(map(_is_embedding, layers.values()))
 
