@@ -29,7 +29,10 @@ class Limits:
 
 
 def best_rate(work: Work, config: Any, bits: float, limits: dict[str, float]) -> float:
-    """For a Llama, if each step took only the longer of its reads and its products."""
+    """For a Llama, if each step took only the longer of its reads and its products.
+
+    The head counts at the linears' bits, so the limit is a little high where it keeps more.
+    """
     width, layers = config.hidden_size, config.num_hidden_layers
     kv_width = width // config.num_attention_heads * config.num_key_value_heads
     body = layers * width * (2 * width + 2 * kv_width + 3 * config.intermediate_size)

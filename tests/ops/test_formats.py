@@ -76,7 +76,7 @@ def test_every_format_is_here():
 
 @pytest.mark.usefixtures("cpu_backend")
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_threads_that_take_over_each_others_outputs_change_no_bit(scheme, set_threads):
+def test_threads_that_take_over_each_others_outputs_give_the_same_bits(scheme, set_threads):
     """So many outputs are read in several streams, and cut into several tasks for each thread."""
     weight, x = random_weight(scheme, 4203, 64), torch.randn(60, 64)
     set_threads(1)

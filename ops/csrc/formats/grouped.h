@@ -100,17 +100,17 @@ template <class Codes, int Groups, bool OneRow>
   constexpr int kUnitBytes = (Codes::kBits + 1) * kWordBytes;  // at most, with its scales
   PackedUnits<Codes> first(all, streams.col),
       last(all, streams.col + (kPanels - 1) * kGroupedPanel);
-  const int8_t* ahead = first.words() + (kPanels - 1) * all.panel_bytes + kBusyAhead;
+  const int8_t* ahead = first.words() + (kPanels - 1) * all.panel_bytes + kUnpackedAhead;
   const int64_t step = kPanels * all.block_bytes / all.block_units,
                 count = OneRow ? 1 : rows.size();
-  const int64_t turns = kBusyStreams > 1 ? streams.count : 1;
+  const int64_t turns = kUnpackedStreams > 1 ? streams.count : 1;
   const int64_t spread = streams.spread / kGroupedPanel * all.panel_bytes;
 
   std::memset(totals, 0, turns * count * sizeof *totals);
   for (int64_t index = 0; index < x.units; ++index, ahead += step, first.next(), last.next()) {
     _Pragma("GCC unroll 1") for (int64_t s = 0; s < turns; ++s) {
       prefetch_to_l2<kPanels * kUnitBytes>(opaque(ahead + s * spread));
-      if (kBusyStreams == 1) prefetch_to_l2<kUnitBytes>(first.words() + kStreamAgain);
+      if (kUnpackedStreams == 1) prefetch_to_l2<kUnitBytes>(first.words() + kStreamAgain);
       if (kPanels > 1) prefetch_to_l2<kUnitBytes>(last.words() + kStreamAgain);
       add_panels<Groups>(first.moved(s * spread), last.moved(s * spread), all.shift != Shift::none,
                          x.at(rows.begin, index), count, totals + s * count);
@@ -139,7 +139,7 @@ void finish_tile(const LinearOutput& out, Range rows, int64_t col, Floats (*tota
 }
 
 // With many rows, the totals of several streams would overflow the L1 cache.
-constexpr int64_t grouped_streams(int64_t rows) { return rows <= 16 ? kBusyStreams : 1; }
+constexpr int64_t grouped_streams(int64_t rows) { return rows <= 16 ? kUnpackedStreams : 1; }
 
 // Each task unpacks its panels anew, so it takes many rows however long they are.
 inline Grid grid(const GroupScaledCall& call, int threads) {
@@ -149,7 +149,7 @@ inline Grid grid(const GroupScaledCall& call, int threads) {
 
 inline Plan plan(const GroupScaledCall& call, int threads) {
   const Grid tasks = grid(call, threads);
-  return tasks.plan(kBusyStreams * tasks.most_rows() * sizeof(GroupedTotals));
+  return tasks.plan(kUnpackedStreams * tasks.most_rows() * sizeof(GroupedTotals));
 }
 
 inline void run(const GroupScaledCall& call, Task task) {

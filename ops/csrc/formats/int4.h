@@ -9,9 +9,10 @@ namespace vbp::VBP_ISA {
 // A vector holds 16 bytes for each of kLanes / 4 outputs. Four of them make a slice of a panel.
 constexpr int kInt4Slices = kInt4PanelWidth / kLanes;
 constexpr int kInt4Vectors = 4 * kInt4Slices;
-// There are three ways, which give the same sums. The fewest tokens multiply the levels as they are
-// looked up, and more of them repay transposing those. With 32 registers, up to two such tiles each
-// do that for themselves. Still more tokens share an expanded copy.
+// There are three ways, which give the same sums:
+// - `few_rows` multiplies the levels as they are looked up, for up to kInt4FewRows tokens;
+// - `more_rows` first transposes them in registers, if there are 32, for up to kInt4DirectRows;
+// - `expand_and_reuse` writes them out for the int8 tiles, for any more.
 constexpr int kInt4FewRows = 4;
 constexpr int kInt4TileRows = 16;
 constexpr int kInt4DirectRows = kDepthStep != 4    ? 0
@@ -107,7 +108,7 @@ class Int4Panel {
     const int8_t *block = blocks_, *inputs = x_ + row * kInt4Group, *next = ahead_;
     for (int64_t left = groups_; left > 0; --left) {
       prefetch_to_l2<Share>(next);
-      if (kBusyStreams == 1 && Share == kInt4BlockBytes)
+      if (kUnpackedStreams == 1 && Share == kInt4BlockBytes)
         prefetch_to_l2<Share>(block + kStreamAgain);
       f(block, inputs);
       block += kInt4BlockBytes, inputs += x_stride_, next += step_;
@@ -213,10 +214,10 @@ inline void prefetch_outputs(const Int4Work& work, Range rows, int64_t col) {
 template <int Rows, class Work>
 [[gnu::noinline]] void few_rows(const Work& work, const int8_t* x, Range rows, Streams streams) {
   constexpr int kPasses = kInt4Vectors / few_rows_vectors(Rows);
-  const int64_t turn = kBusyStreams > 1 ? kBusyAhead / kInt4BlockBytes : work.groups;
-  const int64_t count = kBusyStreams > 1 ? streams.count : 1;
-  Ints sums[kBusyStreams][Rows][kInt4Vectors] = {};
-  const int8_t* panels[kBusyStreams];
+  const int64_t turn = kUnpackedStreams > 1 ? kUnpackedAhead / kInt4BlockBytes : work.groups;
+  const int64_t count = kUnpackedStreams > 1 ? streams.count : 1;
+  Ints sums[kUnpackedStreams][Rows][kInt4Vectors] = {};
+  const int8_t* panels[kUnpackedStreams];
   for (int s = 0; s < count; ++s) {
     panels[s] = work.panel(streams[s]);
     prefetch_outputs(work, rows, streams[s]);
@@ -226,7 +227,7 @@ template <int Rows, class Work>
     const int8_t* inputs = x + first * Rows * kInt4Group;
     for (int s = 0; s < count; ++s) {
       const int8_t* blocks = panels[s] + first * kInt4BlockBytes;
-      few_rows_tile(work.tables, {blocks, groups, inputs, Rows, kPasses, kBusyAhead}, sums[s]);
+      few_rows_tile(work.tables, {blocks, groups, inputs, Rows, kPasses, kUnpackedAhead}, sums[s]);
     }
   }
   for (int s = 0; s < count; ++s) {
@@ -264,7 +265,7 @@ void stream_int4(const Work& work, const int8_t* x, const Grid& tasks, Task task
   if constexpr (kInt4DirectRows > 0) {
     const Range rows = tasks.rows(task);
     const bool few = rows.size() <= kInt4FewRows;
-    tasks.for_each_step(task, kInt4PanelWidth, few ? kBusyStreams : 1, [&](Streams streams) {
+    tasks.for_each_step(task, kInt4PanelWidth, few ? kUnpackedStreams : 1, [&](Streams streams) {
       if (!few) return more_rows(work, x, rows, streams.col);
       with_constant<kInt4FewRows>(rows.size(),
                                   [&](auto count) { few_rows<count>(work, x, rows, streams); });
@@ -326,7 +327,9 @@ inline int64_t int4_groups(const Int4LinearCall& call) {
 // Each task expands its panels anew, so it takes many rows however long they are.
 inline Grid grid(const Int4LinearCall& call, int threads) {
   constexpr int64_t kRowBytes = 736;
-  return {call.product.out.values, kRowBytes, kInt8TileRows, kInt4PanelWidth, threads};
+  const Matrix& out = call.product.out.values;
+  const int64_t tile_cols = out.rows > kInt4DirectRows ? kInt4TileCols : kInt4PanelWidth;
+  return {out, kRowBytes, kInt8TileRows, tile_cols, threads};
 }
 
 inline Plan plan(const Int4LinearCall& call, int threads) {

@@ -12,10 +12,11 @@ constexpr int kQuickStreamAhead = 1 << 10;
 // full, and a line that is missed stalls it, so it asks for each line again when that is nearer.
 constexpr int kStreamAhead = 16 << 10, kStreamAgain = 4 << 10;
 
-// For kernels that have much to do for each byte. They were quickest with four streams on AVX2, and
-// with one on AVX-512.
-constexpr int kBusyStreams = kLanes == 8 ? 4 : 1;
-constexpr int kBusyAhead = kBusyStreams > 1 ? kQuickStreamAhead + kScratchAlignment : kStreamAhead;
+// The streams that the 4-bit and grouped kernels read, and how far ahead they ask. They have much
+// to unpack for each byte, and were quickest with four streams on AVX2, and with one on AVX-512.
+constexpr int kUnpackedStreams = kLanes == 8 ? 4 : 1;
+constexpr int kUnpackedAhead =
+    kUnpackedStreams > 1 ? kQuickStreamAhead + kScratchAlignment : kStreamAhead;
 
 // Otherwise GCC works out each address of an inner loop beforehand, and keeps them on the stack.
 template <class T>

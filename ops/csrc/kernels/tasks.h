@@ -95,9 +95,9 @@ class Grid {
     for (int64_t col = own.begin; col < own.end; col += width) {
       f(Streams{share.begin + col, spread, count});
     }
-    if (cut < cuts_ - 1) return;
-    for (int64_t col = share.begin + count * spread; col < share.end; col += count * width) {
-      f(Streams{col, width, std::min(count, ceil_div(share.end - col, width))});
+    // The share's last task also takes the columns that are left over.
+    if (const int64_t col = share.begin + count * spread; cut == cuts_ - 1 && col < share.end) {
+      f(Streams{col, width, ceil_div(share.end - col, width)});
     }
   }
 

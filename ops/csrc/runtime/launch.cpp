@@ -86,7 +86,7 @@ void wait_a_moment(int attempt) {
 }
 
 // Shares out a call's tasks by work stealing. Each thread runs its own from first to last, and then
-// takes the later half of what another has left.
+// takes the later half of what another has left. A thread that has yet to start keeps all its own.
 class TaskQueues {
  public:
   explicit TaskQueues(int threads) : queues_(threads) {}
@@ -97,7 +97,7 @@ class TaskQueues {
     const auto start = [&](int64_t of) { return int32_t(plan.tasks * of / team); };
     auto& own = queues_[thread].left;
     Tasks tasks =
-        plan.in_runs ? Tasks{start(thread), start(thread + 1)} : Tasks{thread, start(team)};
+        plan.in_runs ? Tasks{start(thread), start(thread + 1)} : Tasks{thread, int32_t(plan.tasks)};
     for (; !tasks.empty(); tasks = steal(thread, team, step)) {
       own = {tasks.next + step, tasks.end};
       run(tasks.next);
