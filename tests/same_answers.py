@@ -17,6 +17,7 @@ from vllm import SamplingParams
 import conftest  # noqa: F401  (It sets the environment, before vLLM is imported.)
 from support.engines import as_tensor, engine, quantize, random_prompts
 from support.families import FAMILIES
+from support.gguf_models import ORIGINALS, fixture
 from support.images import picture, save_mllama, save_qwen2_vl
 from support.plain import FirstChatGlm
 
@@ -69,10 +70,10 @@ def cases(root):
         yield f"{name} float", TOLERANCE, partial(answers, folder, prompts, dtype="float32")
         yield f"{name} int8", 0, partial(answers, folder / "int8", prompts, dtype="bfloat16")
         yield f"{name} conversion", 0, partial(converted, folder)
-    for config in sorted(FIXTURES.glob("*/*/config.json")):
-        options = {"skip_tokenizer_init": True, "dtype": "float32"}
-        name = str(config.parent.relative_to(FIXTURES))
-        yield name, 0, partial(answers, config.parent, TEXT, **options)
+    options = {"skip_tokenizer_init": True, "dtype": "float32"}
+    folders = [config.parent for config in sorted(FIXTURES.glob("*/*/config.json"))]
+    for path in *folders, *map(fixture, ORIGINALS):
+        yield str(path.relative_to(FIXTURES)), 0, partial(answers, path, TEXT, **options)
 
 
 def main():
