@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -12,7 +13,8 @@ from vllm_backend_errors import RefusalError
 from vllm_backend_plugin import compat
 
 _PLATFORM = "vllm_backend_plugin.platform.host.HostPlatform"
-_IMPORTING_THRESHOLD, _USUAL_THRESHOLD = 100_003, 700  # The first is set by our .pth file.
+_IMPORTING_THRESHOLD = 100_003  # Our .pth file sets it.
+_USUAL_THRESHOLD = 2000 if sys.version_info >= (3, 13) else 700
 
 
 def detect_platform() -> str | None:

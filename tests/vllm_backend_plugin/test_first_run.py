@@ -181,7 +181,8 @@ def test_garbage_collection_is_rare_only_until_the_plugin_is_registered(tmp_path
         "import gc; from vllm_backend_plugin.entry_points import register\n"
         "before = gc.get_threshold()[0]; register(); print(before, gc.get_threshold()[0])"
     )
-    assert run_python(file).stdout.splitlines()[-1] == "100003 700"
+    usual = run_python("-c", "import gc; print(gc.get_threshold()[0])").stdout.strip()
+    assert run_python(file).stdout.splitlines()[-1] == f"100003 {usual}"
 
 
 def is_running(process):
