@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 from vllm.engine.arg_utils import EngineArgs
 
-from support.checkpoints import VOCABULARY, oracle_logprobs, save_tiny
+from support.checkpoints import VOCABULARY, oracle_logprobs, save_tiny, with_plain_int8
 from support.engines import (
     assert_decoding_is_replayed,
     assert_identical,
@@ -27,9 +27,15 @@ from support.int4 import stored_weight, with_even_levels
 from support.int8_formats import with_stored_int8
 from support.rounding import assert_rounds_as
 from vllm_backend_ops import ops
+from vllm_backend_plugin.evaluation.scoring import model_of
 from vllm_backend_plugin.quantization.conversion import head_trial
+from vllm_backend_plugin.quantization.conversion.calibration import calibrate
+from vllm_backend_plugin.quantization.conversion.convert import float_engine
 from vllm_backend_plugin.quantization.conversion.feedback import feedback_of
+from vllm_backend_plugin.quantization.conversion.recipe import Recipe
+from vllm_backend_plugin.quantization.conversion.source import Source
 from vllm_backend_plugin.quantization.conversion.transform import InputTransform
+from vllm_backend_plugin.quantization.conversion.weights import layers_to_quantize
 
 # No group of 32 divides the MLP's width, nor a rank's half of it.
 SIZES = {"intermediate_size": 240, "tie_word_embeddings": True}
@@ -70,10 +76,11 @@ def test_a_row_of_zeros_and_a_row_with_an_outlier():
     assert spiked[32:].square().mean() < 0.5  # The other groups, at 0.6 steps, are not wiped out.
 
 
-@pytest.mark.parametrize("width", [256, 808])  # one block of inputs, and several with a part group
+# One block of inputs, several with a part group, and two spans.
+@pytest.mark.parametrize("width", [256, 808, 4200])
 def test_feedback_lessens_the_error_on_other_inputs_of_the_same_kind(width):
     weight, directions = torch.randn(64, width), torch.randn(12, width)
-    seen, unseen = torch.randn(2, 1000, 12) @ directions + 0.3 * torch.randn(2, 1000, width)
+    seen, unseen = torch.randn(2, 1200, 12) @ directions + 0.3 * torch.randn(2, 1200, width)
     plain, fed = ((unseen @ (rounded(weight, x) - weight).T).square() for x in ((), [seen]))
     assert fed.sum() < 0.6 * plain.sum()
 
@@ -88,6 +95,22 @@ def test_feedback_is_what_least_squares_gives():
     first_block, *_ = feedback_of([x], torch.ones(576), 1)
     actual = ops.int8_linear(errors, torch.ones(50), *first_block.from_later)[:, :32]
     assert (actual - expected).abs().max() < 0.03 * expected.abs().max()
+
+
+def test_calibration_on_int8_copies_sees_nearly_the_float_models_inputs(tmp_path):
+    oracle, tokens = save_tiny(tmp_path, "llama"), torch.randint(3, VOCABULARY, [200]).tolist()
+    with float_engine(Source(str(tmp_path), dtype="float32"), tmp_path) as llm:
+        layers, products = layers_to_quantize(model_of(llm), recipe := Recipe(bits=4)), []
+        with ops.int8_linear.observed(lambda x, *_: products.append(len(x))):
+            transforms = calibrate(llm, layers, [tokens], recipe, tmp_path)
+    assert products == [200] * (len(layers) - 1)  # all but the head
+    seen = max(transforms["lm_head.weight"].inputs, key=len)  # The sampler adds one row apart.
+    expected, plain = (
+        each.model(torch.tensor([tokens])).last_hidden_state[0]
+        for each in (oracle, with_plain_int8(oracle))
+    )
+    # Random weights amplify any rounding, so the bar is a simulation's worst token.
+    assert (seen - expected).norm(dim=1).max() <= (plain - expected).norm(dim=1).max()
 
 
 @pytest.fixture(scope="module")

@@ -78,5 +78,7 @@ def test_a_token_that_the_float_model_cannot_take_is_named(tmp_path):
     (space,) = AutoTokenizer.from_pretrained(tmp_path).encode(" ")
     model.get_input_embeddings().weight.data[space] = 0
     model.save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=f"In float, .* token {space} .* embedding is all zeros"):
+    with pytest.raises(
+        ValueError, match=f"calibration, .* token {space} .* embedding is all zeros"
+    ):
         quantize(tmp_path, tmp_path / "int8")

@@ -72,9 +72,8 @@ class SmoothQuantConfig(QuantizedConfig):
             )
         if mode not in (ROTATED, PLAIN):
             raise UnsupportedSchemeError(f"quant_mode {mode!r}")
-        in_4_bits = (version or 0) >= _FIRST_INT4_VERSION and config.get(
-            "weight_precision"
-        ) == "int4"
+        precision = config.get("weight_precision")
+        in_4_bits = (version or 0) >= _FIRST_INT4_VERSION and precision == "int4"
         check_keys(config, "SmoothQuant", (*_READ_KEYS, *(_OF_4_BITS if in_4_bits else ())))
         inputs = config.get("input_quant_method")
         if inputs not in (["per_token"] if in_4_bits else get_args(Inputs)):

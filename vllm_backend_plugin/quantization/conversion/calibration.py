@@ -50,8 +50,10 @@ def calibrate(
     inputs: dict[str, Channels] = {}
     kept: dict[str, list[Tensor]] = {name: [] for name in layers_in_4_bits(layers, recipe)}
     stand_ins: dict[str, Weight] = {}
-    waiting = {name for name in kept if not is_table(layers[name]) and not is_expert(name)}
-    disk, disk_for_now = DiskMemory(folder), DiskMemory(folder)
+    dense = (name for name in kept if not is_table(layers[name]) and not is_expert(name))
+    waiting = set(dense if ops.int8_linear.has_kernel else ())
+    # The stand-ins have files of their own, which go as soon as calibration ends.
+    disk, stand_in_disk = DiskMemory(folder), DiskMemory(folder)
 
     def note(name: str, x: Tensor) -> None:
         if name in kept:
@@ -62,7 +64,7 @@ def calibrate(
             inputs[name] = Channels(x)
         if name in waiting and inputs[name].rows >= _LEAST_ROWS_FOR_INT8:
             waiting.remove(name)
-            stand_ins[name] = _in_int8(name, layers[name], inputs[name], disk_for_now)
+            stand_ins[name] = _in_int8(name, layers[name], inputs[name], stand_in_disk)
 
     observe_inputs(llm, layers, windows, "Calibrating", note, stand_ins)
     for name, seen in inputs.items():

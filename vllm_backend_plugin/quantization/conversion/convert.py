@@ -167,9 +167,9 @@ def _require_room(folder: Path, layers: dict[str, Any], recipe: Recipe, tokens: 
     needed = sum(layer.weight.numel() for layer in layers.values()) * recipe.bits // 8
     # Calibration keeps a dense linear's inputs, and an int8 copy. An expert's inputs are unknown.
     names = weights.layers_in_4_bits(layers, recipe)
-    dense = [layers[name].weight for name in names if not weights.is_expert(name)]
-    needed = max(needed, sum(weight.numel() for weight in dense))
-    needed += 2 * tokens * sum(weight.shape[1] for weight in dense)
+    dense = [layers[name] for name in names if not weights.is_expert(name)]
+    needed = max(needed, sum(each.weight.numel() for each in dense if not weights.is_table(each)))
+    needed += 2 * tokens * sum(each.weight.shape[1] for each in dense)
     if shutil.disk_usage(folder).free < needed:
         cause = f"Quantizing to int{recipe.bits} needs over {in_mib(needed)} more. Make room in"
         raise RefusalError(f"{cause} {folder.parent}.")

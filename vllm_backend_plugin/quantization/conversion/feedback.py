@@ -4,6 +4,7 @@ It comes from the Cholesky factor of the inputs' second moments, as in GPTQ and 
 products go through int8, whose noise the damping hides.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -18,6 +19,9 @@ from vllm_backend_ops.formats.int4 import GROUP
 BLOCK = 8 * GROUP
 """The inputs whose feedback from all later blocks is one product."""
 
+_WIDEST_SPAN = 16 * BLOCK
+"""Wider inputs are cut into spans that offset only their own errors. The work for a span grows with
+the cube of its width."""
 _MOMENTS_BLOCK = 2 * BLOCK
 _TOKENS_AT_A_TIME = 8192
 _DAMPING = 2.0
@@ -33,16 +37,34 @@ class BlockFeedback(NamedTuple):
     """[block, block], of which a group uses only the rows of later groups."""
     from_later: tuple[Tensor, Tensor] | None
     """The packed weight and the scales of an int8 linear on the later blocks' errors."""
+    later_inputs: int
+    """How many inputs that linear has: those that are left of the block's span."""
+
+
+class _Tokens(NamedTuple):
+    """A linear's inputs, smoothed, rotated and padded to whole groups."""
+
+    values: Tensor
+    steps: Tensor
+    """Those of the int8 `values`. A huge token's is 0."""
+    huge: Tensor
+    """The huge tokens, in float."""
+    damping: Tensor
 
 
 def feedback_of(
     inputs: Sequence[Tensor], smooth: Tensor, rotation: int
 ) -> list[BlockFeedback] | None:
     """Returns that of each block of inputs. Too few tokens tell nothing of those, and give None."""
-    if 2 * sum(map(len, inputs)) < len(smooth):
+    width = len(smooth)
+    span = BLOCK * math.ceil(width / BLOCK / math.ceil(width / _WIDEST_SPAN))
+    if 2 * sum(map(len, inputs)) < min(width, span):
         return None
-    factor = _damped_moments(inputs, smooth, rotation)
-    return [_factor_block(factor, start) for start in range(0, len(factor), BLOCK)]
+    tokens, blocks = _tokens(inputs, smooth, rotation), []
+    for first in range(0, width, span):
+        factor = _damped_moments(tokens, slice(first, first + span))
+        blocks += [_factor_block(factor, start) for start in range(0, len(factor), BLOCK)]
+    return blocks
 
 
 def _factor_block(matrix: Tensor, start: int) -> BlockFeedback:
@@ -57,9 +79,10 @@ def _factor_block(matrix: Tensor, start: int) -> BlockFeedback:
     groups = (diagonal[at : at + GROUP, at : at + GROUP] for at in range(0, size, GROUP))
     divider = _inverse(torch.block_diag(*groups)).T.contiguous()
     if len(columns) == size:
-        return BlockFeedback(diagonal @ divider.T, None)
+        return BlockFeedback(diagonal @ divider.T, None, 0)
     values, scales = ops.quantize(ops.linear(divider, columns[size:]))
-    return BlockFeedback(diagonal @ divider.T, (ops.pack_int8_weight(values), scales))
+    from_later = ops.pack_int8_weight(values), scales
+    return BlockFeedback(diagonal @ divider.T, from_later, len(columns) - size)
 
 
 def _inverse(lower: Tensor) -> Tensor:
@@ -67,8 +90,7 @@ def _inverse(lower: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(lower, identity, upper=False).contiguous()
 
 
-def _damped_moments(inputs: Sequence[Tensor], smooth: Tensor, rotation: int) -> Tensor:
-    """Fills only the lower half, for inputs that are padded to whole groups."""
+def _tokens(inputs: Sequence[Tensor], smooth: Tensor, rotation: int) -> _Tokens:
     padding = 0, -len(smooth) % GROUP
     x = torch.cat([*inputs])
     values, steps = ops.quantize(x, smooth, rotation)
@@ -77,13 +99,18 @@ def _damped_moments(inputs: Sequence[Tensor], smooth: Tensor, rotation: int) -> 
     energies = (torch.cat(norms) * steps).square()
     is_huge = energies > _HUGE_ENERGY * energies.median()
     huge = functional.pad(rotate(x[is_huge].float() * smooth, rotation), padding)
-    moments, steps = huge.T @ huge, steps.masked_fill(is_huge, 0)
-    del x
-    for tokens in zip(values.split(_TOKENS_AT_A_TIME), steps.split(_TOKENS_AT_A_TIME), strict=True):
-        _add_moments(moments, *tokens)
     # The damping follows the usual tokens, or a few huge ones would drown all the others in it.
     damping = torch.maximum(_DAMPING * energies[~is_huge].sum(), 0.01 * energies.sum())
-    moments.diagonal().add_(damping / len(moments) + torch.finfo(torch.float32).tiny)
+    return _Tokens(values, steps.masked_fill(is_huge, 0), huge, damping / values.shape[1])
+
+
+def _damped_moments(tokens: _Tokens, span: slice) -> Tensor:
+    """Fills only the lower half."""
+    moments = tokens.huge[:, span].T @ tokens.huge[:, span]
+    for first in range(0, len(tokens.steps), _TOKENS_AT_A_TIME):
+        rows = slice(first, first + _TOKENS_AT_A_TIME)
+        _add_moments(moments, tokens.values[rows, span], tokens.steps[rows])
+    moments.diagonal().add_(tokens.damping + torch.finfo(torch.float32).tiny)
     return moments
 
 

@@ -31,12 +31,12 @@ def observe_inputs(
     float_linear = ops.linear.kernel
 
     def on_linear(x: Tensor, weight: Tensor) -> None:
-        if name := names.get(weight.data_ptr()):
-            finite_rows = x.amax(dim=1).isfinite() & x.amin(dim=1).isfinite()
-            if not faults and not finite_rows.all():
-                faults.append((name, finite_rows))
-            if not faults:
-                observer(name, x)
+        if faults or not (name := names.get(weight.data_ptr())):
+            return
+        if x.sum().isfinite() or (finite_rows := x.isfinite().all(dim=1)).all():
+            observer(name, x)
+        else:
+            faults.append((name, finite_rows))
 
     def linear(
         x: Tensor, weight: Tensor, bias: Tensor | None = None, residual: Tensor | None = None
@@ -71,7 +71,7 @@ def observe_inputs(
 def _why_not_finite(llm: LLM, tokens: list[int], name: str, finite_rows: Tensor) -> str:
     """The loader has checked the weights, so the fault is in what the float model computes."""
     fault = (
-        f"In float, before any quantizing, {llm.model_config.model} computes values that are not "
+        f"During calibration, {llm.model_config.model} computes values that are not "
         f"finite, first in the input of {name.removesuffix('.weight')}"
     )
     if len(finite_rows) == len(tokens):  # an expert sees only some of them

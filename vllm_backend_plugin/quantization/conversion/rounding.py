@@ -77,8 +77,8 @@ def _round_rows(rows: Tensor, tables: Tables, feedback: Sequence[BlockFeedback] 
     errors = torch.empty(rows.shape, dtype=torch.int8)
     steps, stored = rows.new_full([len(rows)], _ERROR_STEP), []
     for start in reversed(range(0, rows.shape[1], BLOCK)):
-        own, later = slice(start, start + BLOCK), slice(start + BLOCK, None)
-        within, from_later = feedback[start // BLOCK] if feedback else (None, None)
+        within, from_later, reach = feedback[start // BLOCK] if feedback else (None, None, 0)
+        own, later = slice(start, start + BLOCK), slice(start + BLOCK, start + BLOCK + reach)
         wanted = block = rows[:, own].contiguous()
         if from_later:
             wanted = ops.int8_linear(errors[:, later], steps, *from_later, None, block)
