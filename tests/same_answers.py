@@ -71,9 +71,10 @@ def cases(root):
         yield f"{name} int8", 0, partial(answers, folder / "int8", prompts, dtype="bfloat16")
         yield f"{name} conversion", 0, partial(converted, folder)
     options = {"skip_tokenizer_init": True, "dtype": "float32"}
-    folders = [config.parent for config in sorted(FIXTURES.glob("*/*/config.json"))]
-    for path in *folders, *map(fixture, ORIGINALS):
-        yield str(path.relative_to(FIXTURES)), 0, partial(answers, path, TEXT, **options)
+    stored = {config.parent: TEXT for config in sorted(FIXTURES.glob("*/*/config.json"))}
+    stored |= dict.fromkeys(map(fixture, ORIGINALS), TEXT[:2])  # Phi-3's context is short.
+    for path, prompts in stored.items():
+        yield str(path.relative_to(FIXTURES)), 0, partial(answers, path, prompts, **options)
 
 
 def main():
