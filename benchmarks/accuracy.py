@@ -18,13 +18,18 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import peers
-from vllm_backend_plugin.evaluation.scoring import Comparison, Reference, local_engine, logits_of
-from vllm_backend_plugin.evaluation.texts import Text
-from vllm_backend_plugin.quantization.conversion.convert import float_engine, write_checkpoint
-from vllm_backend_plugin.quantization.conversion.recipe import Recipe
-from vllm_backend_plugin.quantization.conversion.source import Source
-from vllm_backend_plugin.quantization.loading.loader import LOAD_FORMAT
+from vllm_backend_plugin.conversion.convert import float_engine, write_checkpoint
+from vllm_backend_plugin.conversion.evaluation.scoring import (
+    Comparison,
+    Reference,
+    local_engine,
+    logits_of,
+)
+from vllm_backend_plugin.conversion.evaluation.texts import Text
+from vllm_backend_plugin.conversion.recipe import Recipe
+from vllm_backend_plugin.conversion.source import Source
 from vllm_backend_plugin.system.host import thread_count
+from vllm_backend_plugin.weights.loader import LOAD_FORMAT
 
 WINDOW = 512
 TOKENS = 4 * WINDOW

@@ -19,7 +19,7 @@ def stacked(count: int, outputs: int, inputs: int) -> tuple[Any, ...]:
         packed.repeat(count, 1),
         torch.full((count, outputs), 1e-4),
         torch.ones(count, inputs),
-        64,
+        torch.full([count], 64, dtype=torch.int32),
     )
 
 
@@ -34,12 +34,11 @@ def compare(width: int, inner: int, top_k: int) -> str:
         for step in range(steps)
         for packed, scales, smooth, _ in wide
     ]
-    experts: Any = ops.int8_experts
+    experts: Any = ops.stacked_experts
+    stacks = "int8", [*gate_up, None, None], "int8", [*down, None, None]
     seconds = in_turns(
         {
-            "experts": lambda: [
-                experts(x, ids, weights, *gate_up, *down, "silu") for ids in choices
-            ],
+            "experts": lambda: [experts(x, ids, weights, *stacks, "silu") for ids in choices],
             "dense": lambda: [ops.int8_linear(*arguments) for arguments in dense],
         },
         rounds=15,

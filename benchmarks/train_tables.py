@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from vllm_backend_ops.formats.int4 import GROUP, LEVELS, TABLES, TOP_LEVEL
-from vllm_backend_plugin.quantization.conversion.rounding import Tables
+from vllm_backend_plugin.conversion.rounding import Tables
 
 _ROUNDS, _WHOLE_ROUNDS = 80, 5
 

@@ -18,7 +18,7 @@ import torch
 from transformers import AutoConfig, AutoTokenizer
 
 from support.gguf_models import TEXTS, dequantized_llama, stored_weights
-from vllm_backend_plugin.evaluation.scoring import Reference, local_engine, logits_of
+from vllm_backend_plugin.conversion.evaluation.scoring import Reference, local_engine, logits_of
 
 WINDOW, WINDOWS, MOST_KL = 512, 4, 0.004
 

@@ -1,5 +1,6 @@
 """What a program may rely on in any release, it may rely on today."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,8 @@ import pytest
 from support.surface import choice_is_free, facts, parameter_facts
 
 RELEASES = sorted((Path(__file__).parent / "fixtures/surface").glob("*.txt"))
+
+REMOVED_OPS = "experts", "int8_experts"
 
 
 @pytest.fixture(scope="module")
@@ -18,7 +21,15 @@ def today(tmp_path_factory):
 def test_every_released_fact_still_holds(release, today):
     released = release.read_text().splitlines()
     assert len(released) > 200
-    assert [fact for fact in released if fact not in today and not choice_is_free(fact)] == []
+    kept = [
+        fact for fact in released if not re.search(rf"(::|ops\.)({'|'.join(REMOVED_OPS)})\b", fact)
+    ]
+    assert [fact for fact in kept if fact not in today and not choice_is_free(fact)] == []
+
+
+@pytest.mark.parametrize("name", REMOVED_OPS)
+def test_what_is_removed_has_its_upgrade_step(name):
+    assert f"`{name}`" in (Path(__file__).parents[1] / "CHANGELOG.md").read_text()
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from typing import Any
 from vllm_backend_errors import RefusalError
 from vllm_backend_plugin import compat
 
-_PLATFORM = "vllm_backend_plugin.platform.host.HostPlatform"
+_PLATFORM = "vllm_backend_plugin.engine.platform.HostPlatform"
 _IMPORTING_THRESHOLD = 100_003  # Our .pth file sets it.
 _USUAL_THRESHOLD = 2000 if sys.version_info >= (3, 13) else 700
 
@@ -96,7 +96,7 @@ def register() -> None:
             "CPU build. Unset it, or set VBP_BACKEND=off if that is what you want."
         )
 
-    from vllm_backend_plugin.platform.host import HostPlatform
+    from vllm_backend_plugin.engine.platform import HostPlatform
 
     if isinstance(current_platform, HostPlatform):
         _register_as_host()
@@ -108,13 +108,13 @@ def register() -> None:
             "Unset VBP_BACKEND; or, if that is a plugin, set VLLM_PLUGINS=vllm_backend."
         )
 
-    from vllm_backend_plugin.platform.guest import join
+    from vllm_backend_plugin.guest import join
 
     join(device)
 
 
 def _refusal(message: str) -> RefusalError:
-    from vllm_backend_plugin.platform.launch.terminal import shorten_refusals
+    from vllm_backend_plugin.startup.terminal import shorten_refusals
 
     shorten_refusals()
     return RefusalError(message)
@@ -122,9 +122,9 @@ def _refusal(message: str) -> RefusalError:
 
 def _register_as_host() -> None:
     from vllm_backend_plugin.patches import apply_patches
-    from vllm_backend_plugin.patches.families import register_families
-    from vllm_backend_plugin.platform.launch.terminal import shorten_refusals
-    from vllm_backend_plugin.quantization.loading.start_up import register_formats
+    from vllm_backend_plugin.patches.required.families import register_families
+    from vllm_backend_plugin.startup.terminal import shorten_refusals
+    from vllm_backend_plugin.startup.weights import register_formats
     from vllm_backend_plugin.system.orphans import tie_processes_to_their_parents
 
     shorten_refusals()

@@ -1,15 +1,21 @@
-"""Turns a loaded model into a fused decoder, by its family's specs."""
+"""Turns a loaded model into a fused decoder and a fused tower, by its family's specs."""
 
 from typing import Any
 
-from vllm.model_executor.models.utils import PPMissingLayer
+from torch import nn
+from vllm.config import ModelConfig
+from vllm.lora.layers import BaseLayerWithLoRA
+from vllm.model_executor.models.transformers.base import Base as TransformersBacked
+from vllm.model_executor.models.utils import PPMissingLayer, StageMissingLayer
 
 from vllm_backend_models.blocks.embedding import embedding
 from vllm_backend_models.blocks.norm import NoNorm, norm
+from vllm_backend_models.families import find_family
 from vllm_backend_models.fused import FusedDecoder
 from vllm_backend_models.mixers.shared_kv import KvSharingDecoder, SharedAttention
 from vllm_backend_models.roles import Binder, NotExpressibleError, child
 from vllm_backend_models.spec import Family
+from vllm_backend_models.towers import FusedTower, Tower
 
 
 def bind(binder: Binder, family: Family, config: Any) -> FusedDecoder:
@@ -37,3 +43,33 @@ def bind(binder: Binder, family: Family, config: Any) -> FusedDecoder:
     return kind(
         config, embed, layers, here, final_norm, binder.rows, binder.before_step, layer_inputs
     )
+
+
+def find_decoder(model: nn.Module, model_config: ModelConfig) -> tuple[Family, nn.Module]:
+    family = find_family(model_config.hf_config)
+    if family is None:
+        raise NotExpressibleError("no family describes it")
+    held = {"", *dict(model.named_children())}
+    others = () if family.decoder in held else filter(held.__contains__, family.other_decoders)
+    path = "model" if isinstance(model, TransformersBacked) else next(iter(others), family.decoder)
+    decoder = child(model, path)
+    if not type(decoder).__module__.startswith(("vllm.", "transformers.", "torch.")):
+        raise NotExpressibleError(f"its code is {type(decoder).__module__}, which may differ")
+    return family, decoder
+
+
+def held_tower(model: nn.Module, model_config: ModelConfig) -> Tower | None:
+    """Returns the family's tower, unless this engine or stage has left it out."""
+    family = find_family(model_config.hf_config)
+    if not (family and family.tower):
+        return None
+    modules = dict(model.named_modules())
+    held = modules.get(family.tower.path)
+    return None if held is None or isinstance(held, StageMissingLayer) else family.tower
+
+
+def bind_tower(tower: Tower, model: nn.Module, config: Any, chunk_tokens: int) -> FusedTower:
+    module = child(model, tower.path)
+    if any(isinstance(each, BaseLayerWithLoRA) for each in module.modules()):
+        raise NotExpressibleError("it takes LoRA adapters")
+    return tower.bind(Binder(module, 0, 0, chunk_tokens), config)

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from vllm.sequence import IntermediateTensors
 
-from vllm_backend_models.mixers.sharing_groups import SHARED_KV_NAMES, KvStates, share_factor
+from vllm_backend_models.sharing_groups import SHARED_KV_NAMES, KvStates, share_factor
 from vllm_backend_ops.pauses import between_kernels
 
 Positions = Any

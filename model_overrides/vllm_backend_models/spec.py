@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from vllm_backend_models.batch import Batch
 from vllm_backend_models.blocks.experts import Experts
-from vllm_backend_models.blocks.mixture import Mixture
 from vllm_backend_models.blocks.mlp import Mlp
 from vllm_backend_models.blocks.norm import Join, NoNorm, Norm, norm
 from vllm_backend_models.blocks.summed_embeddings import SummedEmbeddings
 from vllm_backend_models.fused import FusedLayer, Mixer
+from vllm_backend_models.layers.mixture import Mixture
 from vllm_backend_models.mixers.attention import Attention
 from vllm_backend_models.roles import Binder, NotExpressibleError
 from vllm_backend_models.towers import Tower

@@ -26,9 +26,9 @@ from support.repacked import rounded
 from support.rounding import assert_rounds_as, assert_worst_routed_token_near_plain_int8
 from support.shrinking import save_random
 from vllm_backend_ops.formats.grouped_rows import Layout, decode
-from vllm_backend_plugin.platform.launch.arguments import checked_config
-from vllm_backend_plugin.quantization.checkpoints.mxfp4 import Mxfp4Config
-from vllm_backend_plugin.quantization.loading.start_up import is_to_be_converted, weight_bits
+from vllm_backend_plugin.startup.arguments import checked_config
+from vllm_backend_plugin.startup.weights import is_to_be_converted, weight_bits
+from vllm_backend_plugin.weights.schemes.mxfp4 import Mxfp4Config
 
 LONG_ROPE = {
     "rope_type": "longrope",

@@ -20,8 +20,8 @@ from support.checkpoints import (
 )
 from support.engines import counted_ops, engine, quantize, random_prompts
 from support.int4 import with_even_levels
-from vllm_backend_plugin.platform.splits import recommended_split
-from vllm_backend_plugin.quantization.conversion.recipe import WIDE_ROTATION
+from vllm_backend_plugin.conversion.recipe import WIDE_ROTATION
+from vllm_backend_plugin.startup.splits import recommended_split
 from vllm_backend_plugin.system import host
 
 shows, slow = pytest.mark.shows, pytest.mark.slow

@@ -150,11 +150,12 @@ def test_int8(family, backend, tmp_path):
     jumps = counts["route"] or counts["gated_delta_rule"]
     assert_no_worse_than_plain_int8(scored, oracle, torch.median if jumps else torch.mean)
 
-    unfused = "rms_norm", "layer_norm", "linear", "activation", "gated_activation", "experts"
+    unfused = "rms_norm", "layer_norm", "linear", "activation", "gated_activation"
     last_norm = "layer_norm" if counts["layer_norm_quant"] else "rms_norm"
     floats = Counter({name: counts[name] for name in unfused})
     assert floats == Counter(tiny.unfused) + Counter([last_norm])
-    assert counts["int8_experts"] == counts["route"]
+    assert counts["experts in int8"] == counts["route"]
+    assert not counts["experts in float"]
 
 
 @slow

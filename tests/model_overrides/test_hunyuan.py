@@ -24,7 +24,7 @@ from support.engines import (
 from support.hunyuan import EXPERTS, pack_projections, save_hunyuan
 from support.int8_formats import rewrite_as_mlu
 from support.rounding import assert_worst_routed_token_near_plain_int8
-from vllm_backend_models.mixers.sharing_groups import stage_layers
+from vllm_backend_models.sharing_groups import stage_layers
 from vllm_backend_ops import ops
 
 LAYERS = 7  # so that the last group is short at every factor
@@ -91,11 +91,12 @@ def test_int8_runs_on_the_fused_ops(tmp_path, backend):
     with engine(quantize(tmp_path, tmp_path / "int8"), **options) as llm:
         rows, smooths, written = [], [], []
 
-        def observe(x, _ids, _weights, *weights):
+        def observe(x, _ids, _weights, first_format, gate_up, second_format, down, *_):
+            assert first_format == second_format == "int8"
             rows.append(len(x))
-            smooths.extend([*weights[2], *weights[6]])
+            smooths.extend([*gate_up[2], *down[2]])
 
-        with ops.int8_experts.observed(observe):
+        with ops.stacked_experts.observed(observe):
             scored = run_scored(llm, random_prompts())
         # Any rounding sends a few tokens to another expert, and chance then decides the mean.
         assert_no_worse_than_plain_int8(scored, oracle, torch.median)
@@ -109,7 +110,7 @@ def test_int8_runs_on_the_fused_ops(tmp_path, backend):
     assert written == [True, False] * 3
     assert functions.count("hunyuan_decoder_model_forward_base_pp") == 1
     assert functions.count("hunyuan_decoder_layer_forward_base") == 6
-    fused = ("rms_norm_quant", "route", "int8_experts", "gated_activation_quant", "linear")
+    fused = ("rms_norm_quant", "route", "stacked_experts", "gated_activation_quant", "linear")
     assert [counts[name] for name in fused] == [6] * 5  # the only float linears are the routers
 
 

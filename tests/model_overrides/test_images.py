@@ -17,7 +17,7 @@ from support.images import KINDS, picture
 from support.speech import RATE, SOUND
 from vllm_backend_models.batch import Batch
 from vllm_backend_models.mixers.rotary import AxisAngles
-from vllm_backend_plugin.quantization.conversion import tower_trial
+from vllm_backend_plugin.conversion import tower_trial
 
 shows, slow = pytest.mark.shows, pytest.mark.slow
 SAVE, MARK = ({name: each[part] for name, each in KINDS.items()} for part in range(2))

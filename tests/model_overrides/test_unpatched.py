@@ -28,7 +28,7 @@ FALCON_H1 |= {"mamba_norm_before_gate": False}
     [
         ("gpt2", NO_GROUPS, "no family describes it", {"layer_norm"}),
         ("bloom", NO_GROUPS, "no family describes it", set()),  # ALiBi
-        ("olmoe", OLMOE, "no family describes it", {"rms_norm", "route", "experts"}),
+        ("olmoe", OLMOE, "no family describes it", {"rms_norm", "route", "experts in float"}),
         ("falcon_h1", FALCON_H1, "no family describes it", {"causal_conv", "selective_scan"}),
         ("phi", {"qk_layernorm": True}, "its family has no role for layers.0.self_attn.q_", set()),
         ("llama", {"hidden_act": "relu"}, "there is no fused op for the activation", {"rms_norm"}),
@@ -60,7 +60,7 @@ def test_experts_that_no_family_describes_in_int8(tmp_path, backend):
     with engine(quantize(tmp_path, tmp_path / "int8")) as llm, counted_ops(backend) as counts:
         scored = run_scored(llm, random_prompts([4] * 96))
     assert_no_worse_than_plain_int8(scored, oracle, torch.median)
-    assert counts["int8_experts"] == counts["route"] == counts["linear"] > 0
+    assert counts["experts in int8"] == counts["route"] == counts["linear"] > 0
 
 
 @pytest.mark.parametrize("lost", ["lm_head", "layers.1.mlp.experts.7.down_proj"])

@@ -92,6 +92,10 @@ def test_each_wrong_tensor_raises(name, damage):
             getattr(ops, name)(**valid_calls()[name] | {parameter: damaged})
 
 
+def float_down(*shape):
+    return {"down_format": "float", "down": [torch.ones(shape)]}
+
+
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
@@ -106,13 +110,13 @@ def test_each_wrong_tensor_raises(name, damage):
         ("embedding", {"token_ids": int32([5])}, "token_ids holds 5"),
         ("route", {"top_k": 11}, "from 1 to the 10 experts"),
         ("route", {"top_k": -1}, "from 1 to the 10 experts"),
-        ("experts", {"expert_ids": int32([[0, 1], [2, 3], [4, 0]])}, "expert_ids holds 4"),
-        ("experts", {"down": torch.ones(3, 16, 8)}, r"down must have shape \[4, any, 8\]"),
-        ("experts", {"down": torch.ones(4, 8, 8), "down_bias": None}, "as many outputs as x"),
+        ("stacked_experts", {"expert_ids": int32([[0, 1], [2, 3], [4, 0]])}, "expert_ids holds 4"),
+        ("stacked_experts", {"expert_ids": int32([[0, 1], [2, 3], [-1, 0]])}, "ids holds -1"),
+        ("stacked_experts", float_down(3, 16, 8), r"down must have shape \[4, any, 8\]"),
+        ("stacked_experts", float_down(4, 8, 8) | {"down_bias": None}, "as many outputs as x"),
         ("stacked_experts", {"down_format": "int3"}, "known format, not int3"),
         ("stacked_experts", {"down_format": "int8"}, "the 6 fields of int8"),
         ("stacked_experts", {"gate_up": []}, "at least one expert"),
-        ("int8_experts", {"expert_ids": int32([[0, 1], [2, 3], [-1, 0]])}, "expert_ids holds -1"),
         ("cache_write", {"slots": torch.tensor([0, 1, 64])}, "slots holds 64"),
         ("cache_write", {"slots": torch.tensor([0, 1, -2])}, "slots holds -2"),
         ("cache_write", {"kv_cache": torch.ones(8, 2, 8, 16)}, "multiple of 16"),

@@ -65,7 +65,8 @@ def test_experts(tokens, width, inner, experts, top_k, dtype, backend):
         """How far the output can move when each of `down`'s inputs goes to bfloat16."""
         return down[index].double().abs() @ activated(index, row).abs() * 2**-8
 
-    actual, error = ops.experts(x, *chosen, gate_up, down, "silu", *biases, residual), 2e-5
+    stacks = "float", [gate_up], "float", [down]
+    actual, error = ops.stacked_experts(x, *chosen, *stacks, "silu", *biases, residual), 2e-5
     if dtype == torch.bfloat16 and backend.device.description == "avx512-bf16":
         error += mixed(rounding, x, *chosen, torch.zeros_like(residual))
     assert actual.dtype == dtype
@@ -80,7 +81,8 @@ def test_only_the_chosen_experts_are_read():
     gate_up, down = weights.split([2 * width, width], dim=1)
     ids = torch.tensor([[1, 6], [6, 4]], dtype=torch.int32)
 
-    ops.experts(torch.ones(2, width), ids, torch.ones(2, 2), gate_up, down, "silu")
+    stacks = "float", [gate_up], "float", [down]
+    ops.stacked_experts(torch.ones(2, width), ids, torch.ones(2, 2), *stacks, "silu")
 
     touched = torch.zeros(experts, len(pages) // experts // mmap.PAGESIZE, dtype=torch.uint8)
     arguments = weights.data_ptr(), len(pages), touched.data_ptr()

@@ -6,7 +6,7 @@ that knows nothing of our fused rotary.
 
 from vllm.platforms.interface import Platform
 
-from vllm_backend_plugin.platform.host import HostPlatform
+from vllm_backend_plugin.engine.platform import HostPlatform
 
 _BORROWED = (
     "_enum device_name device_type dist_backend simple_compile_backend get_attn_backend_cls "
@@ -18,8 +18,9 @@ _BORROWED = (
 
 def _configure(cls, vllm_config):
     from vllm_backend_models.mixers.attention import Scoring
-    from vllm_backend_plugin.patches.start_up import INSPECTION_PATCHES
-    from vllm_backend_plugin.worker import attention, runner, worker
+    from vllm_backend_plugin.engine import runner, worker
+    from vllm_backend_plugin.patches.required.start_up import INSPECTION_PATCHES
+    from vllm_backend_plugin.runtime import attention
 
     class OwnScoring:
         def __init__(self, *settings):

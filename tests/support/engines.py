@@ -9,10 +9,11 @@ import torch
 from vllm import LLM, SamplingParams
 
 from support.checkpoints import VOCABULARY, oracle_logprobs, with_plain_int8
+from vllm_backend_ops import ops
 from vllm_backend_ops.op import OPS
-from vllm_backend_plugin.quantization.conversion.convert import float_engine, write_checkpoint
-from vllm_backend_plugin.quantization.conversion.recipe import Recipe
-from vllm_backend_plugin.quantization.conversion.source import Source
+from vllm_backend_plugin.conversion.convert import float_engine, write_checkpoint
+from vllm_backend_plugin.conversion.recipe import Recipe
+from vllm_backend_plugin.conversion.source import Source
 
 
 @contextmanager
@@ -93,12 +94,20 @@ def assert_no_worse_than_plain_int8(scored, model, average=torch.mean):
 
 @contextmanager
 def counted_ops(backend):
-    """Counts the calls of each op, all of which must be on the backend's own kernels."""
+    """Counts the calls of each op, all of which must be on the backend's own kernels.
+
+    The experts op is also counted by its weights' format, as in "experts in int8".
+    """
+
+    def count_format(_x, _ids, _weights, gate_up_format, _gate_up, down_format, *_):
+        counts.update(f"experts in {each}" for each in {gate_up_format, down_format})
+
     assert all(op.kernel is backend.kernels[name] for name, op in OPS.items())
     counts = Counter()
     with ExitStack() as stack:
         for name, op in OPS.items():
             stack.enter_context(op.observed(lambda *_, name=name, **__: counts.update([name])))
+        stack.enter_context(ops.stacked_experts.observed(count_format))
         yield counts
 
 

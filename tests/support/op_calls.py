@@ -30,15 +30,6 @@ def valid_calls():
         "down_bias": torch.randn(4, 16),
         "residual": torch.randn(3, 16),
     }
-    int8_experts = {}
-    for name, inputs in (("gate_up", 16), ("down", 8)):
-        packed = ops.pack_int8_weight(torch.ones(16, inputs, dtype=torch.int8))
-        int8_experts |= {
-            name: torch.stack([packed] * 4),
-            f"{name}_scales": torch.rand(4, 16),
-            f"{name}_smooth": torch.rand(4, inputs),
-            f"{name}_rotation": 8,
-        }
     codes = torch.randint(16, (5, 16), dtype=torch.uint8)
     grouped = {"weight": pack_rows(encode(codes, range(-8, 8), 32, torch.rand(5, 1)))}
     sequences = {
@@ -65,8 +56,6 @@ def valid_calls():
         },
         "embedding": {"token_ids": int32([0, 4, 4]), "weight": torch.randn(5, 16)},
         "route": logits | {"top_k": 2, "renormalize": False},
-        "experts": mixture | {"gate_up": torch.randn(4, 16, 16), "down": torch.randn(4, 16, 8)},
-        "int8_experts": mixture | int8_experts,
         "stacked_experts": mixture
         | {"gate_up_format": "float", "gate_up": [torch.randn(4, 16, 16)]}
         | {"down_format": "weight_only"}

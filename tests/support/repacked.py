@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from support.digests import digest
 from vllm_backend_ops.formats.grouped_rows import Layout, decode
-from vllm_backend_plugin.quantization.checkpoints.detection import read_settings
+from vllm_backend_plugin.weights.schemes.detection import read_settings
 
 FIXTURES = Path(__file__).parents[1] / "fixtures/repacked"
 

@@ -3,7 +3,7 @@ import io
 import av
 import soundfile
 
-from vllm_backend_plugin.quantization.conversion.samples import SPEECH
+from vllm_backend_plugin.conversion.samples import SPEECH
 
 WHISPER = "openai/whisper-tiny"
 SOUND, RATE = soundfile.read(SPEECH / "held_out.ogg", dtype="float32")

@@ -27,15 +27,15 @@ from support.int4 import stored_weight, with_even_levels
 from support.int8_formats import with_stored_int8
 from support.rounding import assert_rounds_as
 from vllm_backend_ops import ops
-from vllm_backend_plugin.evaluation.scoring import model_of
-from vllm_backend_plugin.quantization.conversion import head_trial
-from vllm_backend_plugin.quantization.conversion.calibration import calibrate
-from vllm_backend_plugin.quantization.conversion.convert import float_engine
-from vllm_backend_plugin.quantization.conversion.feedback import feedback_of
-from vllm_backend_plugin.quantization.conversion.recipe import Recipe
-from vllm_backend_plugin.quantization.conversion.source import Source
-from vllm_backend_plugin.quantization.conversion.transform import InputTransform
-from vllm_backend_plugin.quantization.conversion.weights import layers_to_quantize
+from vllm_backend_plugin.conversion import head_trial
+from vllm_backend_plugin.conversion.calibration import calibrate
+from vllm_backend_plugin.conversion.convert import float_engine
+from vllm_backend_plugin.conversion.evaluation.scoring import model_of
+from vllm_backend_plugin.conversion.feedback import feedback_of
+from vllm_backend_plugin.conversion.recipe import Recipe
+from vllm_backend_plugin.conversion.source import Source
+from vllm_backend_plugin.conversion.transform import InputTransform
+from vllm_backend_plugin.conversion.weights import layers_to_quantize
 
 # No group of 32 divides the MLP's width, nor a rank's half of it.
 SIZES = {"intermediate_size": 240, "tie_word_embeddings": True}

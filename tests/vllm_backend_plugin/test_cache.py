@@ -13,14 +13,7 @@ import pytest
 
 from vllm_backend_errors import RefusalError
 from vllm_backend_plugin import cli
-from vllm_backend_plugin.quantization.loading.cache import (
-    Key,
-    digests,
-    entries,
-    is_known,
-    keys,
-    provide,
-)
+from vllm_backend_plugin.weights.cache import Key, digests, entries, is_known, keys, provide
 
 MIB = 1 << 20
 

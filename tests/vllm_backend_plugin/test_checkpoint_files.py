@@ -15,7 +15,7 @@ from support.engines import (
     quantize,
     scores,
 )
-from vllm_backend_plugin.quantization.loading.files import find_checkpoint
+from vllm_backend_plugin.weights.sources.files import find_checkpoint
 
 INDEX = "model.safetensors.index.json"
 

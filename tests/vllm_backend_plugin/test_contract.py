@@ -15,9 +15,9 @@ from vllm.model_executor.models.mistral import MistralForCausalLM
 from vllm_backend_errors import RefusalError
 from vllm_backend_models.building.model import DefinedModel
 from vllm_backend_models.families import FAMILIES
-from vllm_backend_plugin import compat, entry_points
-from vllm_backend_plugin.patches import patch_sets, registry
-from vllm_backend_plugin.patches.families import config_patches
+from vllm_backend_plugin import compat, entry_points, patching
+from vllm_backend_plugin.patches import patch_sets
+from vllm_backend_plugin.patches.required.families import config_patches
 
 ROOT = Path(__file__).parents[2]
 SOURCES = [*ROOT.glob("vllm_backend_plugin/**/*.py"), *ROOT.glob("model_overrides/**/*.py")]
@@ -158,8 +158,8 @@ def test_every_patch_fits():
     misfits = []
     for patch in (patch for each in listed for patch in each.patches):
         try:
-            registry.check(patch)
-        except registry.PatchError as error:
+            patching.check(patch)
+        except patching.PatchError as error:
             misfits.append(str(error))
     assert misfits == []
 
@@ -171,13 +171,13 @@ def test_vllm_is_changed_only_by_patches_and_those_are_in_one_folder():
         theirs = {local for local, _ in imported(tree)}
         for node in ast.walk(tree):
             called = getattr(getattr(node, "func", None), "id", "")
-            patches = called in ("Patch", "PatchSet")
+            # The runtime patches one loaded model. All that changes vLLM itself is in `patches`.
+            folders = {"Patch": {"patches", "runtime"}, "PatchSet": {"patches"}}.get(called)
+            misplaced = folders and not folders & set(file.parts) and file.name != "patching.py"
             assigns = isinstance(getattr(node, "ctx", None), ast.Store | ast.Del)
             updates = getattr(node, "attr", "") in ("update", "setdefault", "pop")
             target = getattr(getattr(node, "value", None), "id", "")
-            if (patches and "patches" not in file.parts) or (
-                (assigns or updates) and target in theirs
-            ):
+            if misplaced or ((assigns or updates) and target in theirs):
                 strays.append(f"{file.name}:{node.lineno}")
     assert strays == []
 

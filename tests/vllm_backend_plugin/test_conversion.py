@@ -7,10 +7,10 @@ from transformers import AutoTokenizer
 
 from support.checkpoints import oracle_logprobs, save_tiny
 from support.engines import largest_error, quantize, scores
-from vllm_backend_plugin.evaluation.scoring import local_engine, logits_of
-from vllm_backend_plugin.quantization.conversion.convert import convert
-from vllm_backend_plugin.quantization.conversion.recipe import Recipe
-from vllm_backend_plugin.quantization.conversion.source import Source
+from vllm_backend_plugin.conversion.convert import convert
+from vllm_backend_plugin.conversion.evaluation.scoring import local_engine, logits_of
+from vllm_backend_plugin.conversion.recipe import Recipe
+from vllm_backend_plugin.conversion.source import Source
 
 LONG_ROPE = {
     "rope_type": "longrope",

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from vllm_backend_plugin.worker.speculation.budget import Budget, StepCosts
-from vllm_backend_plugin.worker.speculation.lookup import PromptLookup, longest_match
+from vllm_backend_plugin.engine.speculation.budget import Budget, StepCosts
+from vllm_backend_plugin.engine.speculation.lookup import PromptLookup, longest_match
 
 # Up to eight tokens cost as much as one, and each further one an eighth of that.
 COSTS = StepCosts([1, 8, 32], [1, 1, 4])

@@ -10,7 +10,7 @@ import vllm.platforms
 from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.entry_points import detect_platform, register
 
-OURS = "vllm_backend_plugin.platform.host.HostPlatform"
+OURS = "vllm_backend_plugin.engine.platform.HostPlatform"
 
 
 @pytest.fixture(autouse=True)
@@ -56,7 +56,8 @@ def test_a_left_over_target_device_is_explained(monkeypatch):
 
 def test_importing_the_plugin_first_works_and_loads_no_worker():
     program = """
-import sys, vllm_backend_plugin.platform.host, vllm_backend_plugin.quantization, vllm_backend_models
+import sys, vllm_backend_plugin.engine.platform, vllm_backend_plugin.quantization
+import vllm_backend_models
 import vllm.model_executor.layers.quantization as quantization, vllm.platforms, vllm.plugins
 vllm.plugins.load_general_plugins()
 assert type(vllm.platforms.current_platform).__name__ == "HostPlatform"

@@ -31,7 +31,7 @@ from support.images import save_mllama
 from support.int8_formats import rewrite_as_mlu, with_stored_int8
 from support.rounding import assert_rounds_as
 from vllm_backend_ops.formats.floats import WeightOnly
-from vllm_backend_plugin.quantization.checkpoints.detection import read_settings
+from vllm_backend_plugin.weights.schemes.detection import read_settings
 
 WRITTEN_BY_LLM_COMPRESSOR = Path(__file__).parents[1] / "fixtures/compressed-tensors"
 # Short, since a value that rounds the other way in float32 changes all the tokens after it.

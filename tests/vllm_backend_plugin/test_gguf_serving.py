@@ -36,9 +36,9 @@ from support.gguf_models import (
 from support.hub import hub
 from vllm_backend_errors import RefusalError
 from vllm_backend_plugin import cli
-from vllm_backend_plugin.platform.launch.arguments import checked_config
-from vllm_backend_plugin.quantization.gguf import parameters
-from vllm_backend_plugin.quantization.gguf.locating import find_gguf
+from vllm_backend_plugin.startup.arguments import checked_config
+from vllm_backend_plugin.weights.sources.gguf import parameters
+from vllm_backend_plugin.weights.sources.gguf.locating import find_gguf
 
 PARTS = sorted(FIXTURES.glob("*-of-*"))
 QUANTIZED = [name for name in ORIGINALS if name != "mistral"]

@@ -9,7 +9,7 @@ import torch
 from vllm_backend_models.batch import Batch, Pages
 from vllm_backend_ops import ops
 from vllm_backend_ops.backends.cpu.graphs import Recorder
-from vllm_backend_plugin.worker.graphs import Graphs
+from vllm_backend_plugin.runtime.graphs import Graphs
 
 pytestmark = pytest.mark.usefixtures("cpu_backend")
 

@@ -7,10 +7,10 @@ from vllm.config import CacheConfig, ModelConfig
 
 from hybrids import QWEN3_5_0_8B
 from support.cgroups import lay_out_cgroups
-from vllm_backend_plugin.patches.kernels import KV_MEMORY_PATCHES
-from vllm_backend_plugin.platform.splits import recommended_split, stage_sizes, wasted_nodes
+from vllm_backend_plugin.patches.required.kernels import KV_MEMORY_PATCHES
+from vllm_backend_plugin.runtime.kv_memory import GIB, kv_cache_bytes
+from vllm_backend_plugin.startup.splits import recommended_split, stage_sizes, wasted_nodes
 from vllm_backend_plugin.system import cgroups, host
-from vllm_backend_plugin.worker.kv_memory import GIB, kv_cache_bytes
 
 
 @pytest.fixture

@@ -17,10 +17,11 @@ from support.checkpoints import SMOLLM, save_tiny
 from support.engines import assert_identical, engine, quantize, random_prompts, run_scored
 from support.hub import hub
 from vllm_backend_errors import RefusalError
-from vllm_backend_plugin.quantization.loading import cache, start_up
-from vllm_backend_plugin.quantization.loading.cache import digests
-from vllm_backend_plugin.quantization.loading.files import find_checkpoint
+from vllm_backend_plugin.startup import weights as start_up
 from vllm_backend_plugin.system import folders
+from vllm_backend_plugin.weights import cache
+from vllm_backend_plugin.weights.cache import digests
+from vllm_backend_plugin.weights.sources.files import find_checkpoint
 
 FIXTURE = next(Path(__file__).parents[1].glob("fixtures/format-2/**/config.json")).parent
 GGUF = Path(__file__).parents[1] / "fixtures/gguf/llama-Q4_0.gguf"

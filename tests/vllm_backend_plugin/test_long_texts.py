@@ -13,8 +13,8 @@ from support.checkpoints import EMBEDDER, SMOLLM
 from support.engines import engine
 from support.families import FAMILIES
 from support.sentence_models import HELD_OUT, WHOLE_PROMPTS, modules, save_bert, write
-from vllm_backend_plugin.patches.pooling.pairs import PairTokenizer
-from vllm_backend_plugin.patches.requests.clipping import clip
+from vllm_backend_plugin.patches.upstream_fixes.clipping import clip
+from vllm_backend_plugin.patches.upstream_fixes.pooling.pairs import PairTokenizer
 
 # Its middle decides no token at either end, so the oracle can leave that out.
 HUGE = "It begins here. " + HELD_OUT * (10_000_000 // len(HELD_OUT)) + " And so it ends."

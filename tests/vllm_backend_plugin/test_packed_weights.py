@@ -10,8 +10,8 @@ from support.engines import (
 from support.hunyuan import EXPERTS, save_hunyuan
 from vllm_backend_ops import ops
 from vllm_backend_ops.formats.int8 import Int8Weight
-from vllm_backend_plugin.quantization.loading import packed
-from vllm_backend_plugin.quantization.loading.cache import roots
+from vllm_backend_plugin.weights import packed
+from vllm_backend_plugin.weights.cache import roots
 
 
 def mapped_file(tensor):

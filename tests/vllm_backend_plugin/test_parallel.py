@@ -17,7 +17,7 @@ from support.engines import (
 )
 from support.families import FAMILIES
 from support.hunyuan import EXPERTS, save_hunyuan
-from vllm_backend_plugin.platform.splits import balanced_sizes
+from vllm_backend_plugin.startup.splits import balanced_sizes
 
 slow = pytest.mark.slow
 

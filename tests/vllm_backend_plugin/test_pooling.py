@@ -14,8 +14,8 @@ from support.engines import counted_ops, engine, quantize, random_prompts
 from support.families import FAMILIES
 from support.int8_formats import with_stored_int8
 from vllm_backend_plugin import cli
-from vllm_backend_plugin.quantization.loading import cache
 from vllm_backend_plugin.system import own_files
+from vllm_backend_plugin.weights import cache
 
 TEXTS = ["Bees dance to show where the flowers are.", "Hi", "The train leaves at nine. " * 20]
 W4A8 = "smoothquant_w4a8"

@@ -27,23 +27,23 @@ from support.int8_formats import with_stored_int8
 from support.numerics import hadamard
 from support.rounding import assert_rounds_as
 from vllm_backend_errors import RefusalError
-from vllm_backend_plugin.evaluation.texts import Text
-from vllm_backend_plugin.quantization import (
-    SmoothQuantConfig,
-    is_per_token_smoothquant,
-    is_smoothquant,
-)
-from vllm_backend_plugin.quantization.checkpoints.mlu import WeightOnlyConfig
-from vllm_backend_plugin.quantization.conversion import shards
-from vllm_backend_plugin.quantization.conversion.child import convert_in_child
-from vllm_backend_plugin.quantization.conversion.source import Source
-from vllm_backend_plugin.quantization.conversion.transform import (
+from vllm_backend_plugin.conversion import shards
+from vllm_backend_plugin.conversion.child import convert_in_child
+from vllm_backend_plugin.conversion.evaluation.texts import Text
+from vllm_backend_plugin.conversion.source import Source
+from vllm_backend_plugin.conversion.transform import (
     Channels,
     InputTransform,
     Trial,
     smoothing,
     with_random_signs,
 )
+from vllm_backend_plugin.quantization import (
+    SmoothQuantConfig,
+    is_per_token_smoothquant,
+    is_smoothquant,
+)
+from vllm_backend_plugin.weights.schemes.mlu import WeightOnlyConfig
 
 WEIGHTS = "model-00001.safetensors"
 
@@ -219,7 +219,7 @@ def test_experts_that_calibration_never_reaches(activations, tmp_path, backend):
     with engine(folder, dtype="float32") as llm:
         scored = run_scored(llm, random_prompts([2, 3, 5, 8]))
         assert_rounds_as(scored, with_stored_int8(folder, oracle), share=0.5, tolerance=1e-8)
-        assert ("int8_experts" in one_step(llm, backend)[1]) == (activations == "per_token")
+        assert ("experts in int8" in one_step(llm, backend)[1]) == (activations == "per_token")
 
 
 def test_layers_left_in_float_in_an_unpatched_model(tmp_path, backend):

@@ -38,8 +38,8 @@ from support.int8_formats import StoredLinear
 from support.repacked import FIXTURES, oracle_of, repacked_weights, rounding_linear
 from support.rounding import assert_rounds_as
 from vllm_backend_plugin import cli
-from vllm_backend_plugin.platform.launch.arguments import checked_config
-from vllm_backend_plugin.quantization.checkpoints.detection import read_settings
+from vllm_backend_plugin.startup.arguments import checked_config
+from vllm_backend_plugin.weights.schemes.detection import read_settings
 
 # Short, since a value that rounds the other way in float32 changes all the tokens after it.
 PROMPTS = random_prompts(range(1, 9))

@@ -14,8 +14,8 @@ from vllm.sampling_params import BeamSearchParams, StructuredOutputsParams
 
 from support.checkpoints import TINY, VOCABULARY, oracle_logprobs, save_tiny
 from support.engines import as_tensor, engine, generate, largest_error, random_prompts, run_scored
-from vllm_backend_plugin.patches import registry
-from vllm_backend_plugin.patches.registry import PatchSet
+from vllm_backend_plugin import patching
+from vllm_backend_plugin.patching import PatchSet
 
 PROMPT = [11, 22, 33]
 LETTER_A = 67
@@ -274,9 +274,9 @@ def test_a_lazy_patch_waits_for_its_module(tmp_path, monkeypatch):
     assert late.add(1) == 6
     patch_set.apply()
     assert late.add(1, b=3) == 8
-    registry.undo(*patch_set.patches)
+    patching.undo(*patch_set.patches)
     assert late.add(1) == 3
-    registry.DECLARED.remove(patch_set)
+    patching.DECLARED.remove(patch_set)
 
 
 def test_one_requests_nan_reaches_no_other(tmp_path):

@@ -15,7 +15,7 @@ from vllm.config import ModelConfig
 from server import serve
 from support.speech import RATE, SENTENCE, SOUND, WHISPER, WORDS, saved
 from vllm_backend_models.families.whisper.prompt import Vocabulary
-from vllm_backend_plugin.quantization.conversion.samples import SPEECH
+from vllm_backend_plugin.conversion.samples import SPEECH
 
 UNTIMED = soundfile.read(SPEECH / "calibration_2.ogg", dtype="float32")[0]
 """Left to itself, whisper-tiny closes none of this with a timestamp."""

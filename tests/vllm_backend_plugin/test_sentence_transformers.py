@@ -39,7 +39,7 @@ from support.sentence_models import (
 )
 from vllm_backend_errors import RefusalError
 from vllm_backend_plugin import cli
-from vllm_backend_plugin.pooling.pipeline import pipeline_of
+from vllm_backend_plugin.weights.sources.sentence_transformers.pipeline import pipeline_of
 
 slow = pytest.mark.slow
 MODEL, TRANSFORMER = "config_sentence_transformers.json", "sentence_bert_config.json"

@@ -19,7 +19,7 @@ from support.engines import counted_ops, engine, generate, quantize, random_prom
 from support.families import FAMILIES
 from support.gguf_models import fixture
 from support.images import save_qwen2_vl
-from vllm_backend_plugin.worker.speculation.budget import StepCosts
+from vllm_backend_plugin.engine.speculation.budget import StepCosts
 
 FEW = list(range(70, 76))
 """With so few tokens to choose from, a random model repeats itself."""

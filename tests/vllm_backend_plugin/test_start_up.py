@@ -8,7 +8,7 @@ from vllm.usage.usage_lib import UsageContext
 from support.checkpoints import save_tiny
 from support.engines import engine
 from vllm_backend_ops import BackendError
-from vllm_backend_plugin.platform.launch.arguments import checked_config
+from vllm_backend_plugin.startup.arguments import checked_config
 
 
 @pytest.fixture(scope="module")

@@ -9,8 +9,8 @@ from vllm.engine.arg_utils import EngineArgs
 from support.checkpoints import oracle_logprobs, save_tiny
 from support.engines import counted_ops, engine, generate
 from vllm_backend_errors import RefusalError
-from vllm_backend_plugin.platform.launch.arguments import checked_config
-from vllm_backend_plugin.worker.speculation.budget import StepCosts
+from vllm_backend_plugin.engine.speculation.budget import StepCosts
+from vllm_backend_plugin.startup.arguments import checked_config
 
 PROMPT = [5, 6, 7, 5, 6, 7, 5]
 

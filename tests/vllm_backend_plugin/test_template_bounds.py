@@ -13,7 +13,7 @@ from vllm.renderers.hf import _resolve_chat_template_kwargs
 from support.engines import engine
 from support.gguf_models import CHAT, fixture, rewritten
 from vllm_backend_errors import RefusalError
-from vllm_backend_plugin.platform import template_bounds
+from vllm_backend_plugin.patches.upstream_fixes import template_bounds
 
 
 def repeated(first, step, last="ns.x"):

@@ -8,8 +8,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from support.checkpoints import save_tokenizer
-from vllm_backend_plugin.evaluation import text_records, texts
-from vllm_backend_plugin.evaluation.texts import Text
+from vllm_backend_plugin.conversion.evaluation import text_records, texts
+from vllm_backend_plugin.conversion.evaluation.texts import Text
 
 CHAT = [{"role": "user", "content": "Größe?"}, {"role": "assistant", "content": [{"text": "大"}]}]
 FILES = {

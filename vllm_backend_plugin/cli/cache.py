@@ -15,8 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from vllm_backend_plugin.quantization.loading import cache
-    from vllm_backend_plugin.quantization.loading.cache import roots
+    from vllm_backend_plugin.weights import cache
+    from vllm_backend_plugin.weights.cache import roots
 
     clears, total = args.action == "clear", 0
     for entry in cache.entries():
@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _describe(entry: Path, size: int) -> None:
-    from vllm_backend_plugin.quantization.loading.cache import records
+    from vllm_backend_plugin.weights.cache import records
 
     used = time.strftime("%Y-%m-%d %H:%M", time.localtime(records.last_used(entry)))
     print(f"{in_mib(size):>14}  {used}  {entry}")
@@ -42,7 +42,7 @@ def _describe(entry: Path, size: int) -> None:
 
 
 def _remove(entry: Path) -> bool:
-    from vllm_backend_plugin.quantization.loading.cache import eviction
+    from vllm_backend_plugin.weights.cache import eviction
 
     try:
         if not (removed := eviction.remove(entry)):

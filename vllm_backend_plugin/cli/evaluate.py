@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.cli.options import MODEL_HELP, add_loading_arguments, positive
-from vllm_backend_plugin.evaluation.texts import Text
+from vllm_backend_plugin.conversion.evaluation.texts import Text
 
 if TYPE_CHECKING:
-    from vllm_backend_plugin.evaluation.scoring import AnyComparison
+    from vllm_backend_plugin.conversion.evaluation.scoring import AnyComparison
 
 _ROWS = {
     "tokens": ("Tokens", "d"),
@@ -64,8 +64,8 @@ def run(args: argparse.Namespace) -> None:
 def _compare(args: argparse.Namespace, text: Text) -> "AnyComparison":
     from vllm.engine.arg_utils import EngineArgs
 
-    from vllm_backend_plugin.evaluation.scoring import local_engine, reference_of
-    from vllm_backend_plugin.platform.launch.arguments import require_json_files
+    from vllm_backend_plugin.conversion.evaluation.scoring import local_engine, reference_of
+    from vllm_backend_plugin.startup.arguments import require_json_files
 
     require_json_files(EngineArgs(args.model))
     require_json_files(EngineArgs(args.reference))
@@ -84,7 +84,7 @@ def _compare(args: argparse.Namespace, text: Text) -> "AnyComparison":
 
 
 def _common_windows(configs: list[Any], text: Text, args: argparse.Namespace) -> list[list[int]]:
-    from vllm_backend_plugin.evaluation.scoring import prompt_windows
+    from vllm_backend_plugin.conversion.evaluation.scoring import prompt_windows
 
     length = min(args.window, *(config.max_model_len - 1 for config in configs))
     windows, others = (prompt_windows(config, text, length, args.tokens) for config in configs)

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.cli.options import add_loading_arguments, positive
-from vllm_backend_plugin.evaluation.texts import Text
+from vllm_backend_plugin.conversion.evaluation.texts import Text
 from vllm_backend_plugin.system import folders, own_files
 from vllm_backend_plugin.system.sizes import in_mib
 
 if TYPE_CHECKING:
-    from vllm_backend_plugin.evaluation.scoring import AnyComparison
-    from vllm_backend_plugin.quantization.conversion.source import Source
+    from vllm_backend_plugin.conversion.evaluation.scoring import AnyComparison
+    from vllm_backend_plugin.conversion.source import Source
 
 _MOST_NAMES_SHOWN = 5
 
@@ -87,14 +87,10 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _write(out: Path, text: Text | None, args: argparse.Namespace) -> None:
-    from vllm_backend_plugin.quantization.conversion.convert import convert
-    from vllm_backend_plugin.quantization.conversion.recipe import (
-        USUAL_ROTATION,
-        WIDE_ROTATION,
-        Recipe,
-    )
-    from vllm_backend_plugin.quantization.conversion.report import Accuracy
-    from vllm_backend_plugin.quantization.conversion.source import Source
+    from vllm_backend_plugin.conversion.convert import convert
+    from vllm_backend_plugin.conversion.recipe import USUAL_ROTATION, WIDE_ROTATION, Recipe
+    from vllm_backend_plugin.conversion.report import Accuracy
+    from vllm_backend_plugin.conversion.source import Source
 
     # What we write is in the Hugging Face layout, so it starts from that of a model that has two.
     layout: dict[str, Any] = dict.fromkeys(["config_format", "load_format", "tokenizer_mode"], "hf")
@@ -137,10 +133,10 @@ def _require_convertible(source: "Source", bits: int, text: Text | None) -> None
     from vllm.engine.arg_utils import EngineArgs
 
     from vllm_backend_models.families import transcribes
-    from vllm_backend_plugin.platform.launch.arguments import checked_config, require_json_files
-    from vllm_backend_plugin.platform.launch.verdict import Verdict
-    from vllm_backend_plugin.quantization.checkpoints.config import METHOD, METHOD_4_BITS
-    from vllm_backend_plugin.quantization.conversion.convert import require_float
+    from vllm_backend_plugin.conversion.convert import require_float
+    from vllm_backend_plugin.startup.arguments import checked_config, require_json_files
+    from vllm_backend_plugin.startup.verdict import Verdict
+    from vllm_backend_plugin.weights.schemes.config import METHOD, METHOD_4_BITS
 
     arguments = EngineArgs(**asdict(source), quantization=METHOD_4_BITS if bits == 4 else METHOD)
     require_json_files(arguments)

@@ -1,9 +1,9 @@
-"""Every change that the plugin makes to vLLM. Each goes through `registry`."""
+"""Every change that the plugin makes to vLLM. Each goes through `vllm_backend_plugin.patching`."""
 
 import pkgutil
 from importlib import import_module
 
-from vllm_backend_plugin.patches.registry import DECLARED, PatchSet, Stage
+from vllm_backend_plugin.patching import DECLARED, PatchSet, Stage
 
 
 def patch_sets() -> list[PatchSet]:

@@ -1,6 +1,6 @@
-"""Int8: the checkpoint formats, their layers, and the conversion of float models."""
+"""The public names for SmoothQuant, by which a vendor's code can tell a quantized layer."""
 
-from vllm_backend_plugin.quantization.checkpoints.smoothquant import (
+from vllm_backend_plugin.weights.schemes.smoothquant import (
     SmoothQuantConfig,
     is_per_token_smoothquant,
     is_smoothquant,

@@ -15,7 +15,6 @@ from vllm_backend_models.blocks.mlp import FusedMlp, Mlp
 from vllm_backend_models.blocks.routing import Routing
 from vllm_backend_models.roles import Binder
 from vllm_backend_ops import PerToken, compute_in_loop, ops
-from vllm_backend_ops.formats.int8 import Int8Weight
 from vllm_backend_ops.formats.weight import can_stack, stack, stack_field
 
 logger = init_logger(f"vllm.{__name__}")
@@ -87,17 +86,10 @@ def experts_op(experts: Sequence[FusedMlp]) -> Callable[..., Tensor]:
     if not all(map(can_stack, weights)):
         logger.info_once("A layer's experts are not all quantized alike, so they run in turn.")
         return partial(in_turn, experts)
-    (gate_up, down), (first, second) = map(stack, weights), (role[0] for role in weights)
-    op: Callable[..., Tensor] = ops.stacked_experts
-    arguments: tuple[object, ...] = first.format, gate_up, second.format, down
-    # A vendor's backend may have kernels only for these two special cases.
-    if first.format == second.format == "float":
-        op, arguments = ops.experts, (*gate_up, *down)
-    elif all(type(each) is Int8Weight and each.zeros is None for each in (first, second)):
-        op = ops.int8_experts
-        arguments = *gate_up[:3], first.rotation, *down[:3], second.rotation
+    gate_up, down = ((role[0].format, stack(role)) for role in weights)
     biases = (stack_field([linear.bias for linear in role]) for role in linears)
-    arguments = *arguments, experts[0].activation, *biases
+    arguments: Any = *gate_up, *down, experts[0].activation, *biases
+    op: Callable[..., Tensor] = ops.stacked_experts
     return lambda x, ids, choices, residual: op(x, ids, choices, *arguments, residual)
 
 

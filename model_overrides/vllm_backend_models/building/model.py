@@ -26,7 +26,7 @@ from vllm.sequence import IntermediateTensors
 
 from vllm_backend_models.blocks.experts import Experts
 from vllm_backend_models.building.layer import LayerBuilder, place
-from vllm_backend_models.mixers.sharing_groups import share_factor, stage_layers
+from vllm_backend_models.sharing_groups import share_factor, stage_layers
 from vllm_backend_models.spec import Family
 
 NamedTensors = Iterable[tuple[str, Tensor]]

@@ -12,7 +12,7 @@ from vllm_backend_models.building.layer import LayerBuilder
 from vllm_backend_models.building.model import DefinedModel, NamedTensors
 from vllm_backend_models.building.packed import unpacked
 from vllm_backend_models.mixers.shared_kv import SharedAttention
-from vllm_backend_models.mixers.sharing_groups import share_factor
+from vllm_backend_models.sharing_groups import share_factor
 from vllm_backend_models.spec import Experts, Family, Layer, Mlp
 
 

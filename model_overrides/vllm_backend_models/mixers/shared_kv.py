@@ -12,8 +12,8 @@ from vllm_backend_models.batch import Batch
 from vllm_backend_models.decoder import hunyuan_decoder_model_forward_base_pp
 from vllm_backend_models.fused import FusedDecoder
 from vllm_backend_models.mixers.attention import Attention, FusedAttention
-from vllm_backend_models.mixers.sharing_groups import SHARED_KV_NAMES, KvStates, share_factor
 from vllm_backend_models.roles import Binder
+from vllm_backend_models.sharing_groups import SHARED_KV_NAMES, KvStates, share_factor
 
 
 @dataclass(frozen=True)

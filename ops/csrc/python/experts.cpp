@@ -82,30 +82,8 @@ void stacked_experts(Object out, Object input, Object expert_ids, Object expert_
   submit(calls);
 }
 
-void experts(Object out, Object x, Object expert_ids, Object expert_weights, nb::object gate_up,
-             nb::object down, std::string_view activation, Object gate_up_bias, Object down_bias,
-             Object residual) {
-  stacked_experts(out, x, expert_ids, expert_weights, "float", {gate_up}, "float", {down},
-                  activation, gate_up_bias, down_bias, residual);
-}
-
-void int8_experts(Object out, Object x, Object expert_ids, Object expert_weights,
-                  nb::object gate_up, nb::object gate_up_scales, nb::object gate_up_smooth,
-                  nb::object gate_up_rotation, nb::object down, nb::object down_scales,
-                  nb::object down_smooth, nb::object down_rotation, std::string_view activation,
-                  Object gate_up_bias, Object down_bias, Object residual) {
-  const nb::object none = nb::none();
-  stacked_experts(out, x, expert_ids, expert_weights, "int8",
-                  {gate_up, gate_up_scales, gate_up_smooth, gate_up_rotation, none, none}, "int8",
-                  {down, down_scales, down_smooth, down_rotation, none, none}, activation,
-                  gate_up_bias, down_bias, residual);
-}
-
-const Kernel kKernels[] = {{"route", route},
-                           {"grouped_route", grouped_route},
-                           {"stacked_experts", stacked_experts},
-                           {"experts", experts},
-                           {"int8_experts", int8_experts}};
+const Kernel kKernels[] = {
+    {"route", route}, {"grouped_route", grouped_route}, {"stacked_experts", stacked_experts}};
 
 }  // namespace
 

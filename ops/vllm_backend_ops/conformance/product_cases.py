@@ -183,11 +183,12 @@ def _mixture(draw: Draw) -> tuple[dict[str, Any], int, int, int]:
     return arguments, experts, width, inner
 
 
-@cases_of("experts")
-def _experts(draw: Draw) -> Case:
+def _float_experts(draw: Draw) -> Case:
+    """Nothing is rounded to int8 here, so the tolerance is far tighter than the other formats'."""
     arguments, experts, width, inner = _mixture(draw)
-    arguments["gate_up"] = draw.normal(experts, 2 * inner, width, scale=width**-0.5)
-    arguments["down"] = draw.normal(experts, width, inner, scale=inner**-0.5)
+    for name, outputs, inputs in (("gate_up", 2 * inner, width), ("down", width, inner)):
+        arguments[f"{name}_format"] = "float"
+        arguments[name] = _stacked_fields(draw, "float", experts, outputs, inputs)
     roundings = sum_roundings(width) + sum_roundings(inner)
     terms: Tensor | float = inner**0.5 + ADDENDS
     if draw.dtype == torch.bfloat16:
@@ -198,24 +199,12 @@ def _experts(draw: Draw) -> Case:
 def _terms_of_down(arguments: dict[str, Any]) -> Tensor:
     ids, biases = arguments["expert_ids"], arguments["gate_up_bias"]
     projected = torch.einsum(
-        "tk,tcnk->tcn", arguments["x"].float(), arguments["gate_up"][ids].float()
+        "tk,tcnk->tcn", arguments["x"].float(), arguments["gate_up"][0][ids].float()
     )
     projected += 0 if biases is None else biases[ids]
     inputs = gated_activation.reference(projected, arguments["activation"]).abs()
-    weights = arguments["down"][ids].float().abs()
+    weights = arguments["down"][0][ids].float().abs()
     return torch.einsum("tc,tck,tcnk->tn", arguments["expert_weights"], inputs, weights)
-
-
-@cases_of("int8_experts")
-def _int8_experts(draw: Draw) -> Case:
-    arguments, experts, width, inner = _mixture(draw)
-    for name, outputs, inputs in (("gate_up", 2 * inner, width), ("down", width, inner)):
-        packed, scales, smooth, rotation, *_ = _stacked_fields(
-            draw, "int8", experts, outputs, inputs
-        )
-        arguments |= {name: packed, f"{name}_scales": scales, f"{name}_smooth": draw.maybe(smooth)}
-        arguments[f"{name}_rotation"] = int(rotation[0])
-    return Case(arguments, STEP_ROUNDINGS)
 
 
 def _stacked_fields(draw: Draw, kind: str, experts: int, outputs: int, inputs: int) -> list[Any]:
@@ -235,7 +224,8 @@ def _stacked_fields(draw: Draw, kind: str, experts: int, outputs: int, inputs: i
         return [panels, 2 * scales, smooth, rotation, tables, first_input]
     zeros: Any = [draw.integers(-9, 9, experts, outputs).float(), values.sum(dim=-1).float()]
     if kind == "int8":
-        return [Unpacked(values), scales, smooth, rotation, *(draw.maybe(zeros) or [None, None])]
+        fields = [Unpacked(values), scales, draw.maybe(smooth), rotation]
+        return [*fields, *(draw.maybe(zeros) or [None, None])]
     static_zero = draw.maybe(draw.integers(-9, 9, experts).int())
     steps = 1 if static_zero is None else 32  # Static inputs are measured in steps.
     return [Unpacked(values), scales / steps, smooth * steps, rotation, *zeros, static_zero]
@@ -243,6 +233,8 @@ def _stacked_fields(draw: Draw, kind: str, experts: int, outputs: int, inputs: i
 
 @cases_of("stacked_experts")
 def _stacked_experts(draw: Draw) -> Case:
+    if draw.choice([False, False, True]):
+        return _float_experts(draw)
     arguments, experts, width, inner = _mixture(draw)
     for name, outputs, inputs in (("gate_up", 2 * inner, width), ("down", width, inner)):
         kind = arguments[f"{name}_format"] = draw.choice(sorted(FORMATS))

@@ -10,10 +10,10 @@ from vllm_backend_errors import RefusalError
 from vllm_backend_ops import BackendError
 from vllm_backend_ops.op import OPS
 from vllm_backend_ops.registry import load_backend, requested_backend
-from vllm_backend_plugin import entry_points
+from vllm_backend_plugin import entry_points, patching
 from vllm_backend_plugin.cli.diagnosis import Report
-from vllm_backend_plugin.patches import patch_sets, registry
-from vllm_backend_plugin.platform.launch.memory import free_shared_memory, require_shared_memory
+from vllm_backend_plugin.patches import patch_sets
+from vllm_backend_plugin.startup.memory import free_shared_memory, require_shared_memory
 from vllm_backend_plugin.system import cgroups, host
 
 _SLOWING = {
@@ -111,6 +111,6 @@ def _examine_patches(report: Report) -> None:
     for patch in (patch for each in patch_sets() for patch in each.patches):
         listed[patch.target] = patch.reason
         try:
-            registry.check(patch)
-        except registry.PatchError as error:
+            patching.check(patch)
+        except patching.PatchError as error:
             report.errors.append(str(error))

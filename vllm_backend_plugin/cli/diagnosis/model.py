@@ -8,13 +8,13 @@ from vllm.platforms import current_platform
 
 from vllm_backend_models.families import find_family, why_unfused
 from vllm_backend_plugin.cli.diagnosis import Report
-from vllm_backend_plugin.platform.host import HostPlatform
-from vllm_backend_plugin.platform.launch.arguments import checked_config
-from vllm_backend_plugin.platform.launch.gguf import redirect_gguf
-from vllm_backend_plugin.platform.launch.verdict import Verdict
-from vllm_backend_plugin.platform.splits import recommended_split
-from vllm_backend_plugin.quantization.gguf.locating import NotDownloadedError
-from vllm_backend_plugin.quantization.loading.start_up import weight_bits
+from vllm_backend_plugin.engine.platform import HostPlatform
+from vllm_backend_plugin.startup.arguments import checked_config
+from vllm_backend_plugin.startup.gguf import redirect_gguf
+from vllm_backend_plugin.startup.splits import recommended_split
+from vllm_backend_plugin.startup.verdict import Verdict
+from vllm_backend_plugin.startup.weights import weight_bits
+from vllm_backend_plugin.weights.sources.gguf.locating import NotDownloadedError
 
 
 def examine_model(report: Report, options: dict[str, Any]) -> None:

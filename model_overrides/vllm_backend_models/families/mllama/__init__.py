@@ -4,7 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from vllm_backend_errors import RefusalError
-from vllm_backend_models.mixers.cross_attention import CrossAttention, CrossAttentionDecoderLayer
+from vllm_backend_models.families.mllama.cross_attention import (
+    CrossAttention,
+    CrossAttentionDecoderLayer,
+)
 from vllm_backend_models.spec import Attention, Family, Layer, Mlp, Prompts
 
 

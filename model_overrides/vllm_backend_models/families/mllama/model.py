@@ -13,8 +13,8 @@ from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm_backend_models.building.layer import LayerBuilder
 from vllm_backend_models.building.model import DefinedModel, NamedTensors
 from vllm_backend_models.families.mllama import FAMILY, inputs
+from vllm_backend_models.families.mllama.cross_attention import CrossAttention
 from vllm_backend_models.families.mllama.vision import encode, vision_model
-from vllm_backend_models.mixers.cross_attention import CrossAttention
 
 
 @MULTIMODAL_REGISTRY.register_processor(

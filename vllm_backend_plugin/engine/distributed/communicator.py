@@ -1,0 +1,74 @@
+"""The ranks' sums and gathers, in a form that graphs can hold and that no batch changes."""
+
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm import envs
+from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
+from vllm.distributed.parallel_state import in_the_same_node_as
+
+from vllm_backend_ops import ops
+from vllm_backend_ops.op import Op
+from vllm_backend_ops.pauses import between_kernels
+from vllm_backend_plugin.engine.distributed.exchange import CAPACITY, map_exchange
+
+_FLOATS = torch.float32, torch.bfloat16, torch.float16
+
+
+class OrderedCommunicator(DeviceCommunicatorBase):
+    """Tensor-parallel ranks on one host use shared memory, and all others gloo."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._exchange: tuple[Tensor, Tensor] | None = None
+        # The ops' references make no promise of the order in which other cores see their writes.
+        wanted = self.unique_name.startswith("tp:") and ops.sum_ranks.has_kernel
+        if wanted and ops.gather_ranks.has_kernel and all(in_the_same_node_as(self.cpu_group)):
+            self._exchange = map_exchange(self.cpu_group)
+
+    def all_reduce(self, input_: Tensor) -> Tensor:
+        if self._fits_exchange(input_):
+            return self._through_exchange(ops.sum_ranks, input_)
+        between_kernels(self._sum_over_gloo, input_, out := input_.new_empty(input_.shape))
+        return out
+
+    def all_gather(self, input_: Tensor, dim: int = -1) -> Tensor:
+        if dim not in (-1, input_.ndim - 1):
+            return super().all_gather(input_, dim)
+        if self._fits_exchange(input_):
+            return self._through_exchange(ops.gather_ranks, input_)
+        out = input_.new_empty(*input_.shape[:-1], self.world_size * input_.shape[-1])
+        between_kernels(self._gather_over_gloo, input_, out)
+        return out
+
+    def _fits_exchange(self, x: Tensor) -> bool:
+        fits = x.dtype in _FLOATS and x.ndim > 0 and 0 < x.shape[-1] <= CAPACITY
+        return fits and self._exchange is not None
+
+    def _through_exchange(self, op: Op[Any, Tensor], x: Tensor) -> Tensor:
+        rows = x.reshape(-1, x.shape[-1])
+        rows = rows if rows.stride(1) == 1 else rows.contiguous()
+        timeout = envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS  # vLLM itself ends a dead rank's peers.
+        joined = op(rows, *self._exchange or (), self.rank_in_group, float(timeout))
+        return joined.view(*x.shape[:-1], joined.shape[1])
+
+    def _sum_over_gloo(self, x: Tensor, out: Tensor) -> None:
+        # Gloo's ring starts at another rank for each part of the tensor, so where a token lies
+        # would decide how its sum rounds.
+        out.copy_(reduce(torch.add, self._terms(x)))
+
+    def _gather_over_gloo(self, x: Tensor, out: Tensor) -> None:
+        torch.cat(self._terms(x), dim=-1, out=out)
+
+    def _terms(self, x: Tensor) -> list[Tensor]:
+        """Each rank sends to every other, which takes one trip whatever their number."""
+        own, group = x.contiguous(), self.device_group
+        terms = [own if r == self.rank else torch.empty_like(own) for r in range(self.world_size)]
+        others = [rank for rank in range(self.world_size) if rank != self.rank]
+        transfers = [group.recv([terms[rank]], rank, 0) for rank in others]
+        transfers += [group.send([own], rank, 0) for rank in others]
+        for transfer in transfers:
+            transfer.wait()
+        return terms

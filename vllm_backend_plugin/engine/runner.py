@@ -1,0 +1,127 @@
+"""vLLM's own CPU model runner, with the fused decoder's step inside it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.config import VllmConfig
+from vllm.v1.worker.cpu.encoder_cache import EncoderCache
+from vllm.v1.worker.cpu.sampler import SamplerOutput
+from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
+
+from vllm_backend_models.building.model import DefinedModel
+from vllm_backend_models.layers.checks import check_layers
+from vllm_backend_ops.registry import Backend
+from vllm_backend_plugin import patching
+from vllm_backend_plugin.engine.distributed.stages import NoBroadcast, take_sampled_tokens
+from vllm_backend_plugin.runtime.lora import ready_for_lora
+from vllm_backend_plugin.runtime.media import try_encoders
+from vllm_backend_plugin.runtime.model_forward import patch_model
+from vllm_backend_plugin.runtime.pooler import install_pooler
+from vllm_backend_plugin.runtime.sampler import Sampler, masked_head
+from vllm_backend_plugin.runtime.step import Step
+from vllm_backend_plugin.runtime.tower_forward import patch_tower
+from vllm_backend_plugin.settings import Settings
+from vllm_backend_plugin.startup.invariance import require_invariance
+from vllm_backend_plugin.startup.scheduling import needs_whole_images
+
+
+class HostModelRunner(StandaloneCPUModelRunner):
+    def __init__(self, vllm_config: VllmConfig, device: torch.device, backend: Backend) -> None:
+        super().__init__(vllm_config, device)
+        self.pp_handler = NoBroadcast()
+        if not self.is_first_pp_rank and needs_whole_images(self.model_config):
+            self.encoder_cache = EncoderCache()  # It tells a later stage where the images lie.
+        eager = self.model_config.enforce_eager
+        self._new_recorder = (lambda: None) if eager else backend.new_recorder
+        self._step = Step(self._new_recorder())
+        self._common_sampler: Sampler | None = None
+        self._most_logit_rows = self.max_num_reqs * (1 + vllm_config.num_speculative_tokens)
+        self._patches: tuple[patching.Patch, ...] = ()
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
+        check_layers(self.model, self.model_config)
+        if self.is_pooling_model:
+            install_pooler(self.model, self.model_config)
+        chunk_tokens = Settings.parse(self.vllm_config.additional_config).mlp_chunk_tokens
+        self._patches = patch_model(self.model, self.vllm_config, chunk_tokens, self._step)
+        self.is_fused = bool(self._patches)
+        require_invariance(self.model_config, fused=self.is_fused)
+        self._patches += patch_tower(self.model, self.model_config, chunk_tokens)
+        if not self.is_first_pp_rank:
+            self.intermediate_tensors = self.model.make_empty_intermediate_tensors(
+                batch_size=self.max_num_tokens, dtype=self.dtype, device=self.device
+            )
+
+    def load_lora_model(self, model: Any, *args: Any, **kwargs: Any) -> Any:
+        with ready_for_lora(model, self.vllm_config.lora_config):
+            return super().load_lora_model(model, *args, **kwargs)
+
+    def own_share(self, cache_bytes: int) -> int:
+        """Returns how much of the KV cache's memory is the served model's."""
+        return cache_bytes
+
+    @torch.inference_mode()
+    def warm_up(self) -> None:
+        """Runs one token, so that a model which our ops cannot serve fails before any request."""
+        if self.supports_mm_inputs and self.is_first_pp_rank:
+            try_encoders(self.model_config, self.model_state.encoder_runner)
+        hidden_states, last = self._dummy_run(1, uniform_decode=True)
+        if hidden_states is None or self.is_pooling_model:
+            return
+        self._dummy_sampler_run(last)
+        head, recorder = self.model.compute_logits, self._new_recorder()
+        if (
+            recorder
+            and hidden_states is self._step.output  # An outer forward may still scale them.
+            and Sampler.can_replace(self.sampler)
+            and not recorder.record(lambda: head(last)).obstacle
+        ):
+            if self.masked_token_ids is not None:
+                head = masked_head(head, self.masked_token_ids, head(last).shape[-1])
+            self._common_sampler = Sampler(self.sampler, head, self._most_logit_rows)
+
+    def add_requests(self, scheduler_output: Any) -> None:
+        super().add_requests(scheduler_output)
+        if self._common_sampler:
+            for new in scheduler_output.scheduled_new_reqs:
+                index = self.req_states.req_id_to_index[new.req_id]
+                self._common_sampler.add_request(index, new.sampling_params)
+
+    def prepare_inputs(self, *args: Any, **kwargs: Any) -> Any:
+        batch, sampler = self._lay_out(*args, **kwargs), self._common_sampler
+        self._step.sampler = sampler if sampler and sampler.prepare(batch) else None
+        if isinstance(self.model, DefinedModel) and self.model.family.prompts.whole:
+            self._step.prompt_lens = self.req_states.prompt_len[batch.idx_mapping]
+        return batch
+
+    def _lay_out(self, scheduler_output: Any, batch_req_state: Any) -> Any:
+        return super().prepare_inputs(scheduler_output, batch_req_state)
+
+    def sample(self, hidden_states: Tensor, input_batch: Any, grammar_output: Any) -> Any:
+        if (tokens := self._step.tokens) is None:
+            return super().sample(hidden_states, input_batch, grammar_output)
+        # A chunk of one token need not end its prompt.
+        ends = (input_batch.seq_lens.numpy() >= input_batch.prefill_len_np).astype("int32")
+        sampled, rejected = torch.from_numpy(ends), torch.from_numpy(0 * ends)
+        return SamplerOutput(tokens.view(-1, 1), None, None, sampled, rejected), sampled, rejected
+
+    def update_requests(self, scheduler_output: Any) -> None:
+        super().update_requests(scheduler_output)
+        if not self.is_last_pp_rank:
+            take_sampled_tokens(self.req_states, scheduler_output.scheduled_cached_reqs)
+
+    def reload_weights(self, *args: Any, **kwargs: Any) -> None:
+        if self._patches or self.model_config.quantization:
+            raise NotImplementedError(
+                "vllm-backend-plugin folds and packs weights as it loads them, and cannot reload "
+                "them in place. Start the engine again."
+            )
+        super().reload_weights(*args, **kwargs)
+
+    def shutdown(self) -> None:
+        for patch in self._patches:
+            patching.undo(patch)
+        self._patches, self._common_sampler, self._step = (), None, Step(None)
+        super().shutdown()

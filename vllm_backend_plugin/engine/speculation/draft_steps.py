@@ -1,0 +1,130 @@
+"""A draft model's steps, which run on the fused decoder with no scheduler or runner of vLLM's."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.model_executor.model_loader import get_model
+from vllm.v1.worker.cpu.attn_utils import get_kv_cache_layer_configs, get_shared_kv_cache_layers
+
+from vllm_backend_errors import RefusalError
+from vllm_backend_models.batch import Batch, Pages
+from vllm_backend_models.bind import bind, find_decoder
+from vllm_backend_models.roles import Binder, NotExpressibleError
+from vllm_backend_ops import ops
+from vllm_backend_ops.hooks import Recorder
+from vllm_backend_plugin.runtime.graphs import MOST_MIXED_TOKENS, Graphs
+from vllm_backend_plugin.runtime.sampler import Sampler
+from vllm_backend_plugin.system.pages import untouched_memory
+
+
+class Run(NamedTuple):
+    """A request's tokens so far, of which a step takes those from `start` on."""
+
+    row: int
+    start: int
+    tokens: np.ndarray
+    blocks: np.ndarray
+
+
+class DraftSteps:
+    def __init__(
+        self, config: VllmConfig, sampler: Any, recorder: Recorder | None, chunk_tokens: int
+    ) -> None:
+        """It draws with the settings and seeds in the served model's `sampler`."""
+        self.config, model_config, steps = config, config.model_config, config.scheduler_config
+        self.most_tokens, self.most_requests = steps.max_num_batched_tokens, steps.max_num_seqs
+        # The served model may have more rows, as padding. Any token can stand in for those.
+        self._last_token = model_config.get_vocab_size() - 1
+        with set_current_vllm_config(config):
+            self.model = get_model(vllm_config=config)
+        try:
+            family, decoder = find_decoder(self.model, model_config)
+            binder = Binder(decoder, model_config.max_model_len, self.most_tokens, chunk_tokens)
+            self._decoder = bind(binder, family, model_config.hf_text_config)
+        except NotExpressibleError as cause:
+            message = f"{model_config.model} cannot be a draft, because {cause}. Choose another."
+            raise RefusalError(message) from None
+        self._sampler = Sampler(sampler, self.model.compute_logits, self.most_requests)
+        self._graphs = recorder and Graphs(recorder)
+        self._layers = config.compilation_config.static_forward_context
+
+    def specs(self) -> dict[str, Any]:
+        return {name: each.spec for name, each in get_kv_cache_layer_configs(self.config).items()}
+
+    def allocate(self, blocks: int, block_size: int) -> None:
+        """Makes a cache with the served model's blocks, and the buffers that graphs read."""
+        for name, spec in self.specs().items():
+            shape = torch.Size([blocks, spec.num_heads, block_size, spec.state_content_size_bytes])
+            self._layers[name].kv_cache = (
+                untouched_memory(shape.numel()).view(shape).view(spec.dtype)
+            )
+        for name, owner in get_shared_kv_cache_layers(self.config).items():
+            self._layers[name].kv_cache = self._layers[owner].kv_cache
+        self._block_size, width = (
+            block_size,
+            -(-self.config.model_config.max_model_len // block_size),
+        )
+        self._held = np.zeros((blocks, block_size), np.int64)
+        self._multipliers = np.random.default_rng(0).integers(2**62, size=width * block_size)
+        self._tokens = np.zeros(self.most_tokens, np.int32)
+        self._positions, self._slots = np.zeros((2, self.most_tokens), np.int64)
+        self._starts, self._lengths = np.zeros((2, self.most_requests + 1), np.int32)
+        self._table = np.zeros((self.most_requests, width), np.int32)
+
+    def first_missing(self, tokens: np.ndarray, blocks: np.ndarray, first: int) -> int:
+        """Returns the first position from `first` on that the cache lacks, or else the last.
+
+        So the draft follows prefix caching, preemption and rejections without being told of them.
+        """
+        differs = self._held[blocks].ravel()[first : len(tokens)] != self._hashes(tokens)[first:]
+        differs[-1] = True
+        return first + int(differs.argmax())
+
+    def _hashes(self, tokens: np.ndarray) -> np.ndarray:
+        """Each stands for a token and all those before it."""
+        return np.cumsum((tokens + 1) * self._multipliers[: len(tokens)])
+
+    def __call__(self, runs: Sequence[Run]) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the token that is drawn after each run, and its probability."""
+        batch = self._lay_out(runs)
+        if self.config.model_config.uses_mrope:  # Text has the same position on every axis.
+            batch = replace(batch, positions=batch.positions.expand(3, -1))
+        batch = self._decoder.prepare(batch)
+        last = self._starts[1 : len(runs) + 1] - 1
+        self._sampler.aim(np.array([run.row for run in runs]), last, self._positions[last])
+        step, size = partial(self._step, batch), len(batch.positions)
+        if self._graphs and size <= max(len(runs), MOST_MIXED_TOKENS):
+            step = partial(self._graphs.run, (size, len(runs)), batch, step)
+        tokens, logits = step()
+        return tokens.numpy().copy(), np.exp(
+            ops.token_logprobs(logits, tokens[:, None]).numpy()[:, 0]
+        )
+
+    def _step(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        return self._sampler.draw(self._decoder(batch))
+
+    def _lay_out(self, runs: Sequence[Run]) -> Batch:
+        starts = [0, *accumulate(len(run.tokens) - run.start for run in runs)]
+        for index, run in enumerate(runs):
+            own, end = slice(starts[index], starts[index + 1]), len(run.tokens)
+            self._tokens[own] = np.minimum(run.tokens[run.start :], self._last_token)
+            self._positions[own] = np.arange(run.start, end)
+            blocks, offsets = np.divmod(self._positions[own], self._block_size)
+            self._slots[own] = run.blocks[blocks].astype(np.int64) * self._block_size + offsets
+            self._held.ravel()[self._slots[own]] = self._hashes(run.tokens)[run.start :]
+            self._table[index, : blocks[-1] + 1] = run.blocks[: blocks[-1] + 1]
+            self._lengths[index] = end
+        size, count = starts[-1], len(runs)
+        self._starts[: count + 1] = starts
+        paging = self._slots[:size], self._table[:count], self._starts[: count + 1]
+        slots, table, query_starts = map(torch.from_numpy, paging)
+        pages = Pages(slots, table, query_starts, torch.from_numpy(self._lengths[:count]), size)
+        tokens, positions = map(torch.from_numpy, (self._tokens[:size], self._positions[:size]))
+        return Batch(tokens, positions, None, None, dict.fromkeys(self._layers, pages))

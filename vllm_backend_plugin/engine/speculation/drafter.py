@@ -1,0 +1,60 @@
+"""What every drafter shares: it learns from how its last guesses turned out."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vllm_backend_plugin.engine.speculation.budget import Acceptance, Budget
+
+
+class Guesses(NamedTuple):
+    """Both are [requests, drafts]. Past a request's last guess, the tokens are -1."""
+
+    tokens: np.ndarray
+    grades: np.ndarray
+
+
+class Drafter(ABC):
+    def __init__(self, states: Any, priors: np.ndarray) -> None:
+        """`states` are the runner's tables, which have a row for each request."""
+        self._history, self._lengths = states.all_token_ids.numpy(), states.total_len.numpy()
+        self._acceptance = Acceptance(priors)
+        self._open: dict[int, tuple[int, list[int], list[int]]] = {}
+
+    def forget(self, row: int) -> None:
+        self._open.pop(row, None)
+
+    def propose(self, rows: np.ndarray, limits: np.ndarray, budget: Budget) -> list[list[int]]:
+        """Returns each request's drafts, of which it may have up to its limit."""
+        self._acceptance.age()
+        for row in self._open.keys() & rows.tolist():
+            self._score(row, *self._open.pop(row))
+        guesses, seconds = self._guess(rows, limits, budget)
+        counts, _ = budget.best(self._chances(guesses), seconds)
+        tokens, grades = guesses.tokens.tolist(), guesses.grades.tolist()
+        for row, own, own_grades in zip(rows.tolist(), tokens, grades, strict=True):
+            self._open[row] = int(self._lengths[row]), own, own_grades
+        return [own[:count] for own, count in zip(tokens, counts, strict=True)]
+
+    @abstractmethod
+    def _guess(self, rows: np.ndarray, limits: np.ndarray, budget: Budget) -> tuple[Guesses, float]:
+        """Also returns the seconds that guessing is reckoned to have cost."""
+
+    def _chances(self, guesses: Guesses) -> np.ndarray:
+        each = self._acceptance.by_grade()[guesses.grades] * (guesses.tokens >= 0)
+        return each.cumprod(axis=1)
+
+    def _score(self, row: int, start: int, tokens: list[int], grades: list[int]) -> None:
+        """The first guess that was not verified is scored too, so it learns while it holds back."""
+        sampled = self._history[row, start : self._lengths[row]].tolist()
+        for actual, token, grade in zip(sampled, tokens, grades, strict=False):
+            if token >= 0:
+                self._acceptance.observe(grade, actual == token)
+            if actual != token:
+                return
+
+
+def no_guesses(limits: np.ndarray) -> Guesses:
+    shape = len(limits), max(limits.max(), 1)
+    return Guesses(np.full(shape, -1), np.zeros(shape, dtype=int))

@@ -1,0 +1,46 @@
+"""Drafts by prompt lookup: what followed the latest tokens where they last occurred."""
+
+from typing import Any
+
+import numpy as np
+
+from vllm_backend_plugin.engine.speculation.budget import Budget
+from vllm_backend_plugin.engine.speculation.drafter import Drafter, Guesses, no_guesses
+
+_TOP_GRADE = 16
+
+
+class PromptLookup(Drafter):
+    """A draft's grade is the length of the match that it continues."""
+
+    def __init__(self, states: Any, shortest: int, longest: int) -> None:
+        lengths = np.arange(_TOP_GRADE + 1)
+        super().__init__(states, priors=lengths / (lengths + 4))
+        self._shortest, self._longest = shortest, longest
+
+    def _guess(self, rows: np.ndarray, limits: np.ndarray, budget: Budget) -> tuple[Guesses, float]:
+        guesses = no_guesses(limits)
+        for index, (row, limit) in enumerate(zip(rows, limits, strict=True)):
+            tokens = self._history[row, : self._lengths[row]]
+            if limit and (match := longest_match(tokens, self._shortest, self._longest)):
+                end, length = match
+                # What follows a match that runs into the present repeats itself.
+                guesses.tokens[index, :limit] = np.resize(tokens[end : end + limit], limit)
+                guesses.grades[index, :limit] = np.minimum(length + np.arange(limit), _TOP_GRADE)
+        return guesses, 0
+
+
+def longest_match(tokens: np.ndarray, shortest: int, longest: int) -> tuple[int, int] | None:
+    """Finds the longest earlier run that equals the last tokens, and of those the latest.
+
+    It returns where that ends, and its length. Runs of over `longest` tokens count as equally long,
+    but the length that is returned goes on up to the top grade.
+    """
+    ends, length = np.flatnonzero(tokens[:-1] == tokens[-1]) + 1, 1
+    while len(ends) and length < max(longest, _TOP_GRADE):
+        ends = ends[-1:] if length == longest else ends
+        earlier = ends[ends > length]
+        if not len(longer := earlier[tokens[earlier - length - 1] == tokens[-length - 1]]):
+            break
+        ends, length = longer, length + 1
+    return (int(ends[-1]), length) if len(ends) and length >= shortest else None

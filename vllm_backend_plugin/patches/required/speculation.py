@@ -1,0 +1,68 @@
+"""Lets speculation through to our runner."""
+
+from copy import copy
+from typing import Any
+
+from vllm.engine.arg_utils import EngineArgs
+
+from vllm_backend_plugin.patching import Method, PatchSet
+from vllm_backend_plugin.startup.gguf import redirect_gguf
+from vllm_backend_plugin.startup.speculation import check_options
+
+SPECULATION_PATCHES = PatchSet(
+    "vLLM refuses speculation on its CPU runner, tunes prompt lookup for drafts that are always "
+    "verified, pads steps with empty drafts, and sets limits that only its own drafters have."
+)
+_SHORTEST_MATCH, _LONGEST_MATCH = 2, 8
+
+
+@SPECULATION_PATCHES.wraps(
+    "vllm.config.VllmConfig._get_standalone_cpu_model_runner_unsupported_features"
+)
+def _allow_speculation(original: Method, self: Any) -> list[str]:
+    return [feature for feature in original(self) if feature != "speculative decoding"]
+
+
+@SPECULATION_PATCHES.wraps(f"{EngineArgs.__module__}.EngineArgs.create_speculative_config")
+def _settle_options(original: Method, self: EngineArgs, *args: Any, **kwargs: Any) -> Any:
+    options = {key.replace("-", "_"): each for key, each in (self.speculative_config or {}).items()}
+    flags = {"method": self.spec_method, "model": self.spec_model}
+    given = {key: value for key, value in flags.items() if value} | options
+    check_options(given)
+    if {given.get("method"), given.get("model")} & {"ngram", "[ngram]"}:
+        if not (given.get("prompt_lookup_min") or given.get("prompt_lookup_max")):
+            options |= {"prompt_lookup_min": _SHORTEST_MATCH, "prompt_lookup_max": _LONGEST_MATCH}
+    elif model := given.get("model"):
+        draft = EngineArgs(model, revision=given.get("revision"), download_dir=self.download_dir)
+        redirect_gguf(draft)
+        options["model"], self.spec_model = draft.model, None
+    self.speculative_config = options or None
+    if config := original(self, *args, **kwargs):  # The steps are sized next, by this number.
+        self.speculative_config["num_speculative_tokens"] = config.num_speculative_tokens
+    return config
+
+
+@SPECULATION_PATCHES.replaces(
+    "vllm.config.SpeculativeConfig.verify_equal_vocab_size_if_draft_model"
+)
+def _allow_other_padding(self: Any) -> None:
+    """Models with one tokenizer pad their tables differently. We compare the tokenizers."""
+
+
+@SPECULATION_PATCHES.replaces("vllm.config.VllmConfig._limit_max_model_len_to_draft")
+def _keep_the_context(self: Any) -> None:
+    """Past its own context, our draft model just stops drafting."""
+
+
+@SPECULATION_PATCHES.wraps("vllm.sampling_params.BeamSearchParams.configure_logprobs")
+def _allow_beam_lists(original: Method, self: Any, sampling_params: Any, config: Any) -> None:
+    plain = copy(config)
+    plain.speculative_config = None
+    original(self, sampling_params, plain)
+
+
+@SPECULATION_PATCHES.wraps("vllm.v1.core.sched.scheduler.Scheduler.__init__")
+def _pad_nothing(original: Method, self: Any, *args: Any, **kwargs: Any) -> None:
+    original(self, *args, **kwargs)
+    if self.num_spec_tokens and self.dynamic_sd_lookup is None:  # It pads only without this table.
+        self.dynamic_sd_lookup = [self.num_spec_tokens] * (self.scheduler_config.max_num_seqs + 1)

@@ -1,1 +1,0 @@
-"""What sentence-transformers' files say of a checkpoint, and the pooler that obeys them."""

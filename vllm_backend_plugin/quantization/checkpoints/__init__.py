@@ -1,1 +1,0 @@
-"""The kinds of quantized checkpoint that we read. docs/checkpoints.md describes them."""

@@ -1,1 +1,0 @@
-"""Makes an int8 checkpoint of a float one."""

@@ -1,0 +1,1 @@
+"""Puts a loaded model on the fused decoder and runs its steps, on our platform or another."""

@@ -1,0 +1,76 @@
+"""Points arguments that name a GGUF model at the folders that stand in for it."""
+
+from copy import copy
+from pathlib import Path
+from typing import Any
+
+from vllm.config import PoolerConfig
+from vllm.config.pooler import SequencePoolingType
+from vllm.engine.arg_utils import EngineArgs
+from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
+
+from vllm_backend_errors import RefusalError
+from vllm_backend_plugin.weights.sources.gguf.locating import find_gguf, names_gguf
+
+
+def redirect_gguf(arguments: EngineArgs, download: bool = True) -> None:
+    """The served name stays as the user spelled it. A second call does nothing."""
+    hub = {"download": download, "cache_dir": arguments.download_dir, "token": arguments.hf_token}
+    tokenizer = None
+    if arguments.quantization not in (None, "gguf") and names_gguf(arguments.model):
+        raise RefusalError(
+            f"{arguments.model} is a GGUF model, which is served as it is. Leave out "
+            "--quantization, or quantize the model's Hugging Face checkpoint."
+        )
+    if model := find_gguf(arguments.model, revision=arguments.revision, **hub):
+        if arguments.tokenizer in (None, arguments.model):
+            tokenizer, arguments.tokenizer = model, None
+        _redirect_model(arguments, model)
+    if arguments.tokenizer and not _has_tokenizer(Path(arguments.tokenizer)):
+        tokenizer = find_gguf(arguments.tokenizer, revision=arguments.tokenizer_revision, **hub)
+    if tokenizer and not arguments.skip_tokenizer_init:
+        from vllm_backend_plugin.weights.gguf_folders import tokenizer_folder
+        from vllm_backend_plugin.weights.sources.gguf.model import open_model
+
+        arguments.tokenizer = str(tokenizer_folder(open_model(tokenizer)))
+
+
+def _redirect_model(arguments: EngineArgs, path: Path) -> None:
+    # The gguf package takes a while to import, which other starts should not pay for.
+    from vllm_backend_plugin.weights.gguf_folders import model_folder
+    from vllm_backend_plugin.weights.sources.gguf.config import adopted_config, own_config
+    from vllm_backend_plugin.weights.sources.gguf.model import open_model
+    from vllm_backend_plugin.weights.sources.gguf.pooling import pooling_of
+    from vllm_backend_plugin.weights.sources.gguf.sampling import require_vllm_sampling
+
+    model = open_model(path)
+    if source := arguments.hf_config_path:
+        if (original := get_hf_file_to_dict("config.json", source, None)) is None:
+            raise RefusalError(f"--hf-config-path names {source}, which has no config.json.")
+        config = adopted_config(model, original, source)
+    else:
+        config = own_config(model)
+    if (pooling := pooling_of(model)) and arguments.runner in ("auto", "pooling"):
+        _pool(arguments, pooling)
+    elif arguments.generation_config == "auto":
+        require_vllm_sampling(model)
+
+    # Commands that were written for vLLM's own GGUF loader name it in these.
+    arguments.quantization = None
+    if arguments.load_format == "gguf":
+        arguments.load_format = "auto"
+    arguments.served_model_name = arguments.served_model_name or arguments.model
+    arguments.model, arguments.config_format = str(model_folder(model, config)), "hf"
+    arguments.hf_config_path = None
+
+
+def _pool(arguments: EngineArgs, pooling: SequencePoolingType) -> None:
+    """The user's own choice of pooling comes first."""
+    given: Any = arguments.pooler_config or {}
+    pooler = PoolerConfig(**given) if isinstance(given, dict) else copy(given)
+    pooler.seq_pooling_type = pooler.seq_pooling_type or pooling
+    arguments.runner, arguments.pooler_config = "pooling", pooler
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    return folder.is_dir() and any(folder.glob("tokenizer*"))

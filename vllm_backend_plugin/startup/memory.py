@@ -1,0 +1,148 @@
+"""Tells from a checkpoint's headers whether the model fits in this host's memory."""
+
+import math
+import os
+import shutil
+from dataclasses import dataclass
+
+from vllm.config import ModelConfig, VllmConfig
+
+from vllm_backend_errors import RefusalError
+from vllm_backend_models.families import transcribes
+from vllm_backend_ops.contracts.int8_cache import SCALE_BYTES
+from vllm_backend_plugin.conversion.recipe import Recipe
+from vllm_backend_plugin.runtime.kv_memory import DEFAULT_LIMIT, GIB
+from vllm_backend_plugin.settings import Settings
+from vllm_backend_plugin.startup.scheduling import recurrent_layers
+from vllm_backend_plugin.startup.weights import weight_bits
+from vllm_backend_plugin.system import host
+from vllm_backend_plugin.system.sizes import in_gib
+from vllm_backend_plugin.weights.sources.files import Headers
+
+# What these take beside the weights, and beside what the process that asks holds already.
+_WORKER_BYTES, _CONVERSION_BYTES, _NEW_PROCESS_BYTES = GIB // 4, GIB // 2, GIB // 2
+_QUEUE_BYTES = 240 << 20  # of the largest queue that vLLM makes between workers
+_CHECK = "VBP_CHECK_MEMORY"  # Headers also count tensors that the model may never load.
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    free_bytes: int
+    weight_bytes: int
+    """The size of the weights that this host's workers serve from."""
+    serving_bytes: int
+    converting_bytes: int
+    cache_tokens: int
+    """How many the KV cache of the default size would hold."""
+    quantized: bool
+
+    def require_room(self) -> None:
+        if os.environ.get(_CHECK) == "0":
+            return
+        free = f"and {in_gib(max(self.free_bytes, 0))} is free"
+        anyway = f"{_CHECK}=0 tries anyway."
+        if self.serving_bytes > self.free_bytes:
+            smaller = "a smaller model" if self.quantized else "a smaller or an int8 checkpoint"
+            raise RefusalError(
+                f"Serving needs {in_gib(self.serving_bytes)} of memory, of which the weights take "
+                f"{in_gib(self.weight_bytes)}, {free}. Give the server more memory, or serve "
+                f"{smaller}. {anyway}"
+            )
+        if self.converting_bytes > self.free_bytes:
+            raise RefusalError(
+                f"Quantizing needs {in_gib(self.converting_bytes)} of memory for its largest "
+                f"layer, {free}. Run `vllm-backend quantize` on a larger host, and serve its "
+                f"result. {anyway}"
+            )
+
+
+def plan_memory(
+    config: VllmConfig, headers: Headers, in_int8: bool, converts: bool, converts_here: bool
+) -> MemoryPlan:
+    """`in_int8` says that a conversion's result is served, and `converts` that it is yet to run."""
+    model, parallel = config.model_config, config.parallel_config
+    replicas = Settings.parse(config.additional_config).local_replicas
+    workers, quantized = parallel.local_world_size * replicas, config.quant_config is not None
+    bits = weight_bits(config)
+    as_stored, converted = _weight_bytes(model, headers, bits)
+    weights = converted if in_int8 else as_stored
+    # The replicas on one NUMA node map one copy of quantized weights.
+    copies = (
+        min(replicas, -(-host.node_count() // parallel.local_world_size)) if quantized else replicas
+    )
+    weights = weights * copies * parallel.local_world_size // parallel.world_size
+    serving, free = weights + workers * _WORKER_BYTES, host.free_memory(1)
+    converting = _layer_bytes(headers, bits) + _CONVERSION_BYTES
+    converting += 0 if converts_here else _NEW_PROCESS_BYTES
+    cache = max(0, min(workers * DEFAULT_LIMIT, (free - serving) // 2))
+    return MemoryPlan(
+        free_bytes=free,
+        weight_bytes=weights,
+        serving_bytes=0 if converts_here else serving,
+        converting_bytes=converting if converts else 0,
+        cache_tokens=cache // max(_token_bytes(config), 1),
+        quantized=quantized,
+    )
+
+
+def _token_bytes(config: VllmConfig) -> int:
+    """Returns what a token takes in the KV cache. A recurrent layer's state is the request's."""
+    model = config.model_config
+    hears = transcribes(model.hf_config)
+    total = model.hf_config.decoder_layers if hears else model.get_total_num_hidden_layers()
+    layers = max(total - len(recurrent_layers(model)), 1)
+    size = model.get_head_size()
+    if model.use_mla:  # Each rank holds the whole of a token's one row.
+        return layers * size * model.dtype.itemsize * config.parallel_config.tensor_parallel_size
+    in_int8 = config.cache_config.cache_dtype == "int8_per_token_head"
+    per_head = 2 * size + SCALE_BYTES if in_int8 else 2 * size * model.dtype.itemsize
+    return layers * model.get_total_num_kv_heads() * per_head
+
+
+def free_shared_memory() -> int:
+    return shutil.disk_usage("/dev/shm").free if os.access("/dev/shm", os.W_OK) else 0
+
+
+def require_shared_memory(workers: int) -> None:
+    if workers > 1 and (free := free_shared_memory()) < _QUEUE_BYTES:
+        raise RefusalError(
+            f"Several workers need {in_gib(_QUEUE_BYTES)} in /dev/shm, which has {in_gib(free)} "
+            "free. Enlarge it, as with docker's --shm-size 1g."
+        )
+
+
+def _layer_bytes(headers: Headers, bits: int) -> int:
+    """Returns what the one layer takes that a conversion holds at a time."""
+    shapes = [each["shape"] for each in headers.values() if len(each["shape"]) == 2] or [[0, 0]]
+    # A layer is packed and written as a copy or two. Feedback adds the inputs, their second
+    # moments and the factor of those, in float32.
+    widest = min(max(inputs for _, inputs in shapes), 2 * Recipe.calibration_tokens)
+    feedback = 8 * widest * (widest + Recipe.calibration_tokens) if bits == 4 else 0
+    return max(2 * max(map(math.prod, shapes)), feedback)
+
+
+def _weight_bytes(model: ModelConfig, headers: Headers, bits: int) -> tuple[int, int]:
+    """Returns their size as they are loaded, and as they would be after a conversion."""
+    loaded = in_int8 = 0
+    size, linear_size = model.dtype.itemsize, 17 / 32 if bits == 4 else 1
+    tied = getattr(model.hf_text_config, "tie_word_embeddings", False)
+    for name, tensor in headers.items():
+        if "rotary_emb." in name or (tied and name.endswith("lm_head.weight")):
+            continue
+        count = math.prod(tensor["shape"])
+        if name.endswith("_blocks"):  # MXFP4, whose scales each get a second byte
+            loaded, in_int8 = loaded + count * 17 // 16, in_int8 + int(2 * count * linear_size)
+        elif tensor["dtype"].startswith("F8"):
+            loaded += count
+        elif "F" not in tensor["dtype"]:
+            stored = count * max(1, int("0" + tensor["dtype"].lstrip("IUBOL")) // 8)
+            if name.endswith(".weight") and tensor["dtype"] == "I8":  # W4A8 stores a byte for each.
+                stored = stored * bits // 8
+            loaded, in_int8 = loaded + stored, in_int8 + stored
+        else:
+            loaded += count * size
+            # A tied head is an int8 copy of the embedding, which in 4 bits takes its place.
+            table = 1 if tied and bits == 4 else size + tied
+            each = table if "embed" in name else 1 if "lm_head" in name else linear_size
+            in_int8 += int(count * each)
+    return loaded, in_int8

@@ -1,0 +1,1 @@
+"""Finds a model's weights, loads them into vLLM's layers, and caches what it has packed."""

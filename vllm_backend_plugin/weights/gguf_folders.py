@@ -1,0 +1,46 @@
+"""Writes the small folders that stand in for a GGUF model, so that vLLM reads it as any other."""
+
+import json
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from blake3 import blake3
+
+from vllm_backend_plugin.weights import cache
+from vllm_backend_plugin.weights.cache.keys import Kind
+from vllm_backend_plugin.weights.sources.gguf import tokenizer
+from vllm_backend_plugin.weights.sources.gguf.config import generation_config
+from vllm_backend_plugin.weights.sources.gguf.model import GgufModel
+from vllm_backend_plugin.weights.sources.gguf.naming import PARTS_FILE, model_name
+from vllm_backend_plugin.weights.sources.gguf.reading import opened
+
+
+def model_folder(model: GgufModel, config: dict[str, Any]) -> Path:
+    """It has the model's own name, after which the entries of its weights are named."""
+    name = model_name(model.path) or "model"
+    files = {
+        "config.json": config,
+        "generation_config.json": generation_config(model),
+        PARTS_FILE: list(map(str, model.parts)),
+    }
+
+    def fill(entry: Path) -> None:
+        (entry / name).mkdir()
+        for file, contents in files.items():
+            (entry / name / file).write_text(json.dumps(contents, indent=2))
+
+    return cache.provide(_key("config", model, files), fill) / name
+
+
+def tokenizer_folder(model: GgufModel) -> Path:
+    """It is apart from the config, since transformers would choose another class by that."""
+    return cache.provide(_key("tokenizer", model), partial(tokenizer.write_tokenizer, model))
+
+
+def _key(kind: Kind, model: GgufModel, settings: Any = None) -> cache.Key:
+    """These folders come from the header alone, so `doctor` need not read the weights."""
+    offsets = (each.offset for each in model.tensors.values() if each.path == model.path)
+    with opened(model.path) as file:
+        header = blake3(file.read(min(offsets, default=-1))).hexdigest()
+    return cache.Key(kind, model_name(model.path), model.path, header=header, settings=settings)

@@ -1,0 +1,69 @@
+"""Downloads a GGUF model from the hub, once its header has shown that it is of use."""
+
+import sys
+from collections.abc import Iterator
+from io import BufferedReader, RawIOBase
+from pathlib import Path, PurePath
+from typing import Any
+
+from huggingface_hub import hf_hub_url
+from huggingface_hub.errors import LocalEntryNotFoundError
+from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
+from vllm.transformers_utils.repo_utils import hf_api
+
+from vllm_backend_plugin.weights.sources.gguf.architectures import architecture_of
+from vllm_backend_plugin.weights.sources.gguf.header import parse_header
+from vllm_backend_plugin.weights.sources.gguf.model import GgufModel
+
+_TIMEOUT_SECONDS, _LISTING_SECONDS = 60, 10
+
+
+def list_files(repo: str, options: dict[str, Any]) -> list[PurePath]:
+    """Asks only once, unlike the hub's other listings, so that a cached model need not wait."""
+    revision, token = options["revision"], options["token"]
+    info = hf_api().model_info(repo, revision=revision, token=token, timeout=_LISTING_SECONDS)
+    return [PurePath(each.rfilename) for each in info.siblings or ()]
+
+
+def is_downloaded(repo: str, parts: list[PurePath], options: dict[str, Any]) -> bool:
+    try:
+        download_parts(repo, parts, options | {"local_files_only": True})
+    except LocalEntryNotFoundError:
+        return False
+    return True
+
+
+def download_parts(repo: str, parts: list[PurePath], options: dict[str, Any]) -> list[Path]:
+    return [Path(hf_api().hf_hub_download(repo, str(part), **options)) for part in parts]
+
+
+def check_headers(repo: str, parts: list[PurePath], options: dict[str, Any]) -> None:
+    """Refuses a type or an architecture from the first megabytes of each part."""
+    headers = build_hf_headers(token=options["token"])
+    for index, part in enumerate(parts):
+        url = hf_hub_url(repo, str(part), revision=options["revision"], endpoint=hf_api().endpoint)
+        size = hf_api().get_hf_file_metadata(url=url, token=options["token"]).size or sys.maxsize
+        with get_session().stream(
+            "GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS
+        ) as response:
+            hf_raise_for_status(response)
+            path = Path(repo, part)
+            header = parse_header(BufferedReader(_Body(response.iter_bytes())), path, size)
+        if index == 0:
+            architecture_of(GgufModel((path,), header.metadata, {}))
+
+
+class _Body(RawIOBase):
+    """A response as a file, of which no more arrives than is read."""
+
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks, self._rest = chunks, b""
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        chunk = self._rest or next(self._chunks, b"")
+        taken, self._rest = chunk[: len(buffer)], chunk[len(buffer) :]
+        buffer[: len(taken)] = taken
+        return len(taken)

@@ -1,0 +1,130 @@
+"""Finds the GGUF file that a user means by a path, a folder or `owner/repo:Q4_K_M`."""
+
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from json import JSONDecodeError
+from pathlib import Path, PurePath
+from typing import Any
+
+from httpx2 import HTTPError
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
+from vllm.transformers_utils.repo_utils import hf_api
+
+from vllm_backend_errors import RefusalError
+from vllm_backend_plugin.weights.sources.gguf.naming import (
+    has_gguf_suffix,
+    is_gguf,
+    model_name,
+    parts_of,
+    split_tag,
+)
+from vllm_backend_plugin.weights.sources.gguf.reading import refusing_unreadable
+
+_OTHER_WEIGHTS = "*.safetensors", "*.bin", "*.pt"
+
+
+class NotDownloadedError(RefusalError):
+    pass
+
+
+def names_gguf(model: str) -> bool:
+    path = Path(model)
+    with refusing_unreadable(model):
+        if not path.is_dir():
+            return bool(split_tag(model)) or is_gguf(path)
+        has_others = any(any(path.glob(pattern)) for pattern in _OTHER_WEIGHTS)
+        return not has_others and any(map(has_gguf_suffix, path.glob("*")))
+
+
+def find_gguf(model: str, download: bool = True, **hub_options: Any) -> Path | None:
+    """Returns None for any other kind of model. `hub_options` are those of `hf_hub_download`."""
+    if not names_gguf(model):
+        return None
+    if tagged := split_tag(model):
+        place, tag = tagged
+        if not Path(place).is_dir():
+            return _from_hub(place, tag, download, hub_options)
+        return place / Path(_choose(place, _files_under(Path(place)), tag))
+    if (path := Path(model)).is_dir():
+        return path / _choose(model, (PurePath(file.name) for file in path.iterdir()))
+    return path
+
+
+def _from_hub(repo: str, tag: str, download: bool, options: dict[str, Any]) -> Path:
+    try:
+        return _from_hub_listing(repo, tag, download, options)
+    except HFValidationError:
+        raise RefusalError(f"{repo} is no folder, and no name on the hub. Check it.") from None
+    except (HTTPError, OSError, JSONDecodeError) as error:  # A proxy may answer with a page.
+        if snapshot := _cached_snapshot(repo, options):
+            with suppress(RefusalError):  # What was downloaded is another of its models.
+                return snapshot / _choose(repo, _files_under(snapshot), tag)
+        raise RefusalError(
+            f"{repo}:{tag} has not been downloaded, and {_hub_fault(error)}"
+        ) from None
+
+
+def _from_hub_listing(repo: str, tag: str, download: bool, options: dict[str, Any]) -> Path:
+    # The gguf package takes a while to import, which other starts should not pay for.
+    from vllm_backend_plugin.weights.sources.gguf.download import (
+        check_headers,
+        download_parts,
+        is_downloaded,
+        list_files,
+    )
+
+    files = list_files(repo, options)
+    parts = parts_of(_choose(repo, files, tag))
+    if missing := [part for part in parts if part not in files]:
+        raise RefusalError(f"{repo} lacks {missing[0]}. Serve another of its models.")
+    if not is_downloaded(repo, parts, options):
+        check_headers(repo, parts, options)
+        if not download:
+            raise NotDownloadedError(f"Only the header of {repo}/{parts[0]} has been checked.")
+    return download_parts(
+        repo, parts, options if download else options | {"local_files_only": True}
+    )[0]
+
+
+def _cached_snapshot(repo: str, options: dict[str, Any]) -> Path | None:
+    try:
+        return Path(
+            hf_api().snapshot_download(repo, local_files_only=True, ignore_patterns="*", **options)
+        )
+    except OSError:
+        return None
+
+
+def _hub_fault(error: Exception) -> str:
+    """Says why a download failed, and what to do."""
+    if isinstance(error, HfHubHTTPError):
+        if (status := error.response.status_code) in (401, 403, 404):
+            return f"the hub answers {status}. Check the name, --revision and HF_TOKEN."
+        return f"the hub answers {status}. Try again later."
+    if isinstance(error, HTTPError | ConnectionError | LocalEntryNotFoundError | JSONDecodeError):
+        return "the hub is out of reach. Start once online."
+    return f"downloading it failed: {error}. Check the hub's cache folder, and try again."
+
+
+def _files_under(folder: Path) -> list[PurePath]:
+    return [file.relative_to(folder) for file in folder.rglob("*")]
+
+
+def _choose(place: str, files: Iterable[PurePath], tag: str | None = None) -> PurePath:
+    """A `tag` is how the name of one model ends. An image projector beside it is no model."""
+    # Of one model's files, the last here is kept: the whole one, or else the first part.
+    models = {
+        (file.parent, model_name(file)): file
+        for file in sorted(files, key=lambda file: (len(parts_of(file)), file), reverse=True)
+        if has_gguf_suffix(file) and "mmproj" not in file.name.lower() and file.name[0] != "."
+    }
+    ending = re.compile(rf"(^|[-._]){re.escape(tag or '')}(\.gguf)?$", re.IGNORECASE)
+    named = [x for x in models.values() if not tag or ending.search(f"{model_name(x)}.gguf")]
+    if len(named) == 1:
+        return named[0]
+    listed = ", ".join(sorted(map(model_name, named or models.values()))) or "none"
+    raise RefusalError(
+        f"{place} has {len(named) or 'no'} GGUF models{f' for {tag}' if tag else ''}. Put the end "
+        f"of one's name after a colon, as in :Q4_K_M. It has {listed}."
+    )

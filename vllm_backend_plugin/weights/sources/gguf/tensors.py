@@ -1,0 +1,108 @@
+"""Reads a GGUF model's tensors under the names, and in the order of rows, that its original has."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from torch import Tensor
+
+from vllm_backend_errors import RefusalError
+from vllm_backend_plugin.weights.sources.gguf.architectures import architecture_of
+from vllm_backend_plugin.weights.sources.gguf.architectures.common import layer_count
+from vllm_backend_plugin.weights.sources.gguf.model import GgufModel, open_model
+from vllm_backend_plugin.weights.sources.gguf.parameters import Parameter, Parameters
+from vllm_backend_plugin.weights.sources.gguf.rotary import ROTARY_FACTORS
+from vllm_backend_plugin.weights.sources.gguf.settings import ModelSettings
+
+_IN_LAYER = re.compile(r"blk\.(\d+)\.(.+)")
+
+
+def original_parameters(model: GgufModel) -> Parameters:
+    """Undoes what the converter did. A layer's experts stay one module, in a stack."""
+    architecture, settings, found = architecture_of(model), ModelSettings(model), Parameters()
+    # The last layers may only draft further tokens, and are no part of the model's own answer.
+    drafting = range(layer_count(settings), settings.size("block_count"))
+    for name, tensor in model.tensors.items():
+        if name in ROTARY_FACTORS:  # They go in the config.
+            continue
+        if not (in_layer := _IN_LAYER.fullmatch(name)):
+            parent, own = "", _original_name(name, architecture.outer_names)
+        elif (layer := int(in_layer[1])) in drafting:
+            continue
+        else:
+            parent, own = f"model.layers.{layer}.", _original_name(in_layer[2], architecture.names)
+        if own is None:
+            raise RefusalError(
+                f"{tensor.path} holds {name}, which vllm-backend-plugin cannot read from GGUF for "
+                "this architecture. Serve the model's Hugging Face checkpoint."
+            )
+        found[parent + own] = Parameter.of(tensor)
+    found.split("experts.gate_up_proj", "experts.gate_proj", "experts.up_proj")
+    architecture.restore(found, settings)
+    return found
+
+
+def _original_name(name: str, known: Mapping[str, str]) -> str | None:
+    module, _, kind = name.rpartition(".")
+    if name not in known and module in known and kind in ("weight", "bias"):
+        return f"{known[module]}.{kind}"
+    return known.get(name)
+
+
+@dataclass(frozen=True)
+class _Slice:
+    """One tensor of the original checkpoint, which may be one expert's share of a stack."""
+
+    parameter: Parameter
+    expert: int | None = None
+
+    def get_dtype(self) -> str:
+        return "U8" if self.parameter.is_quantized else self.parameter.type_name
+
+    def get_shape(self) -> list[int]:
+        *leading, width = self.parameter.shape[self.expert is not None :]
+        return [*leading, self.parameter.stored.row_bytes if self.get_dtype() == "U8" else width]
+
+    def read(self) -> Tensor:
+        return self.parameter.read(self.expert)
+
+
+class GgufShard:
+    """One of a model's files, with the methods that the loaders use of a safetensors file."""
+
+    def __init__(self, path: Path) -> None:
+        slices = _slices(open_model(path))
+        self._slices = {name: each for name, each in slices if each.parameter.stored.path == path}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        """Does nothing, since each read opens the file."""
+
+    def keys(self) -> list[str]:
+        return list(self._slices)
+
+    def headers(self) -> dict[str, dict[str, Any]]:
+        slices = self._slices.items()
+        return {name: {"shape": x.get_shape(), "dtype": x.get_dtype()} for name, x in slices}
+
+    def get_slice(self, name: str) -> _Slice:
+        return self._slices[name]
+
+    def get_tensor(self, name: str) -> Tensor:
+        return self._slices[name].read()
+
+
+def _slices(model: GgufModel) -> Iterator[tuple[str, _Slice]]:
+    for name, parameter in original_parameters(model).items():
+        module, _, kind = name.rpartition(".")
+        name = f"{module}.q{kind}" if parameter.is_quantized else name
+        parent, is_stack, own = name.partition(".experts.")
+        if is_stack:
+            for expert in range(parameter.shape[0]):
+                yield f"{parent}.experts.{expert}.{own}", _Slice(parameter, expert)
+        else:
+            yield name, _Slice(parameter)

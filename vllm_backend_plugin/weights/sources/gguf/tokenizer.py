@@ -1,0 +1,196 @@
+"""Writes a GGUF model's tokenizer and chat templates as the files that transformers reads.
+
+Its own conversion takes an unknown way of cutting words for GPT-2's, and so splits SmolLM's digits
+wrongly. It also ignores whole words, and a file's choice of a leading space.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gguf import TokenType
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
+from tokenizers.models import BPE
+from tokenizers.processors import TemplateProcessing
+from transformers.tokenization_utils_base import generate_merges
+
+from vllm_backend_errors import RefusalError
+from vllm_backend_plugin.weights.sources.gguf.chat_templates import chat_templates
+from vllm_backend_plugin.weights.sources.gguf.header import DamagedFileError, Strings
+from vllm_backend_plugin.weights.sources.gguf.model import GgufModel
+from vllm_backend_plugin.weights.sources.gguf.splitting import SPLITTINGS
+from vllm_backend_plugin.weights.sources.gguf.vocabulary import (
+    PREFIX,
+    special_ids,
+    tokens_and_types,
+)
+
+_SPACE = "\u2581"
+_SPECIAL = TokenType.CONTROL, TokenType.UNKNOWN
+_KEEP_SPACE_IN_PHI3 = "<unk>", "<s>", "<|endoftext|>"
+
+Entries = list[tuple[str, int]]
+Merges = list[tuple[str, str]]
+
+
+def write_tokenizer(model: GgufModel, folder: Path) -> None:
+    kind = model.setting(f"{PREFIX}model", str, "none")
+    builders = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _merged_characters}
+    if kind not in builders:
+        raise _refusal(model, f"the tokenizer {kind}")
+    entries = tokens_and_types(model)
+    named = {role: (entries[index][0], index) for role, index in special_ids(model).items()}
+    while entries and entries[-1][1] == TokenType.UNUSED:  # The converter pads the vocabulary.
+        entries.pop()
+    tokenizer, adds_bos = builders[kind](model, entries)
+    if steps := _normalizers(model):
+        own = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
+        tokenizer.normalizer = normalizers.Sequence(steps + own)
+    tokenizer.add_tokens(_whole_tokens(entries, kind == "llama" and _is_phi3(model)))
+
+    # Gemma4 cannot do without its BOS, whatever its early files say.
+    adds_bos = model.setting(f"{PREFIX}add_bos_token", bool, adds_bos) or kind == "gemma4"
+    adds_eos = model.setting(f"{PREFIX}add_eos_token", bool, False)
+    before = ["bos"] if adds_bos and "bos" in named else []
+    after = ["eos"] if adds_eos and "eos" in named else []
+    tokenizer.post_processor = TemplateProcessing(
+        single=[*before, "$A", *after],
+        pair=[*before, "$A", *after, *before, "$B:1", *after],
+        special_tokens=[
+            {"id": role, "tokens": [named[role][0]], "ids": [named[role][1]]}
+            for role in before + after
+        ],
+    )
+    config: dict[str, Any] = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "clean_up_tokenization_spaces": model.setting(f"{PREFIX}clean_spaces", bool, False),
+        "chat_template": chat_templates(model, adds_bos=bool(before)),
+        **{f"{x}_token": named[x][0] for x in ("bos", "eos", "unk", "pad") if x in named},
+    }
+    (folder / "tokenizer.json").write_text(tokenizer.to_str(), encoding="utf-8")
+    (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2))
+    # vLLM wants a config here. With some model types, transformers would swap the tokenizer.
+    (folder / "config.json").write_text(json.dumps({"model_type": "llama"}))
+
+
+def _byte_level(model: GgufModel, entries: Entries) -> tuple[Tokenizer, bool]:
+    """Also tells whether such a tokenizer begins with BOS, where the file does not say."""
+    name = "gpt-2" if _is_misnamed_granite(model) else model.setting(f"{PREFIX}pre", str, "default")
+    if not (splitting := SPLITTINGS.get(name)):
+        raise _refusal(model, f"the pre-tokenizer {name}")
+    merges = _merges(model, vocabulary := _ids(entries))
+    # SmolLM3 prefers whole words, though the converter gives it the name of one that does not.
+    whole = splitting.prefers_whole_words or model.setting("general.architecture", str) == "smollm3"
+    tokenizer = Tokenizer(BPE(vocabulary, merges, ignore_merges=whole))
+    if splitting.composes_unicode and f"{PREFIX}normalizer.nfc" not in model.metadata:
+        tokenizer.normalizer = normalizers.NFC()
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer, splitting.adds_bos
+
+
+def _is_misnamed_granite(model: GgufModel) -> bool:
+    """Granite 3.1 to 3.3, known by their long context, do not cut digits off as `refact` does."""
+    architecture = model.setting("general.architecture", str)
+    return (
+        architecture in ("granite", "granitemoe")
+        and model.setting(f"{PREFIX}pre", str, "") == "refact"
+        and model.setting(f"{architecture}.context_length", int) >= 1 << 17
+    )
+
+
+def _normalizers(model: GgufModel) -> list[normalizers.Normalizer]:
+    steps: dict[str, list[normalizers.Normalizer]] = {
+        "normalizer.nfc": [normalizers.NFC()],
+        "normalizer.strip_accents": [normalizers.NFD(), normalizers.StripAccents()],
+        "normalizer.lowercase": [normalizers.Lowercase()],
+        "remove_extra_whitespaces": [normalizers.Replace(Regex(r"\A +| +\z|(?<= ) +"), "")],
+    }
+    return [
+        step for key in steps if model.setting(PREFIX + key, bool, False) for step in steps[key]
+    ]
+
+
+def _sentencepiece(model: GgufModel, entries: Entries) -> tuple[Tokenizer, bool]:
+    scores = model.setting(f"{PREFIX}scores", np.ndarray, np.zeros(len(entries)))
+    if len(scores) < len(entries) or np.isnan(scores).any():
+        raise DamagedFileError(model.path, "some of its tokens have no score")
+    pieces = {
+        token: score
+        for (token, kind), score in zip(entries, scores.tolist(), strict=False)
+        if kind == TokenType.NORMAL
+    }
+    vocabulary = _ids(entries)
+    if len(set(pieces.values())) == 1:  # It was made from a tokenizer.json, which has no scores.
+        pieces = {token: -vocabulary[token] for token in pieces}
+    merges = generate_merges({token: vocabulary[token] for token in pieces}, pieces)
+    return _on_characters(model, entries, merges, usual_prefix=True), True
+
+
+def _merged_characters(model: GgufModel, entries: Entries) -> tuple[Tokenizer, bool]:
+    """It is SentencePiece's BPE, of which the file lists the merges in place of scores."""
+    return _on_characters(model, entries, _merges(model, _ids(entries)), usual_prefix=False), True
+
+
+def _on_characters(
+    model: GgufModel, entries: Entries, merges: Merges, usual_prefix: bool
+) -> Tokenizer:
+    unknown = next((token for token, kind in entries if kind == TokenType.UNKNOWN), None)
+    tokenizer = Tokenizer(
+        BPE(_ids(entries), merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+    )
+    has_prefix = model.setting(f"{PREFIX}add_space_prefix", bool, usual_prefix)
+    if has_prefix and _is_phi3(model):  # Each stretch of its text gets one, even before a space.
+        steps = [normalizers.Prepend(_SPACE), normalizers.Replace(" ", _SPACE)]
+        tokenizer.normalizer = normalizers.Sequence(steps)
+    else:
+        usual = "first" if has_prefix else "never"
+        scheme = model.setting(key := f"{PREFIX}metaspace.prepend_scheme", str, usual)
+        if scheme not in ("never", "first", "always"):
+            raise model.invalid(key, "never, first or always")
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, scheme, split=False)
+    restoring = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence([*restoring, *[decoders.Strip(" ", 1)] * has_prefix])
+    return tokenizer
+
+
+def _merges(model: GgufModel, vocabulary: dict[str, int]) -> Merges:
+    merges = []
+    for merge in model.setting(f"{PREFIX}merges", Strings).read():
+        left, _, right = merge.partition(" ")
+        if not (left in vocabulary and right in vocabulary and left + right in vocabulary):
+            raise DamagedFileError(model.path, f"its merge {merge!r} is not of its tokens")
+        merges.append((left, right))
+    return merges
+
+
+def _ids(entries: Entries) -> dict[str, int]:
+    return {token: index for index, (token, _) in enumerate(entries)}
+
+
+def _whole_tokens(entries: Entries, take_following_space: bool) -> list[AddedToken]:
+    """Lists those that are found in the text before it is cut into words."""
+    return [
+        AddedToken(
+            token,
+            special=kind in _SPECIAL,
+            normalized=False,
+            rstrip=take_following_space and token not in _KEEP_SPACE_IN_PHI3,
+        )
+        for token, kind in entries
+        if kind in (*_SPECIAL, TokenType.USER_DEFINED)
+    ]
+
+
+def _is_phi3(model: GgufModel) -> bool:
+    return model.setting("general.architecture", str) == "phi3"
+
+
+def _refusal(model: GgufModel, what: str) -> RefusalError:
+    return RefusalError(
+        f"{model.path} needs {what}, which vllm-backend-plugin cannot build. Name the original "
+        "model in --tokenizer."
+    )

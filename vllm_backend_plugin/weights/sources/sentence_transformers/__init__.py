@@ -1,0 +1,1 @@
+"""Reads the pooling, prompts and further layers that sentence-transformers' files describe."""

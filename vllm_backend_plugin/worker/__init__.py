@@ -1,1 +1,0 @@
-"""What runs only in a worker process."""
