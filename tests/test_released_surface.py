@@ -21,9 +21,8 @@ def today(tmp_path_factory):
 def test_every_released_fact_still_holds(release, today):
     released = release.read_text().splitlines()
     assert len(released) > 200
-    kept = [
-        fact for fact in released if not re.search(rf"(::|ops\.)({'|'.join(REMOVED_OPS)})\b", fact)
-    ]
+    removed = re.compile(rf"(::|ops\.)({'|'.join(REMOVED_OPS)})\b")
+    kept = [fact for fact in released if not removed.search(fact)]
     assert [fact for fact in kept if fact not in today and not choice_is_free(fact)] == []
 
 

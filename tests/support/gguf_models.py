@@ -16,9 +16,9 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from support.checkpoints import LLAMA3_ROTARY, YARN
+from vllm_backend_models.gguf.model import open_model
 from vllm_backend_ops.formats.grouped_rows import HEADER_BYTES, Layout, decode
 from vllm_backend_plugin.weights.sources.files import open_shard
-from vllm_backend_plugin.weights.sources.gguf.model import open_model
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "gguf"
 TOKENS = 400

@@ -27,15 +27,15 @@ from support.gguf_models import (
     rewritten,
     stored_weights,
 )
+from vllm_backend_models.gguf import parameters
+from vllm_backend_models.gguf.blocks import FLOAT_TYPES, QUANTIZED_TYPES, repack
+from vllm_backend_models.gguf.model import open_model
 from vllm_backend_plugin.weights.gguf_folders import tokenizer_folder
-from vllm_backend_plugin.weights.sources.gguf import parameters
-from vllm_backend_plugin.weights.sources.gguf.blocks import FLOAT_TYPES, QUANTIZED_TYPES, repack
 from vllm_backend_plugin.weights.sources.gguf.config import (
     adopted_config,
     generation_config,
     own_config,
 )
-from vllm_backend_plugin.weights.sources.gguf.model import open_model
 
 TOKEN_IDS = json.loads((FIXTURES / "token_ids.json").read_text())
 

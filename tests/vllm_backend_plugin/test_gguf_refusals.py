@@ -19,9 +19,9 @@ from vllm.engine.arg_utils import EngineArgs
 from support.engines import engine
 from support.gguf_models import FIXTURES, ORIGINALS, fixture, rewritten, stored_weights
 from vllm_backend_errors import RefusalError
+from vllm_backend_models.gguf.model import open_model
 from vllm_backend_plugin.startup.arguments import checked_config
 from vllm_backend_plugin.weights.sources.gguf.config import generation_config, own_config
-from vllm_backend_plugin.weights.sources.gguf.model import open_model
 from vllm_backend_plugin.weights.sources.gguf.pooling import pooling_of
 from vllm_backend_plugin.weights.sources.gguf.sampling import require_vllm_sampling
 from vllm_backend_plugin.weights.sources.gguf.tokenizer import write_tokenizer

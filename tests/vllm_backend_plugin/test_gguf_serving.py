@@ -35,9 +35,9 @@ from support.gguf_models import (
 )
 from support.hub import hub
 from vllm_backend_errors import RefusalError
+from vllm_backend_models.gguf import parameters
 from vllm_backend_plugin import cli
 from vllm_backend_plugin.startup.arguments import checked_config
-from vllm_backend_plugin.weights.sources.gguf import parameters
 from vllm_backend_plugin.weights.sources.gguf.locating import find_gguf
 
 PARTS = sorted(FIXTURES.glob("*-of-*"))

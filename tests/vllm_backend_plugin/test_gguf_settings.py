@@ -18,13 +18,13 @@ from support.engines import counted_ops, engine, generate, largest_error, random
 from support.gguf_models import FIXTURES, ORIGINALS, fixture, rewritten, with_rounded_inputs
 from support.hub import hub
 from vllm_backend_errors import RefusalError
+from vllm_backend_models.gguf.model import open_model
+from vllm_backend_models.gguf.settings import ModelSettings
 from vllm_backend_plugin.startup.arguments import checked_config
 from vllm_backend_plugin.weights.gguf_folders import tokenizer_folder
 from vllm_backend_plugin.weights.sources.gguf.architectures import architecture_of
 from vllm_backend_plugin.weights.sources.gguf.config import generation_config, own_config
 from vllm_backend_plugin.weights.sources.gguf.locating import find_gguf
-from vllm_backend_plugin.weights.sources.gguf.model import open_model
-from vllm_backend_plugin.weights.sources.gguf.settings import ModelSettings
 
 NAMED_CHATS = json.loads((FIXTURES / "named_chats.json").read_text())
 VOCABULARY = "tokenizer.ggml."

@@ -29,17 +29,17 @@ def redirect_gguf(arguments: EngineArgs, download: bool = True) -> None:
     if arguments.tokenizer and not _has_tokenizer(Path(arguments.tokenizer)):
         tokenizer = find_gguf(arguments.tokenizer, revision=arguments.tokenizer_revision, **hub)
     if tokenizer and not arguments.skip_tokenizer_init:
+        from vllm_backend_models.gguf.model import open_model
         from vllm_backend_plugin.weights.gguf_folders import tokenizer_folder
-        from vllm_backend_plugin.weights.sources.gguf.model import open_model
 
         arguments.tokenizer = str(tokenizer_folder(open_model(tokenizer)))
 
 
 def _redirect_model(arguments: EngineArgs, path: Path) -> None:
     # The gguf package takes a while to import, which other starts should not pay for.
+    from vllm_backend_models.gguf.model import open_model
     from vllm_backend_plugin.weights.gguf_folders import model_folder
     from vllm_backend_plugin.weights.sources.gguf.config import adopted_config, own_config
-    from vllm_backend_plugin.weights.sources.gguf.model import open_model
     from vllm_backend_plugin.weights.sources.gguf.pooling import pooling_of
     from vllm_backend_plugin.weights.sources.gguf.sampling import require_vllm_sampling
 

@@ -13,10 +13,10 @@ from vllm.transformers_utils.repo_utils import file_or_path_exists
 from vllm_backend_errors import RefusalError
 from vllm_backend_models.families import why_unfused
 from vllm_backend_models.families.gpt_oss.mxfp4 import has_mxfp4_experts
+from vllm_backend_models.gguf.naming import PARTS_FILE
 from vllm_backend_plugin.startup.arguments import checked_config
 from vllm_backend_plugin.startup.scheduling import needs_whole_prompts
 from vllm_backend_plugin.weights.schemes.config import METHOD
-from vllm_backend_plugin.weights.sources.gguf.naming import PARTS_FILE
 
 _METHODS = "ngram", "draft_model"
 _TOKENIZERS = "tokenizer.json", "tokenizer_config.json"

@@ -14,13 +14,13 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 from vllm_backend_errors import RefusalError
+from vllm_backend_models.gguf.naming import is_gguf
 from vllm_backend_models.layers.checks import check_layers
 from vllm_backend_plugin.system.pages import HUGE_PAGE, untouched_memory
 from vllm_backend_plugin.weights.on_disk import empty_matrices
 from vllm_backend_plugin.weights.schemes.parameters import refuse_oversized_floats
 from vllm_backend_plugin.weights.sources import hub
 from vllm_backend_plugin.weights.sources.files import open_shard
-from vllm_backend_plugin.weights.sources.gguf.naming import is_gguf
 
 FLOAT_LOAD_FORMAT = "found_checkpoint"
 

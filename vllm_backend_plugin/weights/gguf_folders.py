@@ -7,13 +7,13 @@ from typing import Any
 
 from blake3 import blake3
 
+from vllm_backend_models.gguf.model import GgufModel
+from vllm_backend_models.gguf.naming import PARTS_FILE, model_name
+from vllm_backend_models.gguf.reading import opened
 from vllm_backend_plugin.weights import cache
 from vllm_backend_plugin.weights.cache.keys import Kind
 from vllm_backend_plugin.weights.sources.gguf import tokenizer
 from vllm_backend_plugin.weights.sources.gguf.config import generation_config
-from vllm_backend_plugin.weights.sources.gguf.model import GgufModel
-from vllm_backend_plugin.weights.sources.gguf.naming import PARTS_FILE, model_name
-from vllm_backend_plugin.weights.sources.gguf.reading import opened
 
 
 def model_folder(model: GgufModel, config: dict[str, Any]) -> Path:

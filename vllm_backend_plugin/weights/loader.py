@@ -15,6 +15,7 @@ from vllm.distributed import get_tp_group
 from vllm.logger import init_logger
 
 from vllm_backend_errors import RefusalError
+from vllm_backend_models.gguf.naming import is_gguf
 from vllm_backend_models.layers.experts import experts_in
 from vllm_backend_plugin.system import host
 from vllm_backend_plugin.system.heap import release_free_memory
@@ -31,7 +32,6 @@ from vllm_backend_plugin.weights.schemes.tied_table import (
     tie_head,
 )
 from vllm_backend_plugin.weights.sources.files import find_checkpoint, is_shard, open_shard
-from vllm_backend_plugin.weights.sources.gguf.naming import is_gguf
 from vllm_backend_plugin.weights.sources.hub import short_name
 
 logger = init_logger(f"vllm.{__name__}")

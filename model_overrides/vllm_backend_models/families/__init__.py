@@ -1,4 +1,4 @@
-"""The families whose forward we replace. Each module here has a `FAMILY`, and needs no listing."""
+"""The families on the fused decoder. Each file or folder has a `FAMILY`, and needs no listing."""
 
 import pkgutil
 from importlib import import_module

@@ -16,7 +16,7 @@ from vllm.model_executor.model_loader.weight_utils import (
 from vllm.transformers_utils.utils import parse_safetensors_file_metadata
 
 from vllm_backend_errors import RefusalError
-from vllm_backend_plugin.weights.sources.gguf.naming import PARTS_FILE, is_gguf
+from vllm_backend_models.gguf.naming import PARTS_FILE, is_gguf
 
 Headers = dict[str, dict[str, Any]]
 """Each tensor's `shape` and `dtype`, by its name, as a safetensors header has them."""

@@ -3,7 +3,7 @@
 import json
 import re
 
-from vllm_backend_plugin.weights.sources.gguf.model import GgufModel
+from vllm_backend_models.gguf.model import GgufModel
 
 _KEY = "tokenizer.chat_template"
 _MARKUP = re.compile(r"\{[{%]")

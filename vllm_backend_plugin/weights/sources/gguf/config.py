@@ -1,30 +1,21 @@
 """Gives the config.json and the generation_config.json of a GGUF model."""
 
-import json
 import math
 from collections import Counter
 from collections.abc import Iterable
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
-from transformers import AutoConfig
 from vllm.logger import init_logger
 
 from vllm_backend_errors import RefusalError
+from vllm_backend_models.gguf.architecture import EMBEDDING, HEAD, Config, layer_count
+from vllm_backend_models.gguf.blocks import QUANTIZED_TYPES
+from vllm_backend_models.gguf.header import DamagedFileError
+from vllm_backend_models.gguf.model import GgufModel
+from vllm_backend_models.gguf.parameters import Parameters
+from vllm_backend_models.gguf.settings import ModelSettings
 from vllm_backend_plugin.weights.sources.gguf.architectures import architecture_of
-from vllm_backend_plugin.weights.sources.gguf.architectures.common import (
-    EMBEDDING,
-    HEAD,
-    Config,
-    layer_count,
-)
-from vllm_backend_plugin.weights.sources.gguf.blocks import QUANTIZED_TYPES
-from vllm_backend_plugin.weights.sources.gguf.header import DamagedFileError
-from vllm_backend_plugin.weights.sources.gguf.model import GgufModel
-from vllm_backend_plugin.weights.sources.gguf.parameters import Parameters
 from vllm_backend_plugin.weights.sources.gguf.sampling import sampling_defaults
-from vllm_backend_plugin.weights.sources.gguf.settings import ModelSettings
 from vllm_backend_plugin.weights.sources.gguf.shapes import shape_fault
 from vllm_backend_plugin.weights.sources.gguf.tensors import original_parameters
 from vllm_backend_plugin.weights.sources.gguf.vocabulary import PREFIX, special_ids, stop_ids
@@ -59,7 +50,7 @@ def adopted_config(model: GgufModel, original: Config, source: str) -> Config:
     fault: str | None = f"its model_type is {config.get('model_type')}"
     if model_class := classes.get(config.get("model_type", "")):
         config["architectures"] = [model_class]
-        fault = shape_fault(model, _with_defaults(config))
+        fault = shape_fault(model, config)
     if fault:
         raise RefusalError(
             f"The config of {source} does not fit {model.path}: {fault}. Name the model that the "
@@ -74,13 +65,6 @@ def generation_config(model: GgufModel) -> Config:
     if suppressed := model.integers(f"{PREFIX}suppress_tokens", []):
         config["suppress_tokens"] = suppressed
     return config | _token_ids(model) | {"eos_token_id": stop_ids(model) or None}
-
-
-def _with_defaults(config: Config) -> Config:
-    """A published config may leave out the sizes that are its class's defaults."""
-    with TemporaryDirectory() as folder:  # Transformers decodes infinities only from a file.
-        Path(folder, "config.json").write_text(json.dumps(config))
-        return AutoConfig.from_pretrained(folder).to_dict()
 
 
 def _architecture_config(settings: ModelSettings, parameters: Parameters) -> Config:

@@ -11,9 +11,9 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 from vllm.transformers_utils.repo_utils import hf_api
 
+from vllm_backend_models.gguf.header import parse_header
+from vllm_backend_models.gguf.model import GgufModel
 from vllm_backend_plugin.weights.sources.gguf.architectures import architecture_of
-from vllm_backend_plugin.weights.sources.gguf.header import parse_header
-from vllm_backend_plugin.weights.sources.gguf.model import GgufModel
 
 _TIMEOUT_SECONDS, _LISTING_SECONDS = 60, 10
 

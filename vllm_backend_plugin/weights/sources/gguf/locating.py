@@ -12,14 +12,14 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntry
 from vllm.transformers_utils.repo_utils import hf_api
 
 from vllm_backend_errors import RefusalError
-from vllm_backend_plugin.weights.sources.gguf.naming import (
+from vllm_backend_models.gguf.naming import (
     has_gguf_suffix,
     is_gguf,
     model_name,
     parts_of,
     split_tag,
 )
-from vllm_backend_plugin.weights.sources.gguf.reading import refusing_unreadable
+from vllm_backend_models.gguf.reading import refusing_unreadable
 
 _OTHER_WEIGHTS = "*.safetensors", "*.bin", "*.pt"
 

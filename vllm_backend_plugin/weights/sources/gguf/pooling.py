@@ -4,8 +4,8 @@ from gguf import PoolingType
 from vllm.config.pooler import SequencePoolingType
 
 from vllm_backend_errors import RefusalError
-from vllm_backend_plugin.weights.sources.gguf.model import GgufModel
-from vllm_backend_plugin.weights.sources.gguf.settings import ModelSettings
+from vllm_backend_models.gguf.model import GgufModel
+from vllm_backend_models.gguf.settings import ModelSettings
 
 _POOLING: dict[int, SequencePoolingType | None] = {
     PoolingType.NONE: None,

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from vllm_backend_errors import RefusalError
-from vllm_backend_plugin.weights.sources.gguf.model import GgufModel
+from vllm_backend_models.gguf.model import GgufModel
 
 _PREFIX = "general.sampling."
 # In the order in which vLLM applies them: each key, vLLM's name, and the value that does nothing.

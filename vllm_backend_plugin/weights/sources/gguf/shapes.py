@@ -1,33 +1,66 @@
-"""Checks a config against a GGUF model's tensors, before anything is built from its sizes."""
+"""Checks a config against a GGUF model's tensors, before any memory is taken for its sizes."""
 
+import json
 from collections.abc import Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
+import torch
+import transformers
+
+from vllm_backend_models.gguf.architecture import HEAD, Architecture, Config
+from vllm_backend_models.gguf.model import GgufModel
+from vllm_backend_models.gguf.parameters import Shape
 from vllm_backend_plugin.weights.sources.gguf.architectures import architecture_of
-from vllm_backend_plugin.weights.sources.gguf.architectures.common import EMBEDDING, HEAD, Config
-from vllm_backend_plugin.weights.sources.gguf.model import GgufModel
-from vllm_backend_plugin.weights.sources.gguf.parameters import Shape
 from vllm_backend_plugin.weights.sources.gguf.tensors import original_parameters
 
 
 def shape_fault(model: GgufModel, config: Config) -> str | None:
-    """Says where the two first disagree, if they do."""
+    """Says where the file first differs from transformers' model of that config, if it does."""
+    try:
+        weightless = _weightless_model(config)
+    except Exception as error:  # Each class meets impossible sizes with an error of its own kind.
+        return f"its sizes make no model ({' '.join(str(error).split())})"
     unchecked = original_parameters(model)
-    for name, shape in _shapes(model, config):
-        if name not in unchecked and f"{name}.weight" not in unchecked:
+    for name, shape in _saved_shapes(weightless, architecture_of(model)):
+        if (found := unchecked.pop(name, None)) is None:
             return f"there is no tensor for {name}"
-        outputs = shape[: 2 if ".experts." in name else 1]
-        parts = {"": shape, ".weight": shape, ".bias": outputs, ".input_order": shape[-1:]}
-        for part, wanted in parts.items():
-            if (found := unchecked.pop(name + part, None)) and found.shape != wanted:
-                return f"the shape of {found.stored.name} is {[*found.shape]}, not {[*wanted]}"
+        if found.shape != shape:
+            return f"the shape of {found.stored.name} is {[*found.shape]}, not {[*shape]}"
+        unchecked.pop(name.replace(".weight", ".input_order"), None)
     return next((f"there is no place for {each.stored.name}" for each in unchecked.values()), None)
 
 
-def _shapes(model: GgufModel, config: Config) -> Iterator[tuple[str, Shape]]:
-    architecture = architecture_of(model)
-    for table in [EMBEDDING] if config["tie_word_embeddings"] else [EMBEDDING, HEAD]:
-        yield table, (config["vocab_size"], config["hidden_size"])
-    yield from architecture.outer_shapes(config).items()
-    for layer in range(config["num_hidden_layers"]):
-        for name, shape in architecture.layer_shapes(config, layer).items():
-            yield f"model.layers.{layer}.{name}", shape
+def _weightless_model(config: Config) -> transformers.PreTrainedModel:
+    model_class = getattr(transformers, config["architectures"][0])
+    no_tokens = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])
+    with TemporaryDirectory() as folder:  # Transformers decodes infinities only from a file.
+        Path(folder, "config.json").write_text(json.dumps(config | no_tokens))
+        parsed = model_class.config_class.from_pretrained(folder)
+    with torch.device("meta"):
+        return model_class(parsed)
+
+
+def _saved_shapes(
+    model: transformers.PreTrainedModel, architecture: Architecture
+) -> Iterator[tuple[str, Shape]]:
+    for name, tensor in model.state_dict().items():
+        if name == f"{HEAD}.weight" and model.config.tie_word_embeddings:
+            continue
+        parts = {name: tensor}
+        if ".experts." in name:
+            turned = architecture.transposed_experts and tensor.ndim == 3
+            parts = _projections(name, tensor.mT if turned else tensor)
+        for part_name, part in parts.items():
+            for ours, saved in architecture.saved_as.items():
+                part_name = part_name.replace(ours, saved)
+            yield part_name, tuple(part.shape)
+
+
+def _projections(name: str, stack: torch.Tensor) -> dict[str, torch.Tensor]:
+    """Names a stack of experts as linears are named, with the gate apart from the up projection."""
+    module = name.removesuffix("_bias")
+    name = f"{module}.{'weight' if module == name else 'bias'}"
+    if "gate_up" not in name:
+        return {name: stack}
+    return {name.replace("gate_up", part): stack.chunk(2, dim=1)[0] for part in ("gate", "up")}

@@ -9,12 +9,12 @@ from typing import Any, Self
 from torch import Tensor
 
 from vllm_backend_errors import RefusalError
+from vllm_backend_models.gguf.architecture import layer_count
+from vllm_backend_models.gguf.model import GgufModel, open_model
+from vllm_backend_models.gguf.parameters import Parameter, Parameters
+from vllm_backend_models.gguf.rotary import ROTARY_FACTORS
+from vllm_backend_models.gguf.settings import ModelSettings
 from vllm_backend_plugin.weights.sources.gguf.architectures import architecture_of
-from vllm_backend_plugin.weights.sources.gguf.architectures.common import layer_count
-from vllm_backend_plugin.weights.sources.gguf.model import GgufModel, open_model
-from vllm_backend_plugin.weights.sources.gguf.parameters import Parameter, Parameters
-from vllm_backend_plugin.weights.sources.gguf.rotary import ROTARY_FACTORS
-from vllm_backend_plugin.weights.sources.gguf.settings import ModelSettings
 
 _IN_LAYER = re.compile(r"blk\.(\d+)\.(.+)")
 

@@ -16,9 +16,9 @@ from tokenizers.processors import TemplateProcessing
 from transformers.tokenization_utils_base import generate_merges
 
 from vllm_backend_errors import RefusalError
+from vllm_backend_models.gguf.header import DamagedFileError, Strings
+from vllm_backend_models.gguf.model import GgufModel
 from vllm_backend_plugin.weights.sources.gguf.chat_templates import chat_templates
-from vllm_backend_plugin.weights.sources.gguf.header import DamagedFileError, Strings
-from vllm_backend_plugin.weights.sources.gguf.model import GgufModel
 from vllm_backend_plugin.weights.sources.gguf.splitting import SPLITTINGS
 from vllm_backend_plugin.weights.sources.gguf.vocabulary import (
     PREFIX,

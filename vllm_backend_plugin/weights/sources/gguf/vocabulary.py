@@ -4,8 +4,8 @@ from collections import Counter
 
 from gguf import TokenType
 
-from vllm_backend_plugin.weights.sources.gguf.header import DamagedFileError, Strings
-from vllm_backend_plugin.weights.sources.gguf.model import GgufModel
+from vllm_backend_models.gguf.header import DamagedFileError, Strings
+from vllm_backend_models.gguf.model import GgufModel
 
 PREFIX = "tokenizer.ggml."
 _ROLES = {

@@ -1,0 +1,146 @@
+"""The `gemma4` architecture. Its small models embed each token once more for every layer."""
+
+from vllm_backend_errors import RefusalError
+from vllm_backend_models.families.gemma2.gguf import FOUR_NORMS
+from vllm_backend_models.gguf.architecture import (
+    ATTENTION,
+    EMBEDDING,
+    FULL,
+    HEAD_NORMS,
+    KV_HEADS,
+    MLP,
+    OUTER,
+    SLIDING,
+    Architecture,
+    Config,
+    base_config,
+    layer_count,
+    mlp_names,
+    rotary_by_kind,
+    window_config,
+)
+from vllm_backend_models.gguf.parameters import Parameters
+from vllm_backend_models.gguf.rotary import frequency_factors, rotary_base
+from vllm_backend_models.gguf.settings import ModelSettings
+
+_LAYER_TABLE = "model.embed_tokens_per_layer"
+_OUTER = OUTER | {
+    "per_layer_token_embd": _LAYER_TABLE,
+    "per_layer_model_proj": "model.per_layer_model_projection",
+    "per_layer_proj_norm": "model.per_layer_projection_norm",
+}
+_EXPERT_NORMS = {
+    "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+    "post_ffw_norm_1": "post_feedforward_layernorm_1",
+    "post_ffw_norm_2": "post_feedforward_layernorm_2",
+}
+_NAMES = {
+    **FOUR_NORMS,
+    **ATTENTION,
+    **HEAD_NORMS,
+    **MLP,
+    **_EXPERT_NORMS,
+    **mlp_names("experts", "_exps"),
+    "ffn_gate_up_exps": "experts.gate_up_proj",
+    "ffn_gate_inp": "router.proj",
+    "ffn_gate_inp.scale": "router.scale",
+    "ffn_down_exps.scale": "router.per_expert_scale",
+    "inp_gate": "per_layer_input_gate",
+    "proj": "per_layer_projection",
+    "post_norm": "post_per_layer_input_norm",
+    "layer_output_scale.weight": "layer_scalar",
+}
+_OF_KEYS = "self_attn.k_proj", "self_attn.v_proj", "self_attn.k_norm"
+_STILL = 1e20  # The converter stops a frequency by dividing it by more than this.
+
+
+def _config(settings: ModelSettings) -> Config:
+    config = base_config(settings) | window_config(settings, period=6)
+    layers, tensors = config["num_hidden_layers"], settings.model.tensors
+    full = [index for index, kind in enumerate(config["layer_types"]) if kind == FULL]
+    if layers - 1 not in full:  # Transformers would make it one.
+        raise settings.refusal("attention.sliding_window_pattern")
+    config |= _heads(settings, layers, full) | _mlp(settings, layers)
+    if experts := settings.take("expert_count", int, 0):
+        config |= {
+            "enable_moe_block": True,
+            "num_experts": experts,
+            "top_k_experts": settings.at_most(experts, "expert_used_count"),
+            "moe_intermediate_size": settings.size("expert_feed_forward_length"),
+        }
+    if table := tensors.get("per_layer_token_embd.weight"):
+        config["vocab_size_per_layer_input"] = table.shape[0]
+    return config | {
+        **rotary_by_kind(settings, _proportional_rotary(settings), 10_000.0),
+        "attention_k_eq_v": full[0] < _own_keys(settings)
+        and f"blk.{full[0]}.attn_v.weight" not in tensors,
+        "num_kv_shared_layers": layers - _own_keys(settings),
+        "hidden_size_per_layer_input": settings.take("embedding_length_per_layer_input", int, 0),
+        "final_logit_softcapping": settings.take("final_logit_softcapping", float, 0.0) or None,
+    }
+
+
+def _own_keys(settings: ModelSettings) -> int:
+    """Counts the first layers, which have keys and values of their own."""
+    layers, key = layer_count(settings), "attention.shared_kv_layers"
+    if (sharing := settings.take(key, int, 0)) >= layers:
+        raise settings.refusal(key)
+    return layers - sharing
+
+
+def _heads(settings: ModelSettings, layers: int, full: list[int]) -> Config:
+    """Layers that see everything have larger heads, and perhaps fewer for keys."""
+    sizes, counts = {}, settings.by_layer(KV_HEADS, layers)
+    for kind, ending in (FULL, ""), (SLIDING, "_swa"):
+        size = settings.size(f"attention.key_length{ending}")
+        for key in f"rope.dimension_count{ending}", f"attention.value_length{ending}":
+            if settings.size(key, size) != size:
+                raise settings.refusal(key)
+        own = (count for index, count in enumerate(counts) if (index in full) == (kind == FULL))
+        sizes[kind] = {"head_dim": size, "num_key_value_heads": settings.shared_size(KV_HEADS, own)}
+    return sizes[SLIDING] | {"per_layer_config": dict.fromkeys(map(str, full), sizes[FULL])}
+
+
+def _mlp(settings: ModelSettings, layers: int) -> Config:
+    """The check of shapes refuses any change of width but the doubling of the last layers'."""
+    sizes = settings.by_layer("feed_forward_length", layers)
+    return {"intermediate_size": sizes[0], "use_double_wide_mlp": sizes[-1] != sizes[0]}
+
+
+def _proportional_rotary(settings: ModelSettings) -> Config:
+    count = settings.size("attention.key_length") // 2
+    factors = frequency_factors(settings.model, "rope_freqs.weight", count)
+    turning = factors.count(1)
+    if any(factor < _STILL for factor in factors[turning:]):
+        raise settings.refusal("rope.dimension_count")
+    return {
+        "rope_type": "proportional",
+        "rope_theta": rotary_base(settings),
+        "partial_rotary_factor": turning / count,
+    }
+
+
+def _restore(parameters: Parameters, settings: ModelSettings) -> None:
+    tables = parameters.matching(rf"({EMBEDDING}|{_LAYER_TABLE})\.weight")
+    if len({parameters[name].is_quantized for name in tables}) > 1:
+        raise RefusalError(
+            f"{settings.model.path} keeps only one of its two embeddings in floats. Serve another "
+            "of the model's files, such as Q8_0."
+        )
+    # Published checkpoints have unused projections in the layers that share others' keys.
+    own = _own_keys(settings)
+    for name in parameters.matching(rf"({'|'.join(_OF_KEYS)})\.weight"):
+        if int(name.split(".")[2]) >= own:
+            del parameters[name]
+
+
+ARCHITECTURES = {
+    "gemma4": Architecture(
+        {"gemma4_text": "Gemma4ForCausalLM"},
+        _NAMES,
+        _config,
+        _restore,
+        _OUTER,
+        overflows_float16=True,
+    )
+}

@@ -1,0 +1,80 @@
+"""The `granitehybrid` architecture, most of whose layers have Mamba2."""
+
+from vllm_backend_models.families.granite.gguf import (
+    HAS_ROTARY,
+    MAMBA_SIZES,
+    SHARED_SIZE,
+    granite_config,
+)
+from vllm_backend_models.families.granite_moe.gguf import MOE_NAMES, SAVED_AS
+from vllm_backend_models.families.llama.gguf import restore_rotary_order
+from vllm_backend_models.gguf.architecture import (
+    KV_HEADS,
+    Architecture,
+    Config,
+    expert_counts,
+    has_bias,
+    layer_count,
+    mlp_names,
+)
+from vllm_backend_models.gguf.parameters import Parameter, Parameters
+from vllm_backend_models.gguf.recurrent import restore_convolutions, restore_decays
+from vllm_backend_models.gguf.settings import ModelSettings
+
+_SHARED_PARTS = "gate_proj", "up_proj", "output_linear"
+_NAMES = {
+    **MOE_NAMES,
+    **mlp_names("shared_mlp", "", _SHARED_PARTS),
+    **mlp_names("shared_mlp", "_shexp", _SHARED_PARTS),
+    "ssm_in": "mamba.in_proj",
+    "ssm_conv1d": "mamba.conv1d",
+    "ssm_dt.bias": "mamba.dt_bias",
+    "ssm_a": "mamba.A_log",
+    "ssm_d": "mamba.D",
+    "ssm_norm": "mamba.norm",
+    "ssm_out": "mamba.out_proj",
+}
+
+
+def _config(settings: ModelSettings) -> Config:
+    config = granite_config(settings) | {key: settings.size(x) for key, x in MAMBA_SIZES.items()}
+    inner, kv_heads = (
+        settings.size("ssm.inner_size"),
+        settings.by_layer(KV_HEADS, layer_count(settings)),
+    )
+    if inner % config["hidden_size"] or inner % config["mamba_n_heads"]:
+        raise settings.refusal("ssm.inner_size")
+    if not (has_rotary := settings.take(HAS_ROTARY, bool, True)):
+        settings.assume("attention has no rotary")  # The converter says so of any with Mamba2.
+    config |= {"num_local_experts": 0, "num_experts_per_tok": 0}
+    settings.ignore("expert_used_count")
+    if settings.take("expert_count", int, 0):
+        config |= expert_counts(settings, "num_local_experts")
+    return config | {
+        "layer_types": ["attention" if count else "mamba" for count in kv_heads],
+        "position_embedding_type": "rope" if has_rotary else "nope",
+        "shared_intermediate_size": settings.size(SHARED_SIZE, config["intermediate_size"]),
+        "mamba_expand": inner // config["hidden_size"],
+        "mamba_d_head": inner // config["mamba_n_heads"],
+        "mamba_conv_bias": has_bias(settings, "ssm_conv1d"),
+        "mamba_proj_bias": has_bias(settings, "ssm_in"),
+    }
+
+
+def _restore(parameters: Parameters, settings: ModelSettings) -> None:
+    restore_rotary_order(parameters, settings)
+    restore_convolutions(parameters, "conv1d")
+    restore_decays(parameters)
+    parameters.change(r"\.mamba\.(D|norm\.weight)", Parameter.flattened)
+    parameters.join("shared_mlp.gate_proj", "shared_mlp.up_proj", "shared_mlp.input_linear")
+
+
+ARCHITECTURES = {
+    "granitehybrid": Architecture(
+        {"granitemoehybrid": "GraniteMoeHybridForCausalLM"},
+        _NAMES,
+        _config,
+        _restore,
+        saved_as=SAVED_AS,
+    )
+}

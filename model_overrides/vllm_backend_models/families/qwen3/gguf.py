@@ -1,0 +1,10 @@
+"""The `qwen3` architecture."""
+
+from vllm_backend_models.families.qwen2.gguf import qwen_config
+from vllm_backend_models.gguf.architecture import ATTENTION, HEAD_NORMS, MLP, NORMS, Architecture
+
+ARCHITECTURES = {
+    "qwen3": Architecture(
+        {"qwen3": "Qwen3ForCausalLM"}, NORMS | ATTENTION | HEAD_NORMS | MLP, qwen_config
+    )
+}

@@ -1,0 +1,69 @@
+"""The `qwen35` and `qwen35moe` architectures, which differ little from Qwen3-Next's."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from vllm_backend_models.families.qwen3_next.gguf import (
+    BA,
+    MIXERS,
+    QKVZ,
+    SPARSE,
+    delta_net_sizes,
+    delta_net_widths,
+    mixers_config,
+    restore_mixers,
+    sparse_config,
+)
+from vllm_backend_models.gguf.architecture import MLP, Architecture, Config
+from vllm_backend_models.gguf.parameters import Parameter, Parameters
+from vllm_backend_models.gguf.settings import ModelSettings
+
+
+def _dense_config(settings: ModelSettings) -> Config:
+    return mixers_config(settings) | {"intermediate_size": settings.size("feed_forward_length")}
+
+
+def _restore(parameters: Parameters, settings: ModelSettings) -> None:
+    """The converter puts the first value head of each key head first, then each second, and on."""
+    keys, values = delta_net_widths(sizes := delta_net_sizes(settings))
+    key_heads = sizes["linear_num_key_heads"]
+    group = sizes["linear_num_value_heads"] // key_heads
+    restore_mixers(parameters)
+    parameters.split("in_proj_qkvz", "in_proj_qkv", "in_proj_z", 2 * keys + values)
+    parameters.split("in_proj_ba", "in_proj_b", "in_proj_a")
+    if group == 1:
+        return
+
+    def by_key_head(rows: Tensor, first: int = 0) -> Tensor:
+        heads = rows[first:].unflatten(0, (group, key_heads, -1))
+        return torch.cat([rows[:first], heads.transpose(0, 1).flatten(0, 2)])
+
+    def input_order(_: int | None) -> Tensor:
+        return by_key_head(torch.arange(values)).argsort().int()
+
+    parameters.change_values(r"\.(in_proj_[zba]\.weight|dt_bias|A_log)", by_key_head)
+    parameters.change_values(
+        r"\.(in_proj_qkv|conv1d)\.weight", partial(by_key_head, first=2 * keys)
+    )
+    for name in parameters.matching(r"\.out_proj\.weight"):
+        if (output := parameters[name]).is_quantized:
+            # A block may span two heads, so its columns stay, and the inputs are reordered.
+            order = Parameter(output.stored, (values,), "I32", input_order)
+            parameters[name.replace(".weight", ".input_order")] = order
+        else:
+            parameters[name] = output.changed(lambda weight: by_key_head(weight.T).T.contiguous())
+
+
+ARCHITECTURES = {
+    "qwen35": Architecture(
+        {"qwen3_5_text": "Qwen3_5ForCausalLM"},
+        MIXERS | MLP | {"attn_qkv_gate": QKVZ, "ssm_beta_alpha": BA},
+        _dense_config,
+        _restore,
+    ),
+    "qwen35moe": Architecture(
+        {"qwen3_5_moe_text": "Qwen3_5MoeForCausalLM"}, MIXERS | SPARSE, sparse_config, _restore
+    ),
+}

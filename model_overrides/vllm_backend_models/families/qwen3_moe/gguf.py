@@ -1,0 +1,31 @@
+"""The `qwen3moe` architecture."""
+
+from vllm_backend_models.families.qwen2.gguf import qwen_config
+from vllm_backend_models.gguf.architecture import (
+    ATTENTION,
+    EXPERTS,
+    HEAD_NORMS,
+    NORMS,
+    Architecture,
+    Config,
+    expert_counts,
+)
+from vllm_backend_models.gguf.settings import ModelSettings
+
+
+def experts_config(settings: ModelSettings) -> Config:
+    inner = settings.size("expert_feed_forward_length")
+    counts = expert_counts(settings, "num_experts")
+    if not settings.has(key := "expert_weights_norm"):
+        settings.assume("the chosen experts' weights are normalized (norm_topk_prob)")
+    normalizes = settings.take(key, bool, True)
+    return counts | {"moe_intermediate_size": inner, "norm_topk_prob": normalizes}
+
+
+ARCHITECTURES = {
+    "qwen3moe": Architecture(
+        {"qwen3_moe": "Qwen3MoeForCausalLM"},
+        NORMS | ATTENTION | HEAD_NORMS | EXPERTS,
+        lambda settings: qwen_config(settings) | experts_config(settings),
+    )
+}

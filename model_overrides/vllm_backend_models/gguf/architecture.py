@@ -1,0 +1,130 @@
+"""How a family maps a GGUF architecture, and the tensor names and settings that most share."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from vllm_backend_models.gguf.parameters import Parameters
+from vllm_backend_models.gguf.rotary import rope_parameters, rotary_base
+from vllm_backend_models.gguf.settings import ModelSettings
+
+Config = dict[str, Any]
+
+EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
+FULL, SLIDING = "full_attention", "sliding_attention"
+KV_HEADS = "attention.head_count_kv"
+PROJECTIONS = "gate_proj", "up_proj", "down_proj"
+
+
+def mlp_names(path: str, ending: str = "", parts: tuple[str, ...] = PROJECTIONS) -> dict[str, str]:
+    stored = (f"ffn_{part}{ending}" for part in ("gate", "up", "down"))
+    return {name: f"{path}.{part}" for name, part in zip(stored, parts, strict=True)}
+
+
+TABLES = {"token_embd": EMBEDDING, "output": HEAD}
+OUTER = TABLES | {"output_norm": "model.norm"}
+ATTENTION = {f"attn_{x}": f"self_attn.{x}_proj" for x in "qkv"} | {
+    "attn_output": "self_attn.o_proj"
+}
+HEAD_NORMS = {f"attn_{x}_norm": f"self_attn.{x}_norm" for x in "qk"}
+NORMS = {"attn_norm": "input_layernorm", "ffn_norm": "post_attention_layernorm"}
+# Newer architectures have this name for the norm before the feed-forward.
+NEWER_NORMS = {"attn_norm": "input_layernorm", "post_attention_norm": "post_attention_layernorm"}
+MLP = mlp_names("mlp")
+EXPERTS = mlp_names("mlp.experts", "_exps") | {
+    "ffn_gate_up_exps": "mlp.experts.gate_up_proj",
+    "ffn_gate_inp": "mlp.gate",
+}
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """Maps one of llama.cpp's architectures back to the checkpoints that it is converted from."""
+
+    classes: Mapping[str, str]
+    """Transformers' class for each model type that converts to it. The first is the default."""
+    names: Mapping[str, str]
+    """The checkpoint's name for each module or bare parameter that a layer may have in the file."""
+    config: Callable[[ModelSettings], Config]
+    restore: Callable[[Parameters, ModelSettings], None] = lambda *_: None
+    """Undoes the converter's changes to the tensors."""
+    outer_names: Mapping[str, str] = field(default_factory=lambda: OUTER)
+    """Like `names`, for what lies outside the layers."""
+    saved_as: Mapping[str, str] = field(default_factory=dict)
+    """Parts of a parameter's name in transformers, and what checkpoints have in their place."""
+    transposed_experts: bool = False
+    """Transformers holds each expert's weight as [inputs, outputs]."""
+    overflows_float16: bool = False
+
+
+def layer_count(settings: ModelSettings) -> int:
+    """Leaves out the last blocks if they only draft further tokens."""
+    blocks, drafting = settings.size("block_count"), settings.take("nextn_predict_layers", int, 0)
+    if drafting >= blocks:
+        raise settings.refusal("nextn_predict_layers")
+    return blocks - drafting
+
+
+def base_config(settings: ModelSettings) -> Config:
+    return {
+        "hidden_size": settings.size("embedding_length"),
+        "num_hidden_layers": layer_count(settings),
+        "num_attention_heads": settings.size("attention.head_count"),
+        "rms_norm_eps": settings.above(0, "attention.layer_norm_rms_epsilon"),
+        "max_position_embeddings": settings.size("context_length"),
+    }
+
+
+def attention_config(settings: ModelSettings, kv_heads: int | None = None) -> Config:
+    config = base_config(settings)
+    heads = config["num_attention_heads"]
+    head_size = settings.size("attention.key_length", config["hidden_size"] // heads)
+    if heads % (kv_heads := kv_heads or settings.size(KV_HEADS, heads)):
+        raise settings.invalid(KV_HEADS, f"a divisor of the {heads} heads")
+    return config | {
+        "num_key_value_heads": kv_heads,
+        "head_dim": head_size,
+        "rope_parameters": rope_parameters(settings, head_size),
+    }
+
+
+def usual_config(settings: ModelSettings, kv_heads: int | None = None) -> Config:
+    """Gives the config of a model whose layers all have a feed-forward of one size."""
+    inner = settings.size("feed_forward_length")
+    return attention_config(settings, kv_heads) | {"intermediate_size": inner}
+
+
+def has_bias(settings: ModelSettings, module: str) -> bool:
+    return any(name.endswith(f".{module}.bias") for name in settings.model.tensors)
+
+
+def expert_counts(settings: ModelSettings, key: str) -> Config:
+    count = settings.size("expert_count")
+    return {key: count, "num_experts_per_tok": settings.at_most(count, "expert_used_count")}
+
+
+def without_window(settings: ModelSettings) -> Config:
+    """For a family whose window the converter drops. Few of its published models have one."""
+    settings.assume("attention has no sliding window")
+    return {"sliding_window": None}
+
+
+def window_config(settings: ModelSettings, period: int) -> Config:
+    """Unless the file lists its sliding layers, the last of each `period` sees everything."""
+    layers, key = layer_count(settings), "attention.sliding_window_pattern"
+    window = settings.take("attention.sliding_window", int, 0)
+    if settings.is_list(key):
+        slides = settings.by_layer(key, layers)
+    else:
+        if window and not settings.has(key):
+            settings.assume(f"one layer in {period} sees the whole context")
+        period = settings.size(key, period)
+        slides = [(index + 1) % period for index in range(layers)]
+    kinds = [SLIDING if window and each else FULL for each in slides]
+    return {"sliding_window": window or None, "layer_types": kinds}
+
+
+def rotary_by_kind(settings: ModelSettings, full: Config, sliding_base: float) -> Config:
+    """Sliding layers have a rotary of their own, which is never scaled."""
+    base = rotary_base(settings, "_swa", sliding_base)
+    return {"rope_parameters": {FULL: full, SLIDING: {"rope_type": "default", "rope_theta": base}}}

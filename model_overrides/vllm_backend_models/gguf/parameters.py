@@ -1,0 +1,169 @@
+"""The tensors of an original checkpoint, each as a way to read it from those of a GGUF model."""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from vllm_backend_errors import RefusalError
+from vllm_backend_models.gguf.blocks import FLOAT_TYPES, QUANTIZED_TYPES, repack
+from vllm_backend_models.gguf.header import DamagedFileError, StoredTensor
+from vllm_backend_models.gguf.reading import opened
+from vllm_backend_ops.formats.grouped_rows import Layout, decode
+
+Shape = tuple[int, ...]
+
+_WEIGHTS_AT_A_TIME = 1 << 20  # Their copies then stay in the processor's cache.
+
+
+def read_rows(tensor: StoredTensor, rows: range) -> Tensor:
+    """Returns floats as they are stored, and blocks as the grouped format's rows."""
+    with opened(tensor.path) as file:  # Mapping it would hold its pages beside the model's copy.
+        file.seek(tensor.offset + rows.start * tensor.row_bytes)
+
+        def take(count: int) -> np.ndarray:
+            stored = np.empty((count, tensor.row_bytes), np.uint8)
+            if file.readinto(stored.data) < stored.nbytes:
+                raise DamagedFileError(tensor.path, f"it ends inside {tensor.name}")
+            return stored
+
+        if dtype := FLOAT_TYPES.get(tensor.type_name):
+            floats = torch.from_numpy(take(len(rows))).view(dtype)
+            if len(tensor.shape) == 1 and not floats.isfinite().all():
+                raise DamagedFileError(tensor.path, f"the values of {tensor.name} are not finite")
+            return floats
+        step, result = max(1, _WEIGHTS_AT_A_TIME // tensor.shape[-1]), torch.empty(0)
+        for first in range(0, len(rows), step):
+            stored = take(min(step, len(rows) - first))
+            try:
+                piece = repack(tensor.type_name, stored)
+            except FloatingPointError:
+                cause = f"the scales of {tensor.name} are not finite"
+                raise DamagedFileError(tensor.path, cause) from None
+            result = result if first else piece.new_empty(len(rows), piece.shape[1])
+            result[first : first + step] = piece
+        return result
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """Nothing is read until it is needed. Quantized rows may be moved, but not their columns."""
+
+    stored: StoredTensor
+    """The tensor that it comes from, or the first of them."""
+    shape: Shape
+    type_name: str
+    read: Callable[[int | None], Tensor]
+    """Takes an expert's index if it is a stack of experts, and otherwise None."""
+    is_widened: bool = False
+    """It holds quantized weights in float32, which a narrower dtype would round."""
+
+    @classmethod
+    def of(cls, stored: StoredTensor, rows: slice | None = None) -> "Parameter":
+        """`rows` keeps only those of a matrix, or of each expert's."""
+
+        def read(expert: int | None) -> Tensor:
+            leading = stored.shape[expert is not None : -1]
+            count, index = math.prod(leading), expert or 0
+            own = range(index * count, (index + 1) * count)
+            if rows is None:
+                return read_rows(stored, own).view(*leading, -1)
+            return read_rows(stored, own[rows])
+
+        shape = stored.shape
+        if rows is not None:
+            shape = *shape[:-2], len(range(shape[-2])[rows]), shape[-1]
+        return cls(stored, shape, stored.type_name, read)
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.type_name in QUANTIZED_TYPES
+
+    def changed(self, change: Callable[[Tensor], Tensor]) -> "Parameter":
+        return replace(self, read=lambda expert: change(self.read(expert)))
+
+    def reshaped(self, *shape: int) -> "Parameter":
+        return replace(self.changed(lambda values: values.view(shape)), shape=shape)
+
+    def flattened(self) -> "Parameter":
+        return self.reshaped(math.prod(self.shape))
+
+    def in_floats(self) -> "Parameter":
+        return self.widened() if self.is_quantized else self
+
+    def widened(self) -> "Parameter":
+        """Gives the same weights in float32."""
+
+        def decoded(rows: Tensor) -> Tensor:
+            layout = Layout.of((rows := rows.flatten(0, -2))[0])
+            return decode(layout, layout.body(rows)).view(self.shape)
+
+        floats = self.changed(decoded if self.is_quantized else Tensor.float)
+        return replace(floats, type_name="F32", is_widened=True)
+
+
+def joined_rows(first: Parameter, second: Parameter) -> Parameter:
+    """Puts one matrix under another. Quantized rows describe themselves, so they may differ."""
+    if len(first.shape) != 2 or first.shape[1:] != second.shape[1:]:
+        raise misfit(first, second)
+    if first.is_quantized != second.is_quantized:
+        raise RefusalError(
+            f"{first.stored.name} and {second.stored.name} run as one linear, but "
+            f"{first.stored.path} keeps only one of them in floats. Serve another of the model's "
+            "files, such as Q8_0."
+        )
+
+    def read(expert: int | None) -> Tensor:
+        parts = first.read(expert), second.read(expert)
+        width = max(part.shape[1] for part in parts)
+        return torch.cat([functional.pad(part, (0, width - part.shape[1])) for part in parts])
+
+    return replace(first, shape=(first.shape[0] + second.shape[0], first.shape[1]), read=read)
+
+
+def misfit(first: Parameter, second: Parameter) -> DamagedFileError:
+    cause = f"the shape of {first.stored.name} does not fit that of {second.stored.name}"
+    return DamagedFileError(first.stored.path, cause)
+
+
+class Parameters(dict[str, Parameter]):
+    """A model's parameters by their whole names. Each method acts on all the layers."""
+
+    def matching(self, ending: str) -> list[str]:
+        """`ending` is a regular expression."""
+        pattern = re.compile(f"(?:{ending})$")
+        return [name for name in self if pattern.search(name)]
+
+    def change(self, ending: str, change: Callable[[Parameter], Parameter]) -> None:
+        for name in self.matching(ending):
+            self[name] = change(self[name])
+
+    def change_values(self, ending: str, change: Callable[[Tensor], Tensor]) -> None:
+        self.change(ending, lambda parameter: parameter.changed(change))
+
+    def split(self, whole: str, first: str, second: str, count: int | None = None) -> None:
+        """Cuts a module's rows, as they are stored, after `count` or else in halves."""
+        for name in self.matching(rf"\.{whole}\.weight"):
+            if len((stored := self[name].stored).shape) > 1:
+                parent, edge = name.removesuffix(f"{whole}.weight"), count or stored.shape[-2] // 2
+                self[f"{parent}{first}.weight"] = Parameter.of(stored, slice(edge))
+                self[f"{parent}{second}.weight"] = Parameter.of(stored, slice(edge, None))
+                del self[name]
+
+    def join(
+        self,
+        first: str,
+        second: str,
+        whole: str,
+        joined: Callable[[Parameter, Parameter], Parameter] = joined_rows,
+    ) -> None:
+        """Makes one module of two. It leaves one that lacks its partner to the check of shapes."""
+        for name in self.matching(rf"\.{first}\.weight"):
+            parent = name.removesuffix(f"{first}.weight")
+            if partner := self.pop(f"{parent}{second}.weight", None):
+                self[f"{parent}{whole}.weight"] = joined(self.pop(name), partner)
