@@ -29,7 +29,7 @@ from vllm_backend_plugin.conversion.evaluation.texts import Text
 from vllm_backend_plugin.conversion.recipe import Recipe
 from vllm_backend_plugin.conversion.source import Source
 from vllm_backend_plugin.system.host import thread_count
-from vllm_backend_plugin.weights.loader import LOAD_FORMAT
+from vllm_backend_plugin.weights.plan import LoadPlan
 
 WINDOW = 512
 TOKENS = 4 * WINDOW
@@ -108,7 +108,7 @@ def measure(
         if isinstance(scheme, Recipe):
             with float_engine(Source(name), Path(folder)) as llm:
                 write_checkpoint(llm, Path(folder), scheme)
-            options = {"model": folder, "load_format": LOAD_FORMAT}
+            options = {"model": folder, **LoadPlan(quantized=True).engine_arguments()}
         with local_engine(window, **options) as llm:
             return [r.compare(logits_of(llm, r.windows, "Measuring")) for r in references]
 

@@ -123,8 +123,8 @@ def _refusal(message: str) -> RefusalError:
 def _register_as_host() -> None:
     from vllm_backend_plugin.patches import apply_patches
     from vllm_backend_plugin.patches.required.families import register_families
+    from vllm_backend_plugin.startup.schemes import register_formats
     from vllm_backend_plugin.startup.terminal import shorten_refusals
-    from vllm_backend_plugin.startup.weights import register_formats
     from vllm_backend_plugin.system.orphans import tie_processes_to_their_parents
 
     shorten_refusals()

@@ -27,7 +27,7 @@ from support.rounding import assert_rounds_as, assert_worst_routed_token_near_pl
 from support.shrinking import save_random
 from vllm_backend_ops.formats.grouped_rows import Layout, decode
 from vllm_backend_plugin.startup.arguments import checked_config
-from vllm_backend_plugin.startup.weights import is_to_be_converted, weight_bits
+from vllm_backend_plugin.startup.schemes import is_to_be_converted, weight_bits
 from vllm_backend_plugin.weights.schemes.mxfp4 import Mxfp4Config
 
 LONG_ROPE = {

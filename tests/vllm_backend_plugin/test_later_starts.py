@@ -17,7 +17,7 @@ from support.checkpoints import SMOLLM, save_tiny
 from support.engines import assert_identical, engine, quantize, random_prompts, run_scored
 from support.hub import hub
 from vllm_backend_errors import RefusalError
-from vllm_backend_plugin.startup import weights as start_up
+from vllm_backend_plugin.startup import conversions
 from vllm_backend_plugin.system import folders
 from vllm_backend_plugin.weights import cache
 from vllm_backend_plugin.weights.cache import digests
@@ -41,7 +41,7 @@ def conversions_that_copy(converted, monkeypatch):
         sources.append(source)
         shutil.copytree(converted, folder, dirs_exist_ok=True)
 
-    monkeypatch.setattr(start_up, "convert_in_child", copy)
+    monkeypatch.setattr(conversions, "convert_in_child", copy)
     return sources
 
 

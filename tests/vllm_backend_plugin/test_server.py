@@ -19,6 +19,7 @@ from vllm.engine.arg_utils import EngineArgs
 from server import serve
 from support.checkpoints import SMOLLM, oracle_logprobs
 from support.generated_requests import A, check_response, draw_request
+from vllm_backend_plugin.weights.plan import plan_of
 
 TOOLS = ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -298,7 +299,7 @@ def test_generated_requests_are_answered_rightly_or_refused(post):
 
 def test_the_next_start_skips_the_conversion(server, plugin_log, vllm_cache):
     config = EngineArgs(SMOLLM, quantization="smoothquant").create_engine_config()
-    entry = config.load_config.model_loader_extra_config["entry"]
+    entry = str(plan_of(config.load_config).conversion)
     assert entry.startswith(str(vllm_cache))
     assert entry in server.log.read_text()
     assert entry in plugin_log.text

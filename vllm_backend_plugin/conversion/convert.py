@@ -30,7 +30,8 @@ from vllm_backend_plugin.conversion.source import Source
 from vllm_backend_plugin.conversion.transform import InputTransform
 from vllm_backend_plugin.system.own_files import index_metadata
 from vllm_backend_plugin.system.sizes import in_mib
-from vllm_backend_plugin.weights.loader import LOAD_FORMAT, UnloadableTensorError
+from vllm_backend_plugin.weights.loader import UnloadableTensorError
+from vllm_backend_plugin.weights.plan import LoadPlan
 from vllm_backend_plugin.weights.schemes.detection import SIDE_FILE
 from vllm_backend_plugin.weights.schemes.smoothquant import SmoothQuantConfig
 from vllm_backend_plugin.weights.sources.sentence_transformers.files import SideFiles
@@ -66,9 +67,8 @@ def convert(
     served = (
         Source(str(folder), trust_remote_code=source.trust_remote_code) if standalone else source
     )
-    options = _with_settings(served, settings) | {
-        "model_loader_extra_config": {"entry": str(folder), "on_disk": str(folder)}
-    }
+    plan = LoadPlan(quantized=True, conversion=folder, scratch_folder=folder)
+    options = _engine_arguments(served, settings, plan)
     with reference:
         comparison = _measure(reference, options)
     field, value = Accuracy.of(comparison)
@@ -86,9 +86,9 @@ def float_engine(source: Source, folder: Path) -> Any:
     """Returns the context of an engine that keeps its weights in a working file in `folder`."""
     require_float(source)
     # With every layer left in float, vLLM still shows which ones it lets us quantize.
-    options = _with_settings(source, SmoothQuantConfig(float_modules=["*"]).to_dict())
-    loading = {"load_format": source.load_format, "on_disk": str(folder)}
-    return scoring.local_engine(samples.WINDOW, **options, model_loader_extra_config=loading)
+    settings = SmoothQuantConfig(float_modules=["*"]).to_dict()
+    plan = LoadPlan(quantized=True, load_format=source.load_format, scratch_folder=folder)
+    return scoring.local_engine(samples.WINDOW, **_engine_arguments(source, settings, plan))
 
 
 def write_checkpoint(
@@ -97,8 +97,8 @@ def write_checkpoint(
     """Returns its `quantization_config`."""
     model = scoring.model_of(llm)
     # vllm-mlu's layout cannot say that a layer is float.
-    steering = [] if recipe.mlu_layout else kept_float.steering(model)
-    recipe = replace(recipe, keep_float=(*recipe.keep_float, *steering))
+    sensitive = [] if recipe.mlu_layout else kept_float.sensitive_linears(model)
+    recipe = replace(recipe, keep_float=(*recipe.keep_float, *sensitive))
     tower = held_tower(model, llm.model_config) if recipe.quantizes_towers else None
     asked, loader = recipe, get_bound_model_loader(model)
     recipe, layers = _choose_layers(model, llm.model_config, asked, tower)
@@ -195,9 +195,9 @@ def require_float(source: Source) -> None:
         raise RefusalError(f"{model} is quantized already. Start from its float checkpoint.")
 
 
-def _with_settings(source: Source, settings: dict[str, Any]) -> dict[str, Any]:
+def _engine_arguments(source: Source, settings: dict[str, Any], plan: LoadPlan) -> dict[str, Any]:
     overrides = source.hf_overrides | {"quantization_config": settings}
-    return asdict(source) | {"hf_overrides": overrides, "load_format": LOAD_FORMAT}
+    return asdict(source) | {"hf_overrides": overrides} | plan.engine_arguments()
 
 
 def _companions(origin: Path) -> set[Path]:

@@ -32,11 +32,11 @@ def _linears_under(model: nn.Module, path: str) -> list[str]:
     return [part for each in layers for part in each.quant_config.parts_of(each.prefix)]
 
 
-def steering(model: nn.Module) -> list[str]:
+def sensitive_linears(model: nn.Module) -> list[str]:
     """Names the routers and classifiers. They cost little, and an error in them goes a long way."""
     widths = {each.moe.num_experts for each in experts_in(model).values()}
     mixers = (each for each in model.modules() if isinstance(each, MixerLayer))
-    named = {mixer.get_submodule(name) for mixer in mixers for name in mixer.steering}
+    named = {mixer.get_submodule(name) for mixer in mixers for name in mixer.kept_in_float}
     named |= {layer for name, layer in model.named_children() if name == "score"}
 
     def routes(layer: Any) -> bool:

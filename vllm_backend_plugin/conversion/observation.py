@@ -51,7 +51,7 @@ def observe_inputs(
 
     def on_experts(x: Tensor, ids: Tensor, _: Tensor, *weights: Any) -> None:
         # The op keeps the input of `down` to itself, so that is computed once more.
-        gate_up, down, activation, biases = weights[:4]
+        _format, (gate_up,), _format, (down,), activation, biases = weights[:6]
         for expert in ids.unique().tolist():
             bias = None if biases is None else biases[expert]
             projected = ops.linear(x[(ids == expert).any(dim=1)], gate_up[expert], bias)
@@ -59,7 +59,7 @@ def observe_inputs(
 
     with (
         ops.linear.replaced(linear),
-        ops.experts.observed(on_experts),
+        ops.stacked_experts.observed(on_experts),
         closing(prefill_each(llm, windows, title)) as finished,
     ):
         for tokens in finished:

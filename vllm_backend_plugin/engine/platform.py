@@ -44,8 +44,8 @@ class HostPlatform(Platform):
         from vllm_backend_ops.registry import load_backend
         from vllm_backend_plugin.settings import Settings
         from vllm_backend_plugin.startup.invariance import require_invariance
+        from vllm_backend_plugin.startup.schemes import adopt_unseen_settings
         from vllm_backend_plugin.startup.support import check_supported
-        from vllm_backend_plugin.startup.weights import adopt_unseen_settings
         from vllm_backend_plugin.system import host
 
         if vllm_config.model_config is not None:

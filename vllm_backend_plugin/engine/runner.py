@@ -9,7 +9,9 @@ from vllm.v1.worker.cpu.encoder_cache import EncoderCache
 from vllm.v1.worker.cpu.sampler import SamplerOutput
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
+from vllm_backend_models.batch import Batch
 from vllm_backend_models.building.model import DefinedModel
+from vllm_backend_models.fused import FusedDecoder
 from vllm_backend_models.layers.checks import check_layers
 from vllm_backend_ops.registry import Backend
 from vllm_backend_plugin import patching
@@ -19,7 +21,7 @@ from vllm_backend_plugin.runtime.media import try_encoders
 from vllm_backend_plugin.runtime.model_forward import patch_model
 from vllm_backend_plugin.runtime.pooler import install_pooler
 from vllm_backend_plugin.runtime.sampler import Sampler, masked_head
-from vllm_backend_plugin.runtime.step import Step
+from vllm_backend_plugin.runtime.step import Step, StepRequest, StepResult
 from vllm_backend_plugin.runtime.tower_forward import patch_tower
 from vllm_backend_plugin.settings import Settings
 from vllm_backend_plugin.startup.invariance import require_invariance
@@ -35,6 +37,8 @@ class HostModelRunner(StandaloneCPUModelRunner):
         eager = self.model_config.enforce_eager
         self._new_recorder = (lambda: None) if eager else backend.new_recorder
         self._step = Step(self._new_recorder())
+        # vLLM calls the model with tensors alone, so these wait here on either side of the call.
+        self._next_step, self._last_step = StepRequest(), StepResult(None)
         self._common_sampler: Sampler | None = None
         self._most_logit_rows = self.max_num_reqs * (1 + vllm_config.num_speculative_tokens)
         self._patches: tuple[patching.Patch, ...] = ()
@@ -45,7 +49,7 @@ class HostModelRunner(StandaloneCPUModelRunner):
         if self.is_pooling_model:
             install_pooler(self.model, self.model_config)
         chunk_tokens = Settings.parse(self.vllm_config.additional_config).mlp_chunk_tokens
-        self._patches = patch_model(self.model, self.vllm_config, chunk_tokens, self._step)
+        self._patches = patch_model(self.model, self.vllm_config, chunk_tokens, self._run_step)
         self.is_fused = bool(self._patches)
         require_invariance(self.model_config, fused=self.is_fused)
         self._patches += patch_tower(self.model, self.model_config, chunk_tokens)
@@ -74,7 +78,8 @@ class HostModelRunner(StandaloneCPUModelRunner):
         head, recorder = self.model.compute_logits, self._new_recorder()
         if (
             recorder
-            and hidden_states is self._step.output  # An outer forward may still scale them.
+            and hidden_states
+            is self._last_step.hidden_states  # An outer forward may still scale them.
             and Sampler.can_replace(self.sampler)
             and not recorder.record(lambda: head(last)).obstacle
         ):
@@ -91,16 +96,25 @@ class HostModelRunner(StandaloneCPUModelRunner):
 
     def prepare_inputs(self, *args: Any, **kwargs: Any) -> Any:
         batch, sampler = self._lay_out(*args, **kwargs), self._common_sampler
-        self._step.sampler = sampler if sampler and sampler.prepare(batch) else None
-        if isinstance(self.model, DefinedModel) and self.model.family.prompts.whole:
-            self._step.prompt_lens = self.req_states.prompt_len[batch.idx_mapping]
+        whole = isinstance(self.model, DefinedModel) and self.model.family.prompts.whole
+        self._next_step = StepRequest(
+            sampler if sampler and sampler.prepare(batch) else None,
+            has_drafts=len(batch.logits_indices) > batch.num_reqs,
+            prompt_lens=self.req_states.prompt_len[batch.idx_mapping] if whole else None,
+        )
         return batch
 
     def _lay_out(self, scheduler_output: Any, batch_req_state: Any) -> Any:
         return super().prepare_inputs(scheduler_output, batch_req_state)
 
+    def _run_step(self, decoder: FusedDecoder, batch: Batch) -> Any:
+        # A request holds for one step, since vLLM runs its dummy steps without preparing them.
+        request, self._next_step = self._next_step, StepRequest()
+        self._last_step = self._step(decoder, batch, request)
+        return self._last_step.hidden_states
+
     def sample(self, hidden_states: Tensor, input_batch: Any, grammar_output: Any) -> Any:
-        if (tokens := self._step.tokens) is None:
+        if (tokens := self._last_step.tokens) is None:
             return super().sample(hidden_states, input_batch, grammar_output)
         # A chunk of one token need not end its prompt.
         ends = (input_batch.seq_lens.numpy() >= input_batch.prefill_len_np).astype("int32")
@@ -123,5 +137,6 @@ class HostModelRunner(StandaloneCPUModelRunner):
     def shutdown(self) -> None:
         for patch in self._patches:
             patching.undo(patch)
-        self._patches, self._common_sampler, self._step = (), None, Step(None)
+        self._patches, self._common_sampler = (), None
+        self._step, self._last_step = Step(None), StepResult(None)
         super().shutdown()

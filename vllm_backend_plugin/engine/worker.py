@@ -24,8 +24,8 @@ from vllm_backend_plugin.patches import apply_patches
 from vllm_backend_plugin.runtime.kv_memory import kv_cache_bytes
 from vllm_backend_plugin.runtime.process_groups import drop_groups_without_experts
 from vllm_backend_plugin.settings import Settings
+from vllm_backend_plugin.startup.planning import prepare_weights
 from vllm_backend_plugin.startup.splits import stage_sizes, wasted_nodes
-from vllm_backend_plugin.startup.verdict import prepare_weights
 from vllm_backend_plugin.system import host
 from vllm_backend_plugin.system.errors import stop_reporting
 

@@ -31,14 +31,14 @@ class Graphs:
         """
         if key in self._eager:
             return step()
-        places = _places(batch)
-        if key in self._recorded and self._recorded[key][0] == places:
+        addresses = _input_addresses(batch)
+        if key in self._recorded and self._recorded[key][0] == addresses:
             _, graph, output = self._recorded[key]
             graph.replay()
             return output
         outputs: list[T] = []
         graph = self._recorder.record(lambda: outputs.append(step()))
-        self._recorded[key] = places, graph, outputs[0]
+        self._recorded[key] = addresses, graph, outputs[0]
         if graph.obstacle:
             logger.info_once("Steps that need %s run eagerly.", graph.obstacle)
             self._eager.add(key)
@@ -46,7 +46,7 @@ class Graphs:
         return outputs[0]
 
 
-def _places(batch: Batch) -> list[Any]:
+def _input_addresses(batch: Batch) -> list[Any]:
     inputs = [batch.token_ids, batch.positions, batch.embeddings, *batch.layer_inputs]
     inputs += batch.received.tensors.values() if batch.received else ()
     for pages in {id(each): each for each in batch.pages.values()}.values():

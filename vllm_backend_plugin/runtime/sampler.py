@@ -60,21 +60,20 @@ class Sampler:
         """Takes in vLLM's `InputBatch`, and tells whether all its requests are common."""
         requests, hidden_rows = batch.expanded_idx_mapping.numpy(), batch.logits_indices.numpy()
         if common := bool(self._common[requests].all()):
-            self.aim(requests, hidden_rows, batch.positions.numpy()[hidden_rows])
+            self.set_rows(requests, hidden_rows, batch.positions.numpy()[hidden_rows])
         return common
 
-    def aim(self, requests: np.ndarray, hidden_rows: np.ndarray, positions: np.ndarray) -> None:
-        """Each of these has an entry for each token to draw."""
+    def set_rows(
+        self, requests: np.ndarray, hidden_rows: np.ndarray, positions: np.ndarray
+    ) -> None:
+        """Sets the request, hidden row and position of each token to sample."""
         self.rows, buffers = (rows := len(requests)), self._buffers
         for name in _SETTINGS:
             buffers[name][:rows] = getattr(self._general.sampling_states, f"{name}_np")[requests]
         buffers["is_random"][:rows] = buffers["temperature"][:rows] > 0
         buffers["hidden_rows"][:rows], buffers["positions"][:rows] = hidden_rows, positions
 
-    def __call__(self, hidden_states: Tensor) -> Tensor:
-        return self.draw(hidden_states)[0]
-
-    def draw(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+    def __call__(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the tokens, and the logits that they were drawn from."""
         own = {name: torch.from_numpy(each[: self.rows]) for name, each in self._buffers.items()}
         logits = self._head(ops.embedding(own["hidden_rows"], hidden_states))

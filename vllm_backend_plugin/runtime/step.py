@@ -1,8 +1,10 @@
-"""Takes a batch through the decoder, and for common requests through the head and sampler too."""
+"""One step: a batch goes through the decoder, and for common requests through the sampler too.
 
-from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
+The served model and the drafters all run their steps here.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from vllm.sequence import IntermediateTensors
@@ -14,41 +16,61 @@ from vllm_backend_plugin.runtime.graphs import MOST_MIXED_TOKENS, Graphs
 from vllm_backend_plugin.runtime.sampler import Sampler
 
 
+@dataclass(frozen=True, slots=True)
+class StepRequest:
+    """What a step needs to know beyond the tensors that vLLM passes to a model."""
+
+    sampler: Sampler | None = None
+    """Its rows are set for this batch. It runs only as part of a graph."""
+    has_drafts: bool = False
+    """A request with several tokens is then no prefill, and a small step is worth recording."""
+    use_graph: bool = True
+    prompt_lens: Tensor | None = None
+    """Each request's prompt length, for the families that take their prompts whole."""
+
+
+class StepResult(NamedTuple):
+    hidden_states: Any
+    """A tensor, or on an earlier pipeline stage the `IntermediateTensors` for the next."""
+    tokens: Tensor | None = None
+    """The sampled tokens. Without them, the caller must sample from the hidden states."""
+    logits: Tensor | None = None
+    """Those that the tokens were drawn from. The next step overwrites them."""
+
+
 class Step:
-    """vLLM calls the model with tensors alone, so the runner sets the rest here beforehand."""
+    """Runs a model's steps, and replays a graph for those whose shape it has seen before."""
 
     def __init__(self, recorder: Recorder | None) -> None:
         self._graphs = recorder and Graphs(recorder)
-        self.prompt_lens: Tensor | None = None
-        self.sampler: Sampler | None = None
-        """If set, it is ready for this batch, and a recorded step includes it."""
-        self.verifies = False
-        """Tells whether the batch has drafts."""
-        self.may_replay = True
-        self.output: Any = None
-        self.tokens: Tensor | None = None
-        """What the latest step sampled, if it did."""
 
-    def __call__(self, decoder: FusedDecoder, batch: Batch) -> Tensor | IntermediateTensors:
-        sampler, batch = self.sampler, replace(batch, prompt_lens=self.prompt_lens)
-        # They hold for one step, since vLLM runs its dummy steps without preparing them.
-        self.sampler = self.prompt_lens = self.tokens = None
-        verifies, self.verifies = self.verifies, False
-        may_replay, self.may_replay = self.may_replay, True
-        batch = decoder.prepare(batch)
-        # Prefills come in too many shapes, and their kernels far outlast the Python between them.
-        pages, size = next(iter(batch.pages.values())), batch.positions.shape[-1]
-        verifies = verifies and all(e.mm_prefix_range_tensor is None for e in batch.pages.values())
-        decodes = pages.max_query_len <= 1 or (verifies and size <= MOST_MIXED_TOKENS)
-        if not (self._graphs and may_replay and batch.replayable and decodes):
-            self.output = decoder(batch)
-            return self.output
-        sample: Callable[[Any], Tensor | None] = sampler or (lambda _: None)
-        key = size, len(pages.seq_lens), sampler and sampler.rows
-        output, tokens = self._graphs.run(key, batch, lambda: (y := decoder(batch), sample(y)))
-        self.tokens = None if tokens is None else tokens.clone()
-        if isinstance(output, Tensor):
-            self.output = output.clone()
-        else:
-            self.output = IntermediateTensors({name: t.clone() for name, t in output.items()})
-        return self.output
+    def __call__(self, decoder: FusedDecoder, batch: Batch, request: StepRequest) -> StepResult:
+        batch = decoder.prepare(replace(batch, prompt_lens=request.prompt_lens))
+        if not (self._graphs and _suits_a_graph(batch, request)):
+            return StepResult(decoder(batch))
+        sampler, pages = request.sampler, next(iter(batch.pages.values()))
+
+        def run() -> StepResult:
+            hidden_states: Any = decoder(batch)
+            return StepResult(hidden_states, *sampler(hidden_states) if sampler else ())
+
+        shape = batch.positions.shape[-1], len(pages.seq_lens), sampler and sampler.rows
+        hidden_states, tokens, logits = self._graphs.run(shape, batch, run)
+        return StepResult(_copied(hidden_states), _copied(tokens), logits)
+
+
+def _suits_a_graph(batch: Batch, request: StepRequest) -> bool:
+    """Prefills come in too many shapes, and their kernels far outlast the Python between them."""
+    if not (request.use_graph and batch.replayable):
+        return False
+    if next(iter(batch.pages.values())).max_query_len <= 1:
+        return True
+    has_images = any(each.mm_prefix_range_tensor is not None for each in batch.pages.values())
+    return request.has_drafts and batch.positions.shape[-1] <= MOST_MIXED_TOKENS and not has_images
+
+
+def _copied(output: Any) -> Any:
+    """Takes an output out of the memory that all graphs share."""
+    if isinstance(output, IntermediateTensors):
+        return IntermediateTensors({name: each.clone() for name, each in output.items()})
+    return None if output is None else output.clone()

@@ -14,7 +14,7 @@ from vllm_backend_plugin.conversion.recipe import Recipe
 from vllm_backend_plugin.runtime.kv_memory import DEFAULT_LIMIT, GIB
 from vllm_backend_plugin.settings import Settings
 from vllm_backend_plugin.startup.scheduling import recurrent_layers
-from vllm_backend_plugin.startup.weights import weight_bits
+from vllm_backend_plugin.startup.schemes import weight_bits
 from vllm_backend_plugin.system import host
 from vllm_backend_plugin.system.sizes import in_gib
 from vllm_backend_plugin.weights.sources.files import Headers
@@ -88,8 +88,8 @@ def plan_memory(
 def _token_bytes(config: VllmConfig) -> int:
     """Returns what a token takes in the KV cache. A recurrent layer's state is the request's."""
     model = config.model_config
-    hears = transcribes(model.hf_config)
-    total = model.hf_config.decoder_layers if hears else model.get_total_num_hidden_layers()
+    is_speech = transcribes(model.hf_config)
+    total = model.hf_config.decoder_layers if is_speech else model.get_total_num_hidden_layers()
     layers = max(total - len(recurrent_layers(model)), 1)
     size = model.get_head_size()
     if model.use_mla:  # Each rank holds the whole of a token's one row.

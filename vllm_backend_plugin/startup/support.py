@@ -13,7 +13,7 @@ from vllm_backend_plugin.startup.mistral import PIXTRAL
 from vllm_backend_plugin.startup.speculation import unsupported_speculation
 from vllm_backend_plugin.startup.splits import why_one_stage
 from vllm_backend_plugin.startup.verdict import reads_checkpoint
-from vllm_backend_plugin.weights.loader import LOAD_FORMAT
+from vllm_backend_plugin.weights.plan import plan_of
 from vllm_backend_plugin.weights.schemes.config import METHOD_4_BITS
 
 # These build, and then call those kernels outside any layer that we could replace.
@@ -63,7 +63,7 @@ def _unsupported_options(config: VllmConfig) -> Iterator[str]:
     if config.model_config.quantization and config.model_config.architecture == PIXTRAL:
         yield "quantizing a model with images in Mistral's own layout. Use its Hugging Face layout."
     load = config.load_config
-    if config.model_config.quantization and load.load_format != LOAD_FORMAT:
+    if config.model_config.quantization and not plan_of(load):
         if not reads_checkpoint(load):
             yield f"--load-format {load.load_format} for a quantized model. Leave it out."
         if load.model_loader_extra_config:

@@ -25,7 +25,7 @@ from vllm_backend_models.layers.checks import check_layers
 from vllm_backend_models.layers.registration import register_layers
 from vllm_backend_plugin.runtime.attention_checks import check_attention
 from vllm_backend_plugin.runtime.process_groups import drop_groups_without_experts
-from vllm_backend_plugin.startup.weights import is_to_be_converted
+from vllm_backend_plugin.startup.schemes import is_to_be_converted
 from vllm_backend_plugin.system.network import loopback_unless_hosts_differ
 from vllm_backend_plugin.weights.schemes.smoothquant import SmoothQuantConfig
 

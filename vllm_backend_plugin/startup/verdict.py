@@ -5,9 +5,8 @@ from functools import cached_property
 from vllm.config import LoadConfig, VllmConfig
 from vllm.transformers_utils.config import get_safetensors_params_metadata
 
-from vllm_backend_plugin.startup import weights as start_up
+from vllm_backend_plugin.startup import conversions, schemes
 from vllm_backend_plugin.startup.memory import MemoryPlan, plan_memory, require_shared_memory
-from vllm_backend_plugin.weights.float_loader import FLOAT_LOAD_FORMAT
 from vllm_backend_plugin.weights.sources import hub
 from vllm_backend_plugin.weights.sources.files import NAMINGS, Checkpoint
 
@@ -41,7 +40,7 @@ class Verdict:
             headers = self.checkpoint.headers
         elif not (headers := get_safetensors_params_metadata(model.model, revision=model.revision)):
             return None
-        in_int8 = start_up.is_to_be_converted(self._config)
+        in_int8 = schemes.is_to_be_converted(self._config)
         return plan_memory(self._config, headers, in_int8, self._converts, self._converts_here)
 
     def require_servable(self, always_build: bool = False) -> None:
@@ -49,8 +48,8 @@ class Verdict:
         if self.memory:
             self.memory.require_room()
         config = self._config
-        if self.checkpoint and config.quant_config and not start_up.is_to_be_converted(config):
-            start_up.examine_checkpoint(config, self.checkpoint)
+        if self.checkpoint and config.quant_config and not schemes.is_to_be_converted(config):
+            schemes.examine_checkpoint(config, self.checkpoint)
         # Where no long work comes first, the worker is about to build the model anyway.
         if always_build or self._converts or self.checkpoint is None:
             from vllm_backend_plugin.startup.trial import build_without_weights
@@ -59,28 +58,6 @@ class Verdict:
 
     @cached_property
     def _converts(self) -> bool:
-        if self._converts_here or not start_up.is_to_be_converted(self._config):
+        if self._converts_here or not schemes.is_to_be_converted(self._config):
             return self._converts_here
-        return not (self.checkpoint and start_up.is_converted(self._config, self.checkpoint))
-
-
-def prepare_weights(config: VllmConfig) -> None:
-    """Reaches the verdict, downloads and converts. A second call does nothing."""
-    model, load = config.model_config, config.load_config
-    if not reads_checkpoint(load):
-        return
-    verdict = Verdict(config)
-    verdict.require_servable()
-    checkpoint = verdict.checkpoint or hub.download_checkpoint(
-        model.model, model.revision, verdict.load
-    )
-    load.load_format = verdict.load.load_format
-    options = {
-        "load_format": load.load_format,
-        "files": {model.model: list(map(str, checkpoint.files))},
-    }
-    if config.quant_config is None:
-        load.load_format = FLOAT_LOAD_FORMAT
-        load.model_loader_extra_config = load.model_loader_extra_config | options
-    else:
-        start_up.prepare_quantized(config, checkpoint, options)
+        return not (self.checkpoint and conversions.is_converted(self._config, self.checkpoint))

@@ -18,28 +18,24 @@ from vllm_backend_models.gguf.naming import is_gguf
 from vllm_backend_models.layers.checks import check_layers
 from vllm_backend_plugin.system.pages import HUGE_PAGE, untouched_memory
 from vllm_backend_plugin.weights.on_disk import empty_matrices
+from vllm_backend_plugin.weights.plan import loader_options, plan_of
 from vllm_backend_plugin.weights.schemes.parameters import refuse_oversized_floats
 from vllm_backend_plugin.weights.sources import hub
 from vllm_backend_plugin.weights.sources.files import open_shard
 
-FLOAT_LOAD_FORMAT = "found_checkpoint"
-
 
 class CheckpointLoader(DefaultModelLoader):
-    """vLLM's default loader, with two more options.
-
-    `load_format` is the one that the user chose, and `files` maps a model to the files that were
-    found for it before the workers started.
-    """
+    """vLLM's default loader, on the files of the load plan."""
 
     def __init__(self, load_config: LoadConfig) -> None:
-        options = dict(load_config.model_loader_extra_config)
-        self._files = {
-            model: list(map(Path, files)) for model, files in options.pop("files", {}).items()
-        }
-        chosen = options.pop("load_format", "auto")
+        plan = plan_of(load_config)
+        assert plan
+        self.plan, self._files = plan, {plan.model: list(plan.files)}
+        options = loader_options(load_config)
+        if plan.quantized:
+            options["enable_weights_track"] = True  # It refuses missing tensors.
         super().__init__(
-            replace(load_config, load_format=chosen, model_loader_extra_config=options)
+            replace(load_config, load_format=plan.load_format, model_loader_extra_config=options)
         )
 
     def weight_files(self, model: str, revision: str | None) -> list[Path]:

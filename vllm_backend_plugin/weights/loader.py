@@ -4,7 +4,6 @@ import re
 import time
 import traceback
 from collections.abc import Collection, Iterator
-from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -36,8 +35,6 @@ from vllm_backend_plugin.weights.sources.hub import short_name
 
 logger = init_logger(f"vllm.{__name__}")
 
-LOAD_FORMAT = "smoothquant_cache"
-
 
 class UnloadableTensorError(RefusalError):
     """The model does not take a tensor that the checkpoint holds."""
@@ -48,31 +45,24 @@ class UnloadableTensorError(RefusalError):
 
 
 class QuantizedLoader(CheckpointLoader):
-    """The loader of quantized checkpoints, with three more options.
-
-    `entry` is a folder to read the weights from in place of the model's, and `share` turns on the
-    cache of packed weights. `on_disk` is a folder for working files, which then hold the weights.
-    """
+    """Loads a quantized checkpoint, or the conversion that the load plan names."""
 
     def __init__(self, load_config: LoadConfig) -> None:
-        options = dict(load_config.model_loader_extra_config)
-        entry, self._share = options.pop("entry", None), options.pop("share", False)
-        self._entry = find_checkpoint(Path(entry), "safetensors") if entry else None
-        self._on_disk = options.pop("on_disk", None)
+        super().__init__(load_config)
+        folder = self.plan.conversion
+        self._conversion = find_checkpoint(folder, "safetensors") if folder else None
         self._needs_qweights = True
         self._loading: tuple[Path, str] | None = None
-        options["enable_weights_track"] = True  # refuses missing tensors
-        super().__init__(replace(load_config, model_loader_extra_config=options))
 
     def weight_files(self, model: str, revision: str | None) -> list[Path]:
-        return self._entry.files if self._entry else super().weight_files(model, revision)
+        return self._conversion.files if self._conversion else super().weight_files(model, revision)
 
     def load_weights(self, model: nn.Module, model_config: ModelConfig) -> None:
         config = get_current_vllm_config().quant_config
         if scheme := config.table_scheme():
             table = quantize_embedding(model, scheme)
             # vLLM unties a source that stores its table twice, but its conversion has only one.
-            untied = self._entry and model_config.word_embeddings_untied_by_checkpoint
+            untied = self._conversion and model_config.word_embeddings_untied_by_checkpoint
             if model_config.hf_text_config.tie_word_embeddings or untied:
                 tie_head(model, table)
             elif scheme := config.scheme_of("lm_head", is_head=True):
@@ -83,10 +73,10 @@ class QuantizedLoader(CheckpointLoader):
             if isinstance(getattr(layer, "quant_method", None), QuantizedMethod)
             and not layer.qweight.is_meta
         }
-        if self._on_disk:
-            self._load_on_disk(model, model_config, layers.values())
+        if folder := self.plan.scratch_folder:
+            self._load_on_disk(model, model_config, layers.values(), folder)
             return
-        if not (layers and self._share):
+        if not (layers and self.plan.uses_cache):
             self._load(model, model_config)
             return
         loaded = False
@@ -144,9 +134,9 @@ class QuantizedLoader(CheckpointLoader):
             ) from None
 
     def _load_on_disk(
-        self, model: nn.Module, model_config: ModelConfig, layers: Collection[Any]
+        self, model: nn.Module, model_config: ModelConfig, layers: Collection[Any], folder: Path
     ) -> None:
-        move_to_disk(model, folder := Path(self._on_disk))
+        move_to_disk(model, folder)
         self._load(model, model_config)
         # The spare bytes are for padding, so that one file keeps the experts in a stack.
         memory = DiskMemory(folder, sum(each.qweight.nbytes for each in layers) * 17 // 16)
@@ -155,9 +145,9 @@ class QuantizedLoader(CheckpointLoader):
             layer.quant_method.use_packed(layer, memory.empty_like(weight).copy_(weight))
 
     def _load(self, model: nn.Module, model_config: ModelConfig) -> None:
-        self._folder = self._entry.folder if self._entry else model_config.model
-        if self._entry and self._share and self._needs_qweights:
-            cache.require_whole_int8(self._entry.folder)
+        self._folder = self._conversion.folder if self._conversion else model_config.model
+        if self._conversion and self.plan.uses_cache and self._needs_qweights:
+            cache.require_whole_int8(self._conversion.folder)
         self.counter_before_loading_weights = time.perf_counter()
         try:
             super().load_weights(model, model_config)
@@ -199,8 +189,8 @@ class QuantizedLoader(CheckpointLoader):
         }
         # Linux caches a file on the node that first reads it, so each node needs its own.
         settings |= {"node": node} if (node := host.own_node()) else {}
-        if self._entry:
-            files = [self._entry.folder / CHECKSUMS]
+        if self._conversion:
+            files = [self._conversion.folder / CHECKSUMS]
         else:
             files = self.weight_files(model_config.model, model_config.revision)
             folder = Path(model_config.model) if is_gguf(files[0]) else files[0].parent

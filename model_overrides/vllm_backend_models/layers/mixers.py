@@ -29,7 +29,7 @@ _TABLES: Any = WeakKeyDictionary()
 
 class MixerLayer(nn.Module):
     spec: ClassVar[Any]
-    steering: ClassVar[tuple[str, ...]] = ()
+    kept_in_float: ClassVar[tuple[str, ...]] = ()
     """Names the linears that a conversion leaves in float."""
     without_lora: ClassVar[tuple[str, ...]] = ("conv1d",)
     """Names those whose weights the mixer reads for itself."""
@@ -53,7 +53,7 @@ def _batch(positions: Any = None) -> Batch:
 
 
 class OurDeltaNet(OnOurState, MixerLayer, QwenGatedDeltaNetAttention):
-    spec, steering = DeltaNet(""), ("in_proj_ba",)
+    spec, kept_in_float = DeltaNet(""), ("in_proj_ba",)
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         return self._mix(hidden_states)
@@ -90,7 +90,7 @@ class OurLatentAttention(MixerLayer, MultiHeadLatentAttentionWrapper):
     """It builds none of vLLM's own, whose kernels and cache layouts are for GPUs."""
 
     spec = LatentAttention("")
-    steering = without_lora = ("kv_b_proj",)
+    kept_in_float = without_lora = ("kv_b_proj",)
 
     def __init__(
         self,

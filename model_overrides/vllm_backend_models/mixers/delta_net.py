@@ -51,7 +51,7 @@ class DeltaNet:
 class FusedDeltaNet:
     input: Linear
     """Each section of its outputs has queries, keys, values and the output's gates."""
-    steering: Linear
+    beta_and_decay: Linear
     """Each section of its outputs has write gates and time steps."""
     key_heads: int
     sections: int
@@ -81,7 +81,7 @@ class FusedDeltaNet:
         count = len(self.step_bias) // self.sections
         parts = (
             *self._parts(x, *self.widths),
-            *self._parts(self.steering(hidden_states), count, count),
+            *self._parts(self.beta_and_decay(hidden_states), count, count),
         )
         query, key, value, writes, steps = (each.view(tokens, self.key_heads, -1) for each in parts)
         scan: Any = self.step_bias, self.decay_rates, matrices(state), *pages.state_sequences

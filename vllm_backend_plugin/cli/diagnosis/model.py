@@ -11,9 +11,9 @@ from vllm_backend_plugin.cli.diagnosis import Report
 from vllm_backend_plugin.engine.platform import HostPlatform
 from vllm_backend_plugin.startup.arguments import checked_config
 from vllm_backend_plugin.startup.gguf import redirect_gguf
+from vllm_backend_plugin.startup.schemes import weight_bits
 from vllm_backend_plugin.startup.splits import recommended_split
 from vllm_backend_plugin.startup.verdict import Verdict
-from vllm_backend_plugin.startup.weights import weight_bits
 from vllm_backend_plugin.weights.sources.gguf.locating import NotDownloadedError
 
 

@@ -2,13 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.model_loader import get_model
 from vllm.v1.worker.cpu.attn_utils import get_kv_cache_layer_configs, get_shared_kv_cache_layers
@@ -19,8 +17,8 @@ from vllm_backend_models.bind import bind, find_decoder
 from vllm_backend_models.roles import Binder, NotExpressibleError
 from vllm_backend_ops import ops
 from vllm_backend_ops.hooks import Recorder
-from vllm_backend_plugin.runtime.graphs import MOST_MIXED_TOKENS, Graphs
 from vllm_backend_plugin.runtime.sampler import Sampler
+from vllm_backend_plugin.runtime.step import Step, StepRequest
 from vllm_backend_plugin.system.pages import untouched_memory
 
 
@@ -52,7 +50,7 @@ class DraftSteps:
             message = f"{model_config.model} cannot be a draft, because {cause}. Choose another."
             raise RefusalError(message) from None
         self._sampler = Sampler(sampler, self.model.compute_logits, self.most_requests)
-        self._graphs = recorder and Graphs(recorder)
+        self._step = Step(recorder)
         self._layers = config.compilation_config.static_forward_context
 
     def specs(self) -> dict[str, Any]:
@@ -96,19 +94,14 @@ class DraftSteps:
         batch = self._lay_out(runs)
         if self.config.model_config.uses_mrope:  # Text has the same position on every axis.
             batch = replace(batch, positions=batch.positions.expand(3, -1))
-        batch = self._decoder.prepare(batch)
         last = self._starts[1 : len(runs) + 1] - 1
-        self._sampler.aim(np.array([run.row for run in runs]), last, self._positions[last])
-        step, size = partial(self._step, batch), len(batch.positions)
-        if self._graphs and size <= max(len(runs), MOST_MIXED_TOKENS):
-            step = partial(self._graphs.run, (size, len(runs)), batch, step)
-        tokens, logits = step()
-        return tokens.numpy().copy(), np.exp(
-            ops.token_logprobs(logits, tokens[:, None]).numpy()[:, 0]
-        )
-
-    def _step(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        return self._sampler.draw(self._decoder(batch))
+        self._sampler.set_rows(np.array([run.row for run in runs]), last, self._positions[last])
+        request = StepRequest(self._sampler, has_drafts=True)
+        hidden_states, tokens, logits = self._step(self._decoder, batch, request)
+        if tokens is None or logits is None:
+            tokens, logits = self._sampler(hidden_states)
+        logprobs = ops.token_logprobs(logits, tokens[:, None])
+        return tokens.numpy(), np.exp(logprobs.numpy()[:, 0])
 
     def _lay_out(self, runs: Sequence[Run]) -> Batch:
         starts = [0, *accumulate(len(run.tokens) - run.start for run in runs)]
@@ -125,6 +118,7 @@ class DraftSteps:
         self._starts[: count + 1] = starts
         paging = self._slots[:size], self._table[:count], self._starts[: count + 1]
         slots, table, query_starts = map(torch.from_numpy, paging)
-        pages = Pages(slots, table, query_starts, torch.from_numpy(self._lengths[:count]), size)
+        longest = max(len(run.tokens) - run.start for run in runs)
+        pages = Pages(slots, table, query_starts, torch.from_numpy(self._lengths[:count]), longest)
         tokens, positions = map(torch.from_numpy, (self._tokens[:size], self._positions[:size]))
         return Batch(tokens, positions, None, None, dict.fromkeys(self._layers, pages))

@@ -14,9 +14,10 @@ from vllm_backend_plugin.engine.speculation.draft_model import DraftModel
 from vllm_backend_plugin.engine.speculation.draft_steps import DraftSteps
 from vllm_backend_plugin.engine.speculation.drafter import Drafter
 from vllm_backend_plugin.engine.speculation.lookup import PromptLookup
+from vllm_backend_plugin.runtime.step import StepRequest
 from vllm_backend_plugin.settings import Settings
+from vllm_backend_plugin.startup.planning import prepare_weights
 from vllm_backend_plugin.startup.speculation import draft_config, has_draft_model
-from vllm_backend_plugin.startup.verdict import prepare_weights
 
 
 class SpeculatingRunner(HostModelRunner):
@@ -61,7 +62,7 @@ class SpeculatingRunner(HostModelRunner):
         self._drafter = drafter
 
     def _dummy_step(self, rows: int, replayed: bool) -> None:
-        self._step.may_replay = replayed
+        self._next_step = StepRequest(use_graph=replayed)
         # Equal tokens would all choose the same experts.
         hidden_states, _ = self._dummy_run(rows, randomize_inputs=True, num_active_loras=0)
         self.model.compute_logits(hidden_states)
@@ -88,7 +89,6 @@ class SpeculatingRunner(HostModelRunner):
         batch.cu_num_logits, batch.expanded_local_pos = map(torch.from_numpy, (starts, places))
         batch.expanded_idx_mapping = torch.from_numpy(batch.idx_mapping_np.repeat(counts))
         batch.logits_indices = torch.from_numpy((ends - counts).repeat(counts) + places)
-        self._step.verifies = True
         return batch
 
     def sample(self, hidden_states: Tensor, input_batch: Any, grammar_output: Any) -> Any:

@@ -50,7 +50,7 @@ def _allow_other_padding(self: Any) -> None:
 
 
 @SPECULATION_PATCHES.replaces("vllm.config.VllmConfig._limit_max_model_len_to_draft")
-def _keep_the_context(self: Any) -> None:
+def _ignore_the_drafts_context_limit(self: Any) -> None:
     """Past its own context, our draft model just stops drafting."""
 
 

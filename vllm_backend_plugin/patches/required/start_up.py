@@ -10,9 +10,9 @@ from vllm.engine.arg_utils import EngineArgs
 
 from vllm_backend_plugin.patching import Method, PatchSet
 from vllm_backend_plugin.startup.arguments import checked_config
+from vllm_backend_plugin.startup.planning import prepare_weights
 from vllm_backend_plugin.startup.process import resume_collecting_garbage
 from vllm_backend_plugin.startup.speculation import draft_config, has_draft_model
-from vllm_backend_plugin.startup.verdict import prepare_weights
 from vllm_backend_plugin.weights.sources import files
 
 ARGUMENT_PATCHES = PatchSet(
