@@ -35,6 +35,8 @@ WHOLE = LLAMA.read_bytes()
 def imported():
     """Imports would otherwise count as a refusal's memory."""
     checked_config(EngineArgs(str(LLAMA)))
+    for name in ORIGINALS:  # Each family has a module of its own in transformers.
+        own_config(open_model(fixture(name)))
 
 
 def assert_refused(path, pattern, **options):
@@ -172,7 +174,7 @@ def test_a_tensor_that_is_missing_or_unknown(tmp_path):
         ("gemma3", {"gemma3.rope.freq_base_swa": 0.0}, "freq_base_swa to 0.0, which must"),
         ("mistral", {"llama.rope.scaling.factor": 1e30}, "The rotary's table would have"),
         ("granite", {"granite.rope.scaling.finetuned": False}, "finetuned to False"),
-        ("granite4", {"granitehybrid.ssm.state_size": 1 << 30}, "shape of blk.0.ssm_in.weight"),
+        ("granite4", {"granitehybrid.ssm.state_size": 1 << 30}, "shape of blk.0.ssm_conv1d.weight"),
         ("lfm2", {"lfm2.attention.head_count_kv": [2]}, r"head_count_kv to \[2\]"),
         (
             "lfm2",
@@ -181,7 +183,7 @@ def test_a_tensor_that_is_missing_or_unknown(tmp_path):
         ),
         ("olmo3", {"olmo2.rope.scaling.yarn_attn_factor": 0.9}, "yarn_attn_factor to 0.9"),
         ("gemma3", {"gemma3.block_count": 1 << 30}, "no tensor for model.layers.6"),
-        ("qwen3.5", {"qwen35.ssm.inner_size": 1 << 30}, "shape of blk.0.attn_qkv_gate.weight"),
+        ("qwen3.5", {"qwen35.ssm.inner_size": 1 << 30}, "shape of blk.0.ssm_conv1d.weight"),
         ("qwen3.5", {"prism.hadamard.version": 1}, "a Hadamard rotation"),
     ],
 )

@@ -1,11 +1,12 @@
 """Reads passages and chats, one at a time, from JSON Lines or a JSON array."""
 
-import json
-import re
 from collections.abc import Iterator
+from io import StringIO
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
+import ijson
 from pydantic import AliasChoices, BaseModel, Field, ValidationError, model_validator
 
 from vllm_backend_errors import RefusalError
@@ -16,7 +17,6 @@ Record = str | Chat
 
 MOST_RECORD_CHARACTERS = 64 << 20
 
-_BETWEEN_RECORDS = re.compile(r"[\s,\[\]\ufeff]*")  # files that were joined keep their BOMs
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 
 
@@ -91,57 +91,36 @@ _FORMS: dict[str, type[_Messages | _Passage | _Alpaca]] = {
 
 def json_records(path: Path, blocks: Iterator[str]) -> Iterator[Record]:
     """Takes from `blocks`, the file's text, only as much as the next record needs."""
-    for line, source, value in _json_values(path, blocks):
-        keys = [key for key in _FORMS if isinstance(value, dict) and value.get(key) is not None]
-        if not keys:
-            raise _refusal(path, line, f"It has no value under any of {', '.join(_FORMS)}")
-        try:
-            yield _FORMS[keys[0]].model_validate_json(source).record()
-        except ValidationError as error:
-            fault = error.errors()[0]
-            place = ".".join(map(str, fault["loc"])) or "the record"
-            cause = fault["msg"].removeprefix("Value error, ")
-            raise _refusal(path, line, f"In {place}: {cause}") from None
+    line, record_characters = 1, 0
 
+    def pieces() -> Iterator[bytes]:
+        """The parser gets a line at a time, so that an error can name its line."""
+        nonlocal line, record_characters
+        for piece in chain.from_iterable(map(StringIO, blocks)):
+            if (record_characters := record_characters + len(piece)) > MOST_RECORD_CHARACTERS:
+                raise RefusalError(
+                    f"{path}, line {line}: The record is longer than {MOST_RECORD_CHARACTERS:,} "
+                    "characters. Split it."
+                )
+            yield piece.replace("\ufeff", " ").encode()  # Files that were joined keep their BOMs.
+            line += piece.endswith("\n")
 
-def _json_values(path: Path, blocks: Iterator[str]) -> Iterator[tuple[int, str, Any]]:
-    """Yields the first line, the source and the value of each item, in an array or not."""
-    decode = json.JSONDecoder().raw_decode
-    text, start, line = "", 0, 1
-    while True:
-        gap = _BETWEEN_RECORDS.match(text, start)
-        assert gap  # it may be empty
-        start, line = gap.end(), line + gap[0].count("\n")
-        try:
-            value, end = decode(text, start)
-        except json.JSONDecodeError as error:
-            # No token spans two lines, so only a fault on the last may be mended by what follows.
-            if "\n" not in text[error.pos :] and (more := _more(path, line, text[start:], blocks)):
-                text, start = more, 0
-                continue
-            if start == len(text):
-                return
-            line_of_fault = line + text.count("\n", start, error.pos)
-            cause = f"Invalid JSON ({error.msg.removesuffix(' at')} on line {line_of_fault})"
-            raise _refusal(path, line, cause) from None
-        yield line, text[start:end], value
-        start, line = end, line + text.count("\n", start, end)
-
-
-def _more(path: Path, line: int, unfinished: str, blocks: Iterator[str]) -> str | None:
-    """Doubles an unfinished record, so that a long one is parsed only a few times over."""
-    if len(unfinished) >= MOST_RECORD_CHARACTERS:
-        raise RefusalError(
-            f"{path}, line {line}: The record is longer than {MOST_RECORD_CHARACTERS:,} "
-            "characters. Split it."
-        )
-    parts, length = [unfinished], len(unfinished)
-    for block in blocks:
-        parts.append(block)
-        length += len(block)
-        if length >= min(2 * len(unfinished), MOST_RECORD_CHARACTERS):
-            break
-    return "".join(parts) if length > len(unfinished) else None
+    events = ijson.parse(ijson.from_iter(pieces()), multiple_values=True)
+    # Without an outer array's brackets, its items are like the values of JSON Lines.
+    records = (("", kind, value) for place, kind, value in events if place or "array" not in kind)
+    try:
+        for value in ijson.items(records, ""):
+            record_characters = 0
+            keys = [key for key in _FORMS if isinstance(value, dict) and value.get(key) is not None]
+            if not keys:
+                raise _refusal(path, line, f"It has no value under any of {', '.join(_FORMS)}")
+            yield _FORMS[keys[0]].model_validate(value).record()
+    except ijson.JSONError as error:
+        raise _refusal(path, line, f"Invalid JSON ({str(error).splitlines()[0]})") from None
+    except ValidationError as error:
+        fault = error.errors()[0]
+        place, cause = ".".join(map(str, fault["loc"])), fault["msg"].removeprefix("Value error, ")
+        raise _refusal(path, line, f"In {place}: {cause}") from None
 
 
 def _refusal(path: Path, line: int, cause: str) -> RefusalError:

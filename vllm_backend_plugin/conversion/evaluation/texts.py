@@ -7,6 +7,7 @@ import re
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, Self
@@ -20,8 +21,6 @@ _BLOCK_CHARACTERS = 1 << 16
 _MOST_CHARACTERS_A_TOKEN = 64
 _JSON_SUFFIXES = ".json", ".jsonl", ".ndjson"
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
-# UTF-16 can pass for UTF-8, with a control character in every other place.
-_NOT_TEXT = re.compile(r"\x00|([\x01-\x06].){4}")
 
 
 @dataclass(frozen=True)
@@ -99,13 +98,7 @@ def _blocks(path: Path) -> Generator[str, None, None]:
         raise RefusalError(f"Cannot read {path}: {error.strerror}. {remedy}") from None
     with data, io.TextIOWrapper(data, json.detect_encoding(data.peek())) as file:
         try:
-            while block := file.read(_BLOCK_CHARACTERS):
-                if _NOT_TEXT.search(block):
-                    raise RefusalError(
-                        f"{path} is not text: it holds control characters, as binary files and "
-                        f"UTF-16 with no byte-order mark do. {remedy}"
-                    )
-                yield block
+            yield from iter(partial(file.read, _BLOCK_CHARACTERS), "")
         except UnicodeDecodeError as error:
             raise RefusalError(f"{path} is not Unicode text ({error.reason}). {remedy}") from None
 
