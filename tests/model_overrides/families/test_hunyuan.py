@@ -1,4 +1,4 @@
-"""Hunyuan on one worker. tests/vllm_backend_plugin/test_parallel.py splits it."""
+"""Hunyuan on one worker. tests/vllm_backend_plugin/engine/test_parallel.py splits it."""
 
 import json
 import shutil

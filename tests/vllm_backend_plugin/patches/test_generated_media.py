@@ -19,7 +19,7 @@ from support.generated_requests import Model, check_response, draw_request, read
 from support.speech import WHISPER
 
 pytestmark = pytest.mark.slow
-PADDED = Path(__file__).parents[1] / "fixtures/gguf/gemma3-Q4_0.gguf"
+PADDED = Path(__file__).parents[2] / "fixtures/gguf/gemma3-Q4_0.gguf"
 SAVE = {name: save for name, (save, _) in images.KINDS.items()}
 SAVE["Gemma4 with sounds"] = partial(images.save_gemma4, small=True)
 TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"

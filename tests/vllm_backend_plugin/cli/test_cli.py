@@ -27,7 +27,7 @@ from vllm_backend_plugin.system import own_files
 
 TEXT = "The kiln must cool for two days.\n\nOpen it sooner, and the glaze will craze.\n"
 WEIGHTS = "model-00001.safetensors"
-FIXTURES = Path(__file__).parents[1] / "fixtures"
+FIXTURES = Path(__file__).parents[2] / "fixtures"
 
 
 @pytest.fixture(scope="module")

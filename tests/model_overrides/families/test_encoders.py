@@ -151,7 +151,7 @@ def test_robertas_context_leaves_out_its_unused_positions(tmp_path):
 @shows("Int8", real=True)
 def test_published_weights(family, name, tmp_path):
     tokenizer, oracle = AutoTokenizer.from_pretrained(name), AutoModel.from_pretrained(name)
-    text = (Path(__file__).parents[1] / "support/held_out.txt").read_text()
+    text = (Path(__file__).parents[2] / "support/held_out.txt").read_text()
     passages = [tokenizer.encode(text[:length]) for length in (20, 150, 800)]
     expected = mean_embeddings(oracle.requires_grad_(False), passages)
     options = {"runner": "pooling", "max_model_len": 256} | OPTIONS | MEAN

@@ -12,7 +12,7 @@ import pytest
 from support.engines import engine, largest_error, random_prompts, run_scored
 from support.shrinking import save_random, shrunk
 
-PUBLISHED = json.loads((Path(__file__).parents[1] / "fixtures/published_configs.json").read_text())
+PUBLISHED = json.loads((Path(__file__).parents[2] / "fixtures/published_configs.json").read_text())
 QUICK = "google/gemma-4-26B-A4B-it", "deepseek-ai/DeepSeek-V2-Lite-Chat", "Qwen/Qwen3.5-35B-A3B"
 
 

@@ -33,7 +33,7 @@ from support.rounding import assert_rounds_as
 from vllm_backend_ops.formats.floats import WeightOnly
 from vllm_backend_plugin.weights.schemes.detection import read_settings
 
-WRITTEN_BY_LLM_COMPRESSOR = Path(__file__).parents[1] / "fixtures/compressed-tensors"
+WRITTEN_BY_LLM_COMPRESSOR = Path(__file__).parents[2] / "fixtures/compressed-tensors"
 # Short, since a value that rounds the other way in float32 changes all the tokens after it.
 PROMPTS = random_prompts([1, 2, 3, 4, 5, 6, 7, 8])
 OPTIONS = {"dtype": "float32", "skip_tokenizer_init": True}

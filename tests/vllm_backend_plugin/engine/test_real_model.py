@@ -13,7 +13,7 @@ from vllm_backend_ops import ops
 
 QUESTIONS = ["What is gravity?", "Write a Python function that reverses a list.", "Name a river."]
 # Made-up encyclopedia articles, written by a model for this test. No calibration has seen them.
-HELD_OUT = Path(__file__).parents[1] / "support/held_out.txt"
+HELD_OUT = Path(__file__).parents[2] / "support/held_out.txt"
 
 
 @pytest.fixture(scope="module")

@@ -198,7 +198,7 @@ def test_a_shard_that_is_cut_short_is_refused_before_any_worker_starts(converted
 )
 def test_each_format_version_still_opens(version, name):
     """Never write these fixtures again: they stand for what users have stored."""
-    folder = Path(__file__).parents[1] / f"fixtures/format-{version}" / name
+    folder = Path(__file__).parents[2] / f"fixtures/format-{version}" / name
     with engine(folder, skip_tokenizer_init=True, dtype="float32") as llm:
         scored = run_scored(llm, random_prompts([5, 9, 12]))
     assert_rounds_as(scored, with_stored_int8(folder), share=0.5, tolerance=1e-8)

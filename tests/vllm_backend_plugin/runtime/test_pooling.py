@@ -117,7 +117,7 @@ def test_a_decoders_classifier_stays_in_float(tmp_path):
 
 
 def test_quantize_keeps_the_pooling_and_eval_reports_the_least_cosine(tmp_path, capsys):
-    out, text = str(tmp_path / "int8"), str(Path(__file__).parents[1] / "support/held_out.txt")
+    out, text = str(tmp_path / "int8"), str(Path(__file__).parents[2] / "support/held_out.txt")
     assert cli.run(["quantize", EMBEDDER, out]) == 0
     assert "the least cosine with the float model is 0.99" in capsys.readouterr().out
     assert own_files.users_files(tmp_path / "int8", None) == []

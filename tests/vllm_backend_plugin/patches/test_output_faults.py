@@ -10,7 +10,7 @@ from vllm.v1.engine.output_processor import RequestOutputCollector
 
 from support.engines import engine, generate
 
-PADDED = Path(__file__).parents[1] / "fixtures/gguf/gemma3-Q4_0.gguf"
+PADDED = Path(__file__).parents[2] / "fixtures/gguf/gemma3-Q4_0.gguf"
 LAST_ROW, CURSED = 402, 77  # It has 400 tokens.
 
 

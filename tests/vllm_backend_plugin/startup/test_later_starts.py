@@ -23,8 +23,8 @@ from vllm_backend_plugin.weights import cache
 from vllm_backend_plugin.weights.cache import digests
 from vllm_backend_plugin.weights.sources.files import find_checkpoint
 
-FIXTURE = next(Path(__file__).parents[1].glob("fixtures/format-2/**/config.json")).parent
-GGUF = Path(__file__).parents[1] / "fixtures/gguf/llama-Q4_0.gguf"
+FIXTURE = next(Path(__file__).parents[2].glob("fixtures/format-2/**/config.json")).parent
+GGUF = Path(__file__).parents[2] / "fixtures/gguf/llama-Q4_0.gguf"
 
 
 @pytest.fixture(autouse=True)
