@@ -6,6 +6,8 @@ from typing import Any
 
 from vllm.config import LoadConfig
 
+from vllm_backend_errors import RefusalError
+
 FLOAT_LOADER, QUANTIZED_LOADER = "vllm_backend_float", "vllm_backend_quantized"
 """The names under which our loaders are registered with vLLM."""
 
@@ -37,8 +39,11 @@ class LoadPlan:
 
 def plan_of(load: LoadConfig) -> LoadPlan | None:
     """Returns None until start-up has made one, and for vLLM's other loaders."""
-    is_ours = load.load_format in (FLOAT_LOADER, QUANTIZED_LOADER)
-    return load.model_loader_extra_config[_KEY] if is_ours else None
+    if load.load_format not in (FLOAT_LOADER, QUANTIZED_LOADER):
+        return None
+    if _KEY not in load.model_loader_extra_config:
+        raise RefusalError(f"--load-format {load.load_format} is the plugin's own. Leave it out.")
+    return load.model_loader_extra_config[_KEY]
 
 
 def loader_options(load: LoadConfig) -> dict[str, Any]:

@@ -126,6 +126,7 @@ def test_the_config_gives_the_originals_answers(name):
 @pytest.mark.parametrize("name", ORIGINALS)
 def test_the_originals_config_fits_the_file(name):
     original = json.loads(ORIGINALS[name].config().to_json_string())
+    original["attn_implementation"] = "flash_attention_2"  # No such kernel is looked for.
     for given in original, {"model_type": "with_images", "text_config": original}:
         adopted = adopted_config(open_model(fixture(name)), given, "original")
         assert adopted["architectures"] == [type(ORIGINALS[name].model()).__name__]

@@ -102,7 +102,7 @@ def json_records(path: Path, blocks: Iterator[str]) -> Iterator[Record]:
                     f"{path}, line {line}: The record is longer than {MOST_RECORD_CHARACTERS:,} "
                     "characters. Split it."
                 )
-            yield piece.replace("\ufeff", " ").encode()  # Files that were joined keep their BOMs.
+            yield piece.removeprefix("\ufeff").encode()  # Files that were joined keep their BOMs.
             line += piece.endswith("\n")
 
     events = ijson.parse(ijson.from_iter(pieces()), multiple_values=True)
@@ -115,7 +115,7 @@ def json_records(path: Path, blocks: Iterator[str]) -> Iterator[Record]:
             if not keys:
                 raise _refusal(path, line, f"It has no value under any of {', '.join(_FORMS)}")
             yield _FORMS[keys[0]].model_validate(value).record()
-    except ijson.JSONError as error:
+    except (ijson.JSONError, UnicodeDecodeError) as error:
         raise _refusal(path, line, f"Invalid JSON ({str(error).splitlines()[0]})") from None
     except ValidationError as error:
         fault = error.errors()[0]

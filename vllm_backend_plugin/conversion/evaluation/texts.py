@@ -7,7 +7,6 @@ import re
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, Self
@@ -98,7 +97,10 @@ def _blocks(path: Path) -> Generator[str, None, None]:
         raise RefusalError(f"Cannot read {path}: {error.strerror}. {remedy}") from None
     with data, io.TextIOWrapper(data, json.detect_encoding(data.peek())) as file:
         try:
-            yield from iter(partial(file.read, _BLOCK_CHARACTERS), "")
+            while block := file.read(_BLOCK_CHARACTERS):
+                if "\0" in block:
+                    raise RefusalError(f"{path} is not text: it holds NUL characters. {remedy}")
+                yield block
         except UnicodeDecodeError as error:
             raise RefusalError(f"{path} is not Unicode text ({error.reason}). {remedy}") from None
 

@@ -14,31 +14,34 @@ from vllm_backend_models.gguf.parameters import Shape
 from vllm_backend_plugin.weights.sources.gguf.architectures import architecture_of
 from vllm_backend_plugin.weights.sources.gguf.tensors import original_parameters
 
+# These change no shape. Obeyed, they could make transformers warn, or fetch a kernel from the hub.
+_PLAIN = {
+    **dict.fromkeys(["attn_implementation", "experts_implementation"], "eager"),
+    **dict.fromkeys(["cache_implementation", "bos_token_id", "eos_token_id", "pad_token_id"]),
+}
+
 
 def shape_fault(model: GgufModel, config: Config) -> str | None:
     """Says where the file first differs from transformers' model of that config, if it does."""
-    try:
-        weightless = _weightless_model(config)
-    except Exception as error:  # Each class meets impossible sizes with an error of its own kind.
-        return f"its sizes make no model ({' '.join(str(error).split())})"
+    model_class = getattr(transformers, config["architectures"][0])
+    with TemporaryDirectory() as folder:  # Transformers decodes infinities only from a file.
+        Path(folder, "config.json").write_text(json.dumps(config | _PLAIN))
+        try:
+            with torch.device("meta"):
+                weightless = model_class(model_class.config_class.from_pretrained(folder))
+        except Exception as error:  # Each class meets impossible sizes with an error of its own.
+            return f"its sizes make no model ({' '.join(str(error).split())})"
     unchecked = original_parameters(model)
     for name, shape in _saved_shapes(weightless, architecture_of(model)):
-        if (found := unchecked.pop(name, None)) is None:
+        if name not in unchecked and not name.endswith(".bias"):
             return f"there is no tensor for {name}"
-        if found.shape != shape:
-            return f"the shape of {found.stored.name} is {[*found.shape]}, not {[*shape]}"
-        unchecked.pop(name.replace(".weight", ".input_order"), None)
+        # vLLM has more keys for biases than transformers, so its loader says which must be there.
+        module, outputs = name.removesuffix(".weight"), shape[: 2 if ".experts." in name else 1]
+        parts = {name: shape, f"{module}.bias": outputs, f"{module}.input_order": shape[-1:]}
+        for part, wanted in parts.items():
+            if (found := unchecked.pop(part, None)) and found.shape != wanted:
+                return f"the shape of {found.stored.name} is {[*found.shape]}, not {[*wanted]}"
     return next((f"there is no place for {each.stored.name}" for each in unchecked.values()), None)
-
-
-def _weightless_model(config: Config) -> transformers.PreTrainedModel:
-    model_class = getattr(transformers, config["architectures"][0])
-    no_tokens = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])
-    with TemporaryDirectory() as folder:  # Transformers decodes infinities only from a file.
-        Path(folder, "config.json").write_text(json.dumps(config | no_tokens))
-        parsed = model_class.config_class.from_pretrained(folder)
-    with torch.device("meta"):
-        return model_class(parsed)
 
 
 def _saved_shapes(
