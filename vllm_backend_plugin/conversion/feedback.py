@@ -19,7 +19,7 @@ from vllm_backend_ops.formats.int4 import GROUP
 BLOCK = 8 * GROUP
 """The inputs whose feedback from all later blocks is one product."""
 
-_WIDEST_SPAN = 16 * BLOCK
+_WIDEST_SPAN = 8 * BLOCK
 """Wider inputs are cut into spans that offset only their own errors. The work for a span grows with
 the cube of its width."""
 _MOMENTS_BLOCK = 2 * BLOCK

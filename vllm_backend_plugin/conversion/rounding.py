@@ -18,7 +18,7 @@ TABLES_FILE = Path(__file__).with_name("tables.json")
 
 _REACH = 160
 """Values are counted in half steps, up to this many. Feedback may push one past the top level."""
-_WEIGHTS_AT_A_TIME = 1 << 23
+_WEIGHTS_AT_A_TIME = 1 << 22
 _TINY = torch.finfo(torch.float32).tiny
 _ERROR_STEP = 1 / 8
 """In levels. Errors are about one level, and reach later blocks as int8 with this step."""
