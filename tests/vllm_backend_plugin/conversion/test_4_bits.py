@@ -77,7 +77,7 @@ def test_a_row_of_zeros_and_a_row_with_an_outlier():
 
 
 # One block of inputs, several with a part group, and two spans.
-@pytest.mark.parametrize("width", [256, 808, 2100])
+@pytest.mark.parametrize("width", [256, 808, 2104])
 def test_feedback_lessens_the_error_on_other_inputs_of_the_same_kind(width):
     weight, directions = torch.randn(64, width), torch.randn(12, width)
     seen, unseen = torch.randn(2, 1200, 12) @ directions + 0.3 * torch.randn(2, 1200, width)

@@ -157,8 +157,8 @@ LLM({model!r}, kv_cache_memory_bytes=8 << 20)
 @pytest.mark.parametrize(
     ("module", "owner", "method"),
     [
-        ("worker.worker", "HostWorker", "_take_cores"),
-        pytest.param("platform.host", "HostPlatform", "check_and_update_config", marks=slow),
+        ("engine.worker", "HostWorker", "_take_cores"),
+        pytest.param("engine.platform", "HostPlatform", "check_and_update_config", marks=slow),
     ],
 )
 def test_a_bug_keeps_its_traceback_and_is_the_last_line(module, owner, method, model):

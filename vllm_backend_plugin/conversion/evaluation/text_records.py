@@ -102,7 +102,8 @@ def json_records(path: Path, blocks: Iterator[str]) -> Iterator[Record]:
                     f"{path}, line {line}: The record is longer than {MOST_RECORD_CHARACTERS:,} "
                     "characters. Split it."
                 )
-            yield piece.removeprefix("\ufeff").encode()  # Files that were joined keep their BOMs.
+            # Joined files keep their BOMs. The parser would take an empty piece for the end.
+            yield piece.removeprefix("\ufeff").encode() or b" "
             line += piece.endswith("\n")
 
     events = ijson.parse(ijson.from_iter(pieces()), multiple_values=True)
