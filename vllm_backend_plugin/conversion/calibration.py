@@ -15,7 +15,6 @@ from vllm.model_executor.layers.linear import RowParallelLinear
 
 from vllm_backend_errors import RefusalError
 from vllm_backend_ops import ops
-from vllm_backend_ops.formats.int8 import Int8Weight
 from vllm_backend_ops.formats.weight import Weight
 from vllm_backend_plugin.conversion.observation import observe_inputs
 from vllm_backend_plugin.conversion.recipe import USUAL_ROTATION, Recipe
@@ -60,7 +59,8 @@ def calibrate(
             inputs[name] = Channels(x)
         if name in waiting and inputs[name].rows >= _LEAST_ROWS_FOR_INT8:
             waiting.remove(name)
-            stand_ins[name] = _in_int8(name, layers[name], inputs[name], stand_in_disk)
+            (transform,) = _candidates(name, layers[name], inputs[name], Recipe())
+            stand_ins[name] = transform.int8_weight(layers[name].weight, stand_in_disk)
 
     observe_inputs(llm, layers, windows, "Calibrating", note, stand_ins)
     for name, seen in inputs.items():
@@ -84,15 +84,6 @@ def calibrate(
         for name in layers.keys() - inputs.keys():
             transforms[name] = transforms[name].with_step(ranges.get(_role(name), 1) / 127)
     return {name: replace(each, inputs=kept.get(name)) for name, each in transforms.items()}
-
-
-def _in_int8(name: str, layer: Any, inputs: Channels, disk: DiskMemory) -> Weight:
-    (transform,) = _candidates(name, layer, inputs, Recipe())
-    values, scales = ops.quantize(layer.weight, 1 / transform.smooth, transform.rotation)
-    packed = Int8Weight.pack(values)
-    return Int8Weight(
-        disk.empty_like(packed).copy_(packed), scales, transform.smooth, transform.rotation
-    )
 
 
 def _role(name: str) -> str:

@@ -15,7 +15,6 @@ from vllm import LLM
 from vllm_backend_models.bind import bind_tower
 from vllm_backend_models.roles import NotExpressibleError
 from vllm_backend_models.towers import FusedTower, Tower
-from vllm_backend_ops.formats.int8 import Int8Weight
 from vllm_backend_ops.formats.weight import Weight
 from vllm_backend_plugin.conversion.calibration import calibrate
 from vllm_backend_plugin.conversion.evaluation.scoring import model_of, prefill_each
@@ -87,9 +86,7 @@ def _in_int8(layers: Mapping[str, Any], transforms: Mapping[str, InputTransform]
     methods = {layer: layer.quant_method for layer in layers.values()}
     try:
         for name, layer in layers.items():
-            tensors = transforms[name].quantize(layer.weight)
-            tensors["qweight"] = Int8Weight.pack(tensors["qweight"])
-            layer.quant_method = _Rounded(Int8Weight.load(tensors, range(layer.weight.shape[1])))
+            layer.quant_method = _Rounded(transforms[name].int8_weight(layer.weight))
         yield
     finally:
         for layer, method in methods.items():

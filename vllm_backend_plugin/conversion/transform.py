@@ -9,8 +9,11 @@ import torch
 from torch import Tensor
 
 from vllm_backend_ops import ops
+from vllm_backend_ops.formats.int8 import Int8Weight
+from vllm_backend_ops.formats.weight import Weight
 from vllm_backend_plugin.conversion.feedback import BlockFeedback, feedback_of
 from vllm_backend_plugin.conversion.rounding import round_weight
+from vllm_backend_plugin.weights.on_disk import DiskMemory
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +48,13 @@ class InputTransform:
             mean_output = torch.cat([*products], dim=1)[0]
             tensors |= {"mean_input": self.mean, "mean_output": mean_output}
         return tensors
+
+    def int8_weight(self, weight: Tensor, disk: DiskMemory | None = None) -> Weight:
+        """Returns the weight as a server would load it, packed in memory or else on `disk`."""
+        tensors = self.quantize(weight)
+        packed = Int8Weight.pack(tensors["qweight"])
+        tensors["qweight"] = disk.empty_like(packed).copy_(packed) if disk else packed
+        return Int8Weight.load(tensors, range(weight.shape[1]))
 
     def steps(self, x: Tensor) -> Tensor:
         """Returns the step to which each row is rounded, if it has one of its own."""

@@ -78,8 +78,8 @@ class HostModelRunner(StandaloneCPUModelRunner):
         head, recorder = self.model.compute_logits, self._new_recorder()
         if (
             recorder
-            and hidden_states
-            is self._last_step.hidden_states  # An outer forward may still scale them.
+            # An outer forward may still scale them.
+            and hidden_states is self._last_step.hidden_states
             and Sampler.can_replace(self.sampler)
             and not recorder.record(lambda: head(last)).obstacle
         ):

@@ -40,13 +40,14 @@ def _make_plan(config: VllmConfig) -> LoadPlan:
 
 def _adopt(config: VllmConfig, plan: LoadPlan) -> None:
     model, load = config.model_config, config.load_config
-    settings = schemes.stored_settings(model) if plan.quantized else None
     if plan.conversion:
         file = plan.conversion / "config.json"
         settings = json.loads(file.read_text())["quantization_config"]
         config.quant_config = read_settings(settings, str(file))
         if config.quant_config.table_scheme():  # vLLM unties a source that stores its table twice.
             model.hf_config.tie_word_embeddings = model.hf_text_config.tie_word_embeddings = True
+    else:
+        settings = schemes.stored_settings(model) if plan.quantized else None
     for field, value in plan.engine_arguments(load.model_loader_extra_config).items():
         setattr(load, field, value)
     if settings:
