@@ -7,12 +7,11 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 
 from vllm_backend_models.batch import Batch
-from vllm_backend_models.blocks.experts import Experts
 from vllm_backend_models.blocks.mlp import Mlp
 from vllm_backend_models.blocks.norm import Join, NoNorm, Norm, norm
 from vllm_backend_models.blocks.summed_embeddings import SummedEmbeddings
+from vllm_backend_models.experts import Experts
 from vllm_backend_models.fused import FusedLayer, Mixer
-from vllm_backend_models.layers.mixture import Mixture
 from vllm_backend_models.mixers.attention import Attention
 from vllm_backend_models.roles import Binder, NotExpressibleError
 from vllm_backend_models.towers import Tower
@@ -23,7 +22,6 @@ __all__ = [
     "Family",
     "Layer",
     "MixerSpec",
-    "Mixture",
     "Mlp",
     "Prompts",
     "Residual",

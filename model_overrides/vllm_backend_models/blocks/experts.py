@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from vllm.distributed import get_tp_group
 from vllm.logger import init_logger
 
-from vllm_backend_models.blocks.linear import Linear, replicated_linear
+from vllm_backend_models.blocks.linear import Linear
 from vllm_backend_models.blocks.mlp import FusedMlp, Mlp
 from vllm_backend_models.blocks.routing import Routing
 from vllm_backend_models.roles import Binder
@@ -20,39 +20,21 @@ from vllm_backend_ops.formats.weight import can_stack, stack, stack_field
 logger = init_logger(f"vllm.{__name__}")
 
 
-@dataclass(frozen=True)
-class Experts:
-    """Describes the experts of a family that the plugin builds."""
+class ExpertList(nn.Module):
+    """The routed experts of a model that the plugin builds. Each child is one expert's MLP."""
 
-    activation: str
-    count: int
-    top_k: int
-    renormalize: bool
-    path: str = "mlp.experts"
-    router: str = "mlp.gate"
-    shared: Mlp | None = None
-    """Every token goes through this too."""
+    def __init__(self, count: int, activation: str, routing: Routing) -> None:
+        super().__init__()
+        self.specs = [Mlp(activation, str(index)) for index in range(count)]
+        self.routing = routing
 
-    def __post_init__(self) -> None:
-        Mlp(self.activation)  # It refuses an activation that we lack.
-
-    def each(self) -> list[Mlp]:
-        return [Mlp(self.activation, f"{self.path}.{index}") for index in range(self.count)]
-
-    def bind(self, binder: Binder, layer: nn.Module) -> "FusedExperts":
-        return FusedExperts(
-            replicated_linear(binder.claim(layer, self.router)),
-            Routing(self.top_k, self.renormalize),
-            experts_op([each.bind(binder, layer, summed=False) for each in self.each()]),
-            self.shared.bind(binder, layer, summed=False) if self.shared else None,
-            None,
-            binder.mlp_chunk_tokens,
-        )
+    def bind(self, binder: Binder) -> Callable[..., Tensor]:
+        return experts_op([spec.bind(binder, self, summed=False) for spec in self.specs])
 
 
 @dataclass(frozen=True, slots=True)
 class FusedExperts:
-    """Its parts leave the sum over tensor-parallel ranks to it, so that there is only one."""
+    """A router, its experts and any shared expert, with one sum over ranks for them all."""
 
     router: Linear
     routing: Routing
@@ -63,7 +45,7 @@ class FusedExperts:
     int8_input: None = None  # The router needs floats, and each expert smooths them in its own way.
 
     def __call__(self, x: Tensor, residual: Tensor | None, routed: Tensor | None = None) -> Tensor:
-        """The router sees `routed`, if that is given, in the place of `x`."""
+        """Returns the mixture of `x` plus the residual. The router reads `routed`, if given."""
         ranks = get_tp_group()
         residual = None if ranks.rank_in_group else residual
         rest: Any = {"residual": PerToken(residual), "routed": PerToken(routed)}
@@ -80,7 +62,7 @@ class FusedExperts:
 
 
 def experts_op(experts: Sequence[FusedMlp]) -> Callable[..., Tensor]:
-    """The result takes x, the experts' ids and weights, and a residual."""
+    """Returns a function of x, the chosen experts' ids and weights, and a residual."""
     linears = [each.up for each in experts], [each.down for each in experts]
     weights: Any = [[linear.weight for linear in role] for role in linears]
     if not all(map(can_stack, weights)):

@@ -1,5 +1,6 @@
 """Fills the roles of one layer's spec with vLLM's modules."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from vllm.model_executor.models.utils import maybe_prefix
 from vllm.model_executor.utils import set_weight_attrs
 
 from vllm_backend_errors import RefusalError
+from vllm_backend_models.blocks.experts import ExpertList
 from vllm_backend_models.blocks.mlp import Mlp
 from vllm_backend_models.spec import Layer
 
@@ -113,18 +115,24 @@ class LayerBuilder:
         )
         self.norms(size, *(f"{path}.{name}" for name in spec.head_norms or ()))
 
-    def feed_forward(self, inner: int, bias: bool = False, router_bias: bool = False) -> None:
-        """Builds the MLP, or the router and the routed experts. Each has `inner` channels."""
+    def feed_forward(self, inner: int, bias: bool = False) -> None:
+        """Adds the layer's dense MLP, with `inner` channels."""
         spec: Any = self.spec.feed_forward
-        if isinstance(spec, Mlp):
-            self.mlp(spec, inner, bias)
-            return
+        self.mlp(spec, inner, bias)
+
+    def experts(self, experts: ExpertList, inner: int, bias: bool, router_bias: bool) -> None:
+        """Adds the layer's router, and fills `experts` with MLPs of `inner` channels."""
+        spec: Any = self.spec.feed_forward
+        sizes, prefix = (
+            (self.config.hidden_size, len(experts.specs)),
+            f"{self.prefix}.{spec.router}",
+        )
         # It is never rounded or quantized, since a small error changes which experts run.
-        sizes, prefix = (self.config.hidden_size, spec.count), f"{self.prefix}.{spec.router}"
         router = ReplicatedLinear(*sizes, router_bias, params_dtype=torch.float32, prefix=prefix)
         place(self.layer, spec.router, router)
-        for expert in spec.each():
-            self.mlp(expert, inner, bias)
+        place(self.layer, spec.path, experts)
+        for each in experts.specs:
+            self.mlp(replace(each, path=f"{spec.path}.{each.path}"), inner, bias)
 
     def mlp(self, spec: Mlp, inner: int, bias: bool = False) -> None:
         self.share(inner, "channels in an MLP")

@@ -24,8 +24,8 @@ from vllm.model_executor.models.utils import (
 )
 from vllm.sequence import IntermediateTensors
 
-from vllm_backend_models.blocks.experts import Experts
 from vllm_backend_models.building.layer import LayerBuilder, place
+from vllm_backend_models.experts import Experts
 from vllm_backend_models.sharing_groups import share_factor, stage_layers
 from vllm_backend_models.spec import Family
 

@@ -1,12 +1,15 @@
 """Hunyuan, dense or with experts, with one KV cache for each sharing group on each stage."""
 
 import re
+from functools import partial
 from typing import Any, ClassVar
 
 from torch import Tensor
 from vllm.model_executor.models.utils import WeightsMapper
 
 from vllm_backend_errors import RefusalError
+from vllm_backend_models.blocks.experts import ExpertList
+from vllm_backend_models.blocks.routing import Routing
 from vllm_backend_models.building.configs import PlainConfig
 from vllm_backend_models.building.layer import LayerBuilder
 from vllm_backend_models.building.model import DefinedModel, NamedTensors
@@ -31,24 +34,23 @@ def _is_v1(config: Any) -> bool:
     return "HunYuanForCausalLM" not in config.architectures
 
 
-def _of_layer(config: Any, key: str, layer: int, default: int) -> int:
-    """The experts' sizes are given for all layers at once, or in a list."""
+def _of_layer(config: Any, key: str, layer: int, default: int = 1) -> int:
+    """Reads one of the experts' sizes, which a config gives once or as a list by layer."""
     value = getattr(config, key, None)
     return default if value is None else value[layer] if isinstance(value, list) else value
 
 
 def _layer(config: Any, index: int) -> Layer:
-    v1, activation = _is_v1(config), config.hidden_act
+    v1, mlp = _is_v1(config), Mlp(config.hidden_act)
     norms = ("query_layernorm", "key_layernorm") if getattr(config, "use_qk_norm", v1) else None
     qkv = "q_proj" if index % share_factor(config) else "qkv_proj"
     attention = SharedAttention(qkv=qkv, head_norms=norms, norm_after_rotary=True)
-    count = _of_layer(config, "num_experts", index, 1)
+    count = _of_layer(config, "num_experts", index)
     if count <= 1 or index < getattr(config, "moe_layer_num_skipped", 0):
-        return Layer(attention, Mlp(activation))
-    top_k = _of_layer(config, "moe_topk", index, 1)
-    shared = Mlp(activation, "mlp.shared_mlp") if getattr(config, "use_mixed_mlp_moe", v1) else None
-    routing = count, top_k, top_k > 1 or v1
-    return Layer(attention, Experts(activation, *routing, router="mlp.gate.wg", shared=shared))
+        return Layer(attention, mlp)
+    has_shared = getattr(config, "use_mixed_mlp_moe", v1)
+    shared = Mlp(config.hidden_act, "mlp.shared_mlp") if has_shared else None
+    return Layer(attention, Experts(router="mlp.gate.wg", shared=shared))
 
 
 FAMILY = Family(
@@ -69,13 +71,16 @@ class HunyuanForCausalLM(DefinedModel):
         self._build_attention(builder, index)
         config, spec = self.config, builder.spec.feed_forward
         inner, bias = config.intermediate_size, getattr(config, "mlp_bias", False)
-        if isinstance(spec, Experts):
-            if spec.shared:
-                builder.mlp(
-                    spec.shared, inner * _of_layer(config, "num_shared_expert", index, 1), bias
-                )
-            inner = _of_layer(config, "moe_intermediate_size", index, inner)
-        builder.feed_forward(inner, bias)
+        if not isinstance(spec, Experts):
+            builder.feed_forward(inner, bias)
+            return
+        size = partial(_of_layer, config, layer=index)
+        if spec.shared:
+            builder.mlp(spec.shared, inner * size("num_shared_expert"), bias)
+        routing = Routing(size("moe_topk"), renormalize=size("moe_topk") > 1 or _is_v1(config))
+        experts = ExpertList(size("num_experts"), config.hidden_act, routing)
+        inner = size("moe_intermediate_size", default=inner)
+        builder.experts(experts, inner, bias, router_bias=False)
 
     def _build_attention(self, builder: LayerBuilder, index: int) -> None:
         config, factor = self.config, share_factor(self.config)

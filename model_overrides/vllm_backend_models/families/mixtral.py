@@ -1,9 +1,9 @@
-from vllm_backend_models.spec import Attention, Family, Layer, Mixture
+from vllm_backend_models.spec import Attention, Experts, Family, Layer
 
 FAMILY = Family(
     "Mixtral",
     architectures=("MixtralForCausalLM",),
     layer=lambda *_: Layer(
-        Attention(), Mixture("block_sparse_moe.experts", "block_sparse_moe.gate")
+        Attention(), Experts("block_sparse_moe.experts", "block_sparse_moe.gate")
     ),
 )

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from vllm.model_executor.custom_op import CustomOp
+from vllm.model_executor.custom_op import CustomOp, op_registry_oot
 from vllm.model_executor.layers.activation import XIELU, GeluAndMul, SiluAndMul
 from vllm.model_executor.layers.attention import MMEncoderAttention
 from vllm.model_executor.layers.conv import Conv2dLayer, Conv3dLayer, ConvLayerBase
@@ -151,25 +151,37 @@ class Float32LogitsProcessor(LogitsProcessor):
         return logits if self.scale == 1 else on_rows(ops.scaled_add, logits, self.scale)
 
 
-_REPLACEMENTS = (
-    Float32LogitsProcessor,
+# Each of these takes the place of its last base class.
+_EXPERT_LAYERS = (
     experts.LinearExperts,
+    routers.BiasedRouter,
+    routers.GroupedRouter,
+    routers.RouterLinear,
+    routers.TopKRouter,
+)
+_OTHER_LAYERS = (
+    Float32LogitsProcessor,
     mixers.OurDeltaNet,
     mixers.OurLatentAttention,
     mixers.OurMamba2,
     mixers.OurShortConv,
-    routers.BiasedRouter,
-    routers.GroupedRouter,
-    routers.TopKRouter,
 )
-"""Each takes the place of its last base class."""
 
 
 @cache
 def register_layers() -> None:
-    """Through vLLM's hook for out-of-tree layers, which may be used only once."""
+    """Registers all our layers through vLLM's hook, which takes each name only once."""
     for layer, forward in _FORWARDS.items():
         layer.register_oot(type(layer.__name__, (layer,), {"forward_oot": forward}))
-    for ours in _REPLACEMENTS:
-        replaced: Any = ours.__bases__[-1]
-        replaced.register_oot(ours)
+    _register(*_EXPERT_LAYERS, *_OTHER_LAYERS)
+
+
+def register_experts() -> None:
+    """Registers only the experts and their routers, for another platform's worker."""
+    _register(*_EXPERT_LAYERS)
+
+
+def _register(*layers: Any) -> None:
+    for ours in layers:
+        if (replaced := ours.__bases__[-1]).__name__ not in op_registry_oot:
+            replaced.register_oot(ours)

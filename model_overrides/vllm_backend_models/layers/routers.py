@@ -1,11 +1,13 @@
-"""vLLM's three common routers, on our routing ops."""
+"""vLLM's three common routers, on our routing ops, and the linear that gives their logits."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.router.fused_topk_bias_router import FusedTopKBiasRouter
 from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
+from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import GroupedTopKRouter
 
 from vllm_backend_models.blocks.routing import Routing
@@ -43,3 +45,19 @@ class BiasedRouter(Router, FusedTopKBiasRouter):
 
 class GroupedRouter(Router, GroupedTopKRouter):
     pass
+
+
+def keep_routers_in_float32(config: Any) -> None:
+    """Has the routers neither rounded nor quantized: a small error changes which experts run."""
+    config.float32_routers = True
+
+
+def has_float32_routers(config: Any) -> bool:
+    return getattr(config, "float32_routers", False)
+
+
+class RouterLinear(GateLinear):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        if has_float32_routers(get_current_vllm_config().model_config.hf_text_config):
+            kwargs |= {"params_dtype": torch.float32, "quant_config": None}
+        super().__init__(*args, **kwargs)

@@ -224,7 +224,8 @@ def test_mxfp4_without_its_scales(tmp_path):
     ("family", "options", "message"),
     [
         ("GPT-OSS", {"swiglu_limit": 5.0}, "swiglu with alpha 1.702 and limit 5.0"),
-        ("Qwen3-MoE", {"hidden_act": "relu"}, "no fused op for the activation 'relu'"),
+        ("Qwen3-MoE", {"hidden_act": "relu"}, "sets hidden_act to 'relu'"),
+        ("Hunyuan", {"hidden_act": "relu"}, "no fused op for the activation 'relu'"),
         ("ChatGLM2/3", {"pre_seq_len": 8}, "its config sets pre_seq_len"),
         ("ChatGLM2/3", {"rope_ratio": 16}, "chatglm2_rope_ratio"),
         ("Gemma2", {"use_bidirectional_attention": True}, "bidirectional"),

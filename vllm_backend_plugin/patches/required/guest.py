@@ -13,6 +13,7 @@ from vllm_backend_errors import RefusalError
 from vllm_backend_models.batch import Batch
 from vllm_backend_models.building.model import DefinedModel
 from vllm_backend_models.fused import FusedDecoder
+from vllm_backend_models.layers.registration import register_experts
 from vllm_backend_ops.registry import requested_backend, select_backend
 from vllm_backend_plugin.patching import PatchSet
 from vllm_backend_plugin.runtime.model_forward import patch_model
@@ -40,6 +41,8 @@ def _load_and_patch(
             f"On this platform, {' and '.join(sorted(unused))} would do nothing. Leave that out "
             "of --additional-config."
         )
+    if model_config.quantization == METHOD and requested_backend() != "auto":
+        register_experts()  # The platform's own cannot load SmoothQuant.
     model = _load_model(self, vllm_config, model_config, prefix)
     if model_config is not vllm_config.model_config:  # it is a draft model's
         return model

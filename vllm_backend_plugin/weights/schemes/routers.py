@@ -4,14 +4,15 @@ from vllm.config import ModelConfig
 
 from vllm_backend_errors import RefusalError
 from vllm_backend_models.families import find_family
+from vllm_backend_models.layers.routers import has_float32_routers
 from vllm_backend_models.spec import Experts
 from vllm_backend_plugin.weights.sources.files import Headers
 
 
 def require_float_routers(model: ModelConfig, headers: Headers) -> None:
-    if not (family := find_family(model.hf_config)) or not family.definition:
+    family, config = find_family(model.hf_config), model.hf_text_config
+    if not (family and (family.definition or has_float32_routers(config))):
         return
-    config = model.hf_text_config
     blocks = (family.layer(config, index).feed_forward for index in range(config.num_hidden_layers))
     routers = tuple({f".{each.router}" for each in blocks if isinstance(each, Experts)})
     for module, _, part in (name.rpartition(".") for name in headers):

@@ -1,15 +1,15 @@
 from typing import Any
 
 from vllm_backend_models.mixers.latent import LatentAttention
-from vllm_backend_models.spec import Family, Layer, Mixture, Mlp
+from vllm_backend_models.spec import Experts, Family, Layer, Mlp
 
 
-def feed_forward(config: Any, index: int) -> Mlp | Mixture:
+def feed_forward(config: Any, index: int) -> Mlp | Experts:
     dense = index < config.first_k_dense_replace or index % getattr(config, "moe_layer_freq", 1)
     if dense or not config.n_routed_experts:
         return Mlp(config.hidden_act)
     shared = Mlp(config.hidden_act, "mlp.shared_experts") if config.n_shared_experts else None
-    return Mixture(shared=shared)
+    return Experts(shared=shared)
 
 
 FAMILY = Family(

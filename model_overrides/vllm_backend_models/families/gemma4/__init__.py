@@ -12,7 +12,7 @@ from vllm_backend_models.blocks.linear import column_linear, replicated_linear
 from vllm_backend_models.blocks.norm import Norm, norm
 from vllm_backend_models.blocks.routing import Routing
 from vllm_backend_models.roles import Binder
-from vllm_backend_models.spec import Attention, Family, Layer, Mixture, Mlp
+from vllm_backend_models.spec import Attention, Experts, Family, Layer, Mlp
 from vllm_backend_ops import ops
 
 
@@ -43,7 +43,7 @@ class _MlpAndExperts:
 
         router: Any = binder.claim(layer, "router")
         routing = Routing(layer.experts.router.top_k, True, scales=router.per_expert_scale)
-        experts = Mixture("experts", "router.proj").bind(binder, layer, routing)
+        experts = Experts("experts", "router.proj").bind(binder, layer, routing)
         weight = router.scale.float() * router.hidden_size**-0.5
         for_router: Any = Norm(weight, router.norm.variance_epsilon)
         for_mlp, for_experts = (normed(f"pre_feedforward_layernorm{end}") for end in ("", "_2"))

@@ -2,19 +2,21 @@
 
 from typing import Any
 
+from vllm_backend_models.blocks.experts import ExpertList
+from vllm_backend_models.blocks.routing import Routing
 from vllm_backend_models.building.layer import LayerBuilder
 from vllm_backend_models.building.model import DefinedModel, NamedTensors
 from vllm_backend_models.families.gpt_oss import mxfp4
 from vllm_backend_models.families.gpt_oss.stacks import each_expert, is_stacked
+from vllm_backend_models.roles import NotExpressibleError
 from vllm_backend_models.spec import Attention, Experts, Family, Layer
 
 
 def _layer(config: Any, _: int) -> Layer:
     alpha, limit = config.swiglu_alpha, config.swiglu_limit
-    usual = (alpha, limit) == (1.702, 7)
-    activation = "clamped_swiglu" if usual else f"swiglu with alpha {alpha} and limit {limit}"
-    routing = config.num_local_experts, config.num_experts_per_tok, True
-    return Layer(Attention(), Experts(activation, *routing, router="mlp.router"))
+    if (alpha, limit) != (1.702, 7):
+        raise NotExpressibleError(f"no fused op has swiglu with alpha {alpha} and limit {limit}")
+    return Layer(Attention(), Experts(router="mlp.router"))
 
 
 FAMILY = Family(
@@ -37,7 +39,9 @@ class GptOssForCausalLM(DefinedModel):
         sizes = heads, config.num_key_value_heads, config.head_dim
         builder.attention(*sizes, **biases, per_layer_sliding_window=window, sinks=sinks)
         builder.layer.get_submodule("self_attn.attn").sinks = sinks  # That role now covers them.
-        builder.feed_forward(config.intermediate_size, bias=True, router_bias=True)
+        routing = Routing(config.num_experts_per_tok, renormalize=True)
+        experts = ExpertList(config.num_local_experts, "clamped_swiglu", routing)
+        builder.experts(experts, config.intermediate_size, bias=True, router_bias=True)
 
     def split_linears(self, weights: NamedTensors) -> NamedTensors:
         for name, tensor in mxfp4.with_each_expert(weights, "weight", mxfp4.widened):

@@ -1,7 +1,8 @@
 from typing import Any
 
+from vllm_backend_models.families.qwen3_moe import has_experts
 from vllm_backend_models.mixers.delta_net import DeltaNet
-from vllm_backend_models.spec import Attention, Family, Layer, Mixture, Mlp
+from vllm_backend_models.spec import Attention, Experts, Family, Layer, Mlp
 
 
 def hybrid_layer(config: Any, index: int, sparse: bool) -> Layer:
@@ -11,12 +12,11 @@ def hybrid_layer(config: Any, index: int, sparse: bool) -> Layer:
     if not sparse:
         return Layer(mixer, Mlp(config.hidden_act))
     shared = Mlp(config.hidden_act, "mlp.shared_expert")
-    return Layer(mixer, Mixture(shared=shared, shared_gate="mlp.shared_expert_gate"))
+    return Layer(mixer, Experts(shared=shared, shared_gate="mlp.shared_expert_gate"))
 
 
-def _layer(config: Any, index: int) -> Layer:
-    sparse = index not in config.mlp_only_layers and (index + 1) % config.decoder_sparse_step == 0
-    return hybrid_layer(config, index, sparse and config.num_experts > 0)
-
-
-FAMILY = Family("Qwen3-Next", architectures=("Qwen3NextForCausalLM",), layer=_layer)
+FAMILY = Family(
+    "Qwen3-Next",
+    architectures=("Qwen3NextForCausalLM",),
+    layer=lambda config, index: hybrid_layer(config, index, has_experts(config, index)),
+)

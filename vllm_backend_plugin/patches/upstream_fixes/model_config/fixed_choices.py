@@ -57,6 +57,7 @@ _FIXED_IN_VLLM: dict[str, dict[str, Any]] = {
     "glm4_moe_lite": _DEEPSEEK,
     "granitemoe": {"attention_bias": False, "hidden_act": "silu"},
     "mixtral": {"hidden_act": "silu"},
+    "qwen3_moe": {"attention_bias": False, "hidden_act": "silu"},
     "qwen3_next": {"attention_bias": False},
 }
 
