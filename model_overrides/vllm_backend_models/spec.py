@@ -118,12 +118,16 @@ class Family:
     layers: str = "layers"
     final_norm: str | None = "norm"
     embedding_scale: Callable[[Any], float] = lambda _: 1.0
+    state_divisor: Callable[[Any], float] = lambda _: 1.0
+    """Gives what vLLM's outer forward divides the last states by, before the head."""
     summed_embeddings: SummedEmbeddings | None = None
     """Where several tables make a token's embedding, this takes the place of `embedding`."""
     encoders: tuple[str, ...] = ()
     """These turn images or audio into embeddings. All but their `tower` stay in float."""
     tower: Tower | None = None
     prompts: Prompts = Prompts()
+    sampling_rules: str | None = None
+    """Names a logits processor, as `module:class`, that applies to every request."""
     layer_inputs_argument: str = ""
     """By this keyword, vLLM's outer model hands the decoder its batch's `layer_inputs`."""
     layer_inputs: Callable[[Binder], Any] = lambda _: None

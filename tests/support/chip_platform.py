@@ -28,7 +28,7 @@ def _configure(cls, vllm_config):
 
     INSPECTION_PATCHES.apply()
     vllm_config.parallel_config.worker_cls = f"{worker.__name__}.HostWorker"
-    runner.patch_model = worker.prepare_weights = lambda *_: ()
+    runner.install = worker.prepare_weights = lambda *_: ()
     attention.Scoring = OwnScoring
 
 

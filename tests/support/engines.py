@@ -111,13 +111,13 @@ def counted_ops(backend):
         yield counts
 
 
-def assert_decoding_is_replayed(llm, backend, samplings=1, lookups=1):
+def assert_decoding_is_replayed(llm, backend, lookups=1):
     """Python runs the layers and the sampler for the prompt alone."""
     generate(llm, [[5, 6]], max_tokens=2, ignore_eos=True)  # It records the graph.
     with counted_ops(backend) as counts:
         (result,) = generate(llm, [[5, 6]], max_tokens=5, ignore_eos=True)
     assert len(result.outputs[0].token_ids) == 5
-    assert (counts["embedding"], counts["sample"]) == (lookups, samplings)
+    assert (counts["embedding"], counts["sample"]) == (lookups, 1)
 
 
 def one_step(llm, backend, prompt=(5, 6)):

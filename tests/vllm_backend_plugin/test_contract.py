@@ -41,6 +41,7 @@ v1.worker.cpu.standalone_model_runner:StandaloneCPUModelRunner._dummy_sampler_ru
 OWN_METHODS = {
     "HostModelRunner": {"warm_up", "own_share", "_lay_out"},
     "SpeculatingRunner": {"take_draft_token_ids"},
+    "HostScheduler": {"fail_request"},
     "LinearExperts": {"missing", "stored_tensors"},
     "WindowExecutor": {"of"},
     "QuantizedMethod": {"pack", "use_packed", "loaded_weight"},

@@ -92,7 +92,7 @@ options = {"dtype": "float32", "enforce_eager": True}
 
 def is_fused(llm):
     (model,) = llm.apply_model(lambda model: model)
-    return "forward" in vars(model)
+    return "forward" in vars(model) | vars(model.model)
 
 with engine(int8, **options) as llm:
     assert_as_stored(run_scored(llm, prompts))
@@ -111,6 +111,10 @@ with pytest.raises(ValueError, match="link_timeout_seconds would do nothing"):
 if os.environ["VBP_BACKEND"] == "auto":
     with pytest.raises(ValueError, match="mlp_chunk_tokens needs the fused decoder"):
         scores(int8, additional_config={"mlp_chunk_tokens": 5}, **options)
+else:
+    with engine(experts := int8.parent / "experts/int8", **options) as llm:
+        assert is_fused(llm)
+        assert_rounds_as(run_scored(llm, prompts), with_stored_int8(experts), share=0.5)
 with pytest.raises(ValueError, match="needs --enforce-eager"):
     scores(folder)
 """
@@ -123,6 +127,9 @@ def test_on_another_platform(backend, int8, tmp_path):
     (info / "METADATA").write_text("Name: chip\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[vllm.platform_plugins]\nchip = chip:detect\n")
     (int8.parent / backend).mkdir()
+    if backend == "cpu":
+        FAMILIES["Qwen3-MoE"].save(experts := int8.parent / "experts")
+        quantize(experts, experts / "int8", calibration_tokens=512)
     run(ON_ANOTHER_PLATFORM, int8, tmp_path, VBP_BACKEND=backend)
 
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
-PIPELINE_SCHEDULER = "vllm_backend_plugin.engine.distributed.stages.PipelineScheduler"
+_SCHEDULER = "vllm_backend_plugin.engine.scheduler.new_scheduler"
 
 
 class HostPlatform(Platform):
@@ -74,11 +74,12 @@ class HostPlatform(Platform):
         )
         from vllm_backend_plugin.startup.suppressed_tokens import suppressed_tokens
 
-        parallel = vllm_config.parallel_config
+        parallel, scheduler = vllm_config.parallel_config, vllm_config.scheduler_config
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "vllm_backend_plugin.engine.worker.HostWorker"
-        if parallel.pipeline_parallel_size > 1 and not vllm_config.scheduler_config.scheduler_cls:
-            vllm_config.scheduler_config.scheduler_cls = PIPELINE_SCHEDULER
+        if scheduler.scheduler_cls != _SCHEDULER:
+            scheduler.chosen_scheduler_cls = scheduler.scheduler_cls
+            scheduler.scheduler_cls = _SCHEDULER
         if parallel.data_parallel_size_local > 1:  # vLLM tells each replica that it is alone
             replicas = {"local_replicas": parallel.data_parallel_size_local}
             vllm_config.additional_config = vllm_config.additional_config | replicas
@@ -86,11 +87,11 @@ class HostPlatform(Platform):
             if model_config.original_max_model_len is None:
                 model_config.original_max_model_len = -1  # vLLM's word for "as much as fits"
             if kept := cross_attention_tokens(model_config):  # or vLLM reserves a whole step's
-                vllm_config.scheduler_config.max_num_encoder_input_tokens = kept
+                scheduler.max_num_encoder_input_tokens = kept
             if model_config.masked_token_ids is None:
                 model_config.masked_token_ids = suppressed_tokens(model_config)
             if needs_whole_images(model_config):
-                vllm_config.scheduler_config.disable_chunked_mm_input = True
+                scheduler.disable_chunked_mm_input = True
             if model_config.has_inner_state or model_config.is_hybrid:
                 _keep_states_in_float32(vllm_config.cache_config)
 

@@ -1,5 +1,6 @@
 """vLLM's own CPU model runner, with the fused decoder's step inside it."""
 
+import pkgutil
 from typing import Any
 
 import torch
@@ -10,15 +11,16 @@ from vllm.v1.worker.cpu.sampler import SamplerOutput
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
 from vllm_backend_models.batch import Batch
-from vllm_backend_models.building.model import DefinedModel
+from vllm_backend_models.families import find_family, state_divisor
 from vllm_backend_models.fused import FusedDecoder
 from vllm_backend_models.layers.checks import check_layers
 from vllm_backend_ops.registry import Backend
 from vllm_backend_plugin import patching
 from vllm_backend_plugin.engine.distributed.stages import NoBroadcast, take_sampled_tokens
+from vllm_backend_plugin.engine.scheduler import NO_TOKEN
+from vllm_backend_plugin.runtime.install import install
 from vllm_backend_plugin.runtime.lora import ready_for_lora
 from vllm_backend_plugin.runtime.media import try_encoders
-from vllm_backend_plugin.runtime.model_forward import patch_model
 from vllm_backend_plugin.runtime.pooler import install_pooler
 from vllm_backend_plugin.runtime.sampler import Sampler, masked_head
 from vllm_backend_plugin.runtime.step import Step, StepRequest, StepResult
@@ -37,11 +39,12 @@ class HostModelRunner(StandaloneCPUModelRunner):
         eager = self.model_config.enforce_eager
         self._new_recorder = (lambda: None) if eager else backend.new_recorder
         self._step = Step(self._new_recorder())
-        # vLLM calls the model with tensors alone, so these wait here on either side of the call.
+        # vLLM passes a model only tensors, so a step's request and its result are kept here.
         self._next_step, self._last_step = StepRequest(), StepResult(None)
         self._common_sampler: Sampler | None = None
         self._most_logit_rows = self.max_num_reqs * (1 + vllm_config.num_speculative_tokens)
         self._patches: tuple[patching.Patch, ...] = ()
+        self._family = find_family(self.model_config.hf_config)
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
@@ -49,10 +52,14 @@ class HostModelRunner(StandaloneCPUModelRunner):
         if self.is_pooling_model:
             install_pooler(self.model, self.model_config)
         chunk_tokens = Settings.parse(self.vllm_config.additional_config).mlp_chunk_tokens
-        self._patches = patch_model(self.model, self.vllm_config, chunk_tokens, self._run_step)
+        self._patches = install(self.model, self.vllm_config, chunk_tokens, self._run_step)
         self.is_fused = bool(self._patches)
         require_invariance(self.model_config, fused=self.is_fused)
         self._patches += patch_tower(self.model, self.model_config, chunk_tokens)
+        if self.sampler and self._family and self._family.sampling_rules:
+            rules = pkgutil.resolve_name(self._family.sampling_rules)
+            self.sampler.family_rules = rules(self.model_config, self.req_states)
+            self.sampler.logits_processors.append(self.sampler.family_rules)
         if not self.is_first_pp_rank:
             self.intermediate_tensors = self.model.make_empty_intermediate_tensors(
                 batch_size=self.max_num_tokens, dtype=self.dtype, device=self.device
@@ -75,17 +82,21 @@ class HostModelRunner(StandaloneCPUModelRunner):
         if hidden_states is None or self.is_pooling_model:
             return
         self._dummy_sampler_run(last)
+        # An outer forward that we do not know may have changed the decoder's states.
+        divisor = state_divisor(self.model_config.hf_config)
+        if self.is_fused and (divisor != 1 or hidden_states is self._last_step.hidden_states):
+            self._common_sampler = self._recordable_sampler(last, divisor)
+
+    def _recordable_sampler(self, states: Tensor, divisor: float) -> Sampler | None:
+        """Returns a sampler that a graph can hold, if the head runs on our ops alone."""
         head, recorder = self.model.compute_logits, self._new_recorder()
-        if (
-            recorder
-            # An outer forward may still scale them.
-            and hidden_states is self._last_step.hidden_states
-            and Sampler.can_replace(self.sampler)
-            and not recorder.record(lambda: head(last)).obstacle
-        ):
-            if self.masked_token_ids is not None:
-                head = masked_head(head, self.masked_token_ids, head(last).shape[-1])
-            self._common_sampler = Sampler(self.sampler, head, self._most_logit_rows)
+        if not (recorder and Sampler.can_replace(self.sampler)):
+            return None
+        if recorder.record(lambda: head(states)).obstacle:
+            return None
+        if self.masked_token_ids is not None:
+            head = masked_head(head, self.masked_token_ids, head(states).shape[-1])
+        return Sampler(self.sampler, head, self._most_logit_rows, divisor)
 
     def add_requests(self, scheduler_output: Any) -> None:
         super().add_requests(scheduler_output)
@@ -96,7 +107,7 @@ class HostModelRunner(StandaloneCPUModelRunner):
 
     def prepare_inputs(self, *args: Any, **kwargs: Any) -> Any:
         batch, sampler = self._lay_out(*args, **kwargs), self._common_sampler
-        whole = isinstance(self.model, DefinedModel) and self.model.family.prompts.whole
+        whole = self._family and self._family.prompts.whole
         self._next_step = StepRequest(
             sampler if sampler and sampler.prepare(batch) else None,
             has_drafts=len(batch.logits_indices) > batch.num_reqs,
@@ -120,6 +131,17 @@ class HostModelRunner(StandaloneCPUModelRunner):
         ends = (input_batch.seq_lens.numpy() >= input_batch.prefill_len_np).astype("int32")
         sampled, rejected = torch.from_numpy(ends), torch.from_numpy(0 * ends)
         return SamplerOutput(tokens.view(-1, 1), None, None, sampled, rejected), sampled, rejected
+
+    def sample_tokens(self, grammar_output: Any) -> Any:
+        """Also marks each dead end. The mark is no index, so no table of the runner's sees it."""
+        step = super().sample_tokens(grammar_output)
+        # A step that sampled inside its graph has left no logits, and had no constraints.
+        if step is not None and (logits := getattr(self.sampler, "sampled_logits", None)):
+            self.sampler.sampled_logits = None
+            for tokens, (logit,) in zip(step.sampled_token_ids, logits, strict=False):
+                if tokens and logit == -torch.inf:
+                    tokens[0] = NO_TOKEN
+        return step
 
     def update_requests(self, scheduler_output: Any) -> None:
         super().update_requests(scheduler_output)

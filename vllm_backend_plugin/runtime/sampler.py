@@ -31,8 +31,13 @@ def masked_head(head: Head, token_ids: Tensor, vocabulary: int) -> Head:
 
 
 class Sampler:
-    def __init__(self, general: CPUSampler, head: Head, most_rows: int) -> None:
-        """It reads each request's settings from vLLM's `general` sampler."""
+    def __init__(self, general: CPUSampler, head: Head, most_rows: int, divisor: float) -> None:
+        """Reads each request's settings from vLLM's `general` sampler.
+
+        The decoder's states are divided by `divisor` before they reach the head.
+        """
+        divisors = torch.full([most_rows], divisor, dtype=torch.float32)
+        self._divisors = None if divisor == 1 else divisors
         self._general, self._head, self.rows = general, head, 0
         states = general.sampling_states
         self._common = np.zeros(states.max_num_reqs, dtype=bool)
@@ -76,7 +81,10 @@ class Sampler:
     def __call__(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the tokens, and the logits that they were drawn from."""
         own = {name: torch.from_numpy(each[: self.rows]) for name, each in self._buffers.items()}
-        logits = self._head(ops.embedding(own["hidden_rows"], hidden_states))
+        states = ops.embedding(own["hidden_rows"], hidden_states)
+        if self._divisors is not None:  # This op divides, where a product would round otherwise.
+            ops.apply_temperature(states, self._divisors[: self.rows])
+        logits = self._head(states)
         ops.apply_temperature(logits, own["temperature"])
         ops.filter_logits(logits, own["top_k"], own["top_p"], own["min_p"])
         return ops.sample(logits, own["is_random"], own["seeds"], own["positions"]), logits

@@ -5,10 +5,10 @@ import os
 import shutil
 from dataclasses import dataclass
 
-from vllm.config import ModelConfig, VllmConfig
+from vllm.config import VllmConfig
 
 from vllm_backend_errors import RefusalError
-from vllm_backend_models.families import transcribes
+from vllm_backend_models.families import find_family
 from vllm_backend_ops.contracts.int8_cache import SCALE_BYTES
 from vllm_backend_plugin.conversion.recipe import Recipe
 from vllm_backend_plugin.runtime.kv_memory import DEFAULT_LIMIT, GIB
@@ -17,6 +17,7 @@ from vllm_backend_plugin.startup.scheduling import recurrent_layers
 from vllm_backend_plugin.startup.schemes import weight_bits
 from vllm_backend_plugin.system import host
 from vllm_backend_plugin.system.sizes import in_gib
+from vllm_backend_plugin.weights.sizes import converted_bytes, loaded_bytes
 from vllm_backend_plugin.weights.sources.files import Headers
 
 # What these take beside the weights, and beside what the process that asks holds already.
@@ -64,8 +65,7 @@ def plan_memory(
     replicas = Settings.parse(config.additional_config).local_replicas
     workers, quantized = parallel.local_world_size * replicas, config.quant_config is not None
     bits = weight_bits(config)
-    as_stored, converted = _weight_bytes(model, headers, bits)
-    weights = converted if in_int8 else as_stored
+    weights = (converted_bytes if in_int8 else loaded_bytes)(model, headers, bits)
     # The replicas on one NUMA node map one copy of quantized weights.
     copies = (
         min(replicas, -(-host.node_count() // parallel.local_world_size)) if quantized else replicas
@@ -88,8 +88,9 @@ def plan_memory(
 def _token_bytes(config: VllmConfig) -> int:
     """Returns what a token takes in the KV cache. A recurrent layer's state is the request's."""
     model = config.model_config
-    is_speech = transcribes(model.hf_config)
-    total = model.hf_config.decoder_layers if is_speech else model.get_total_num_hidden_layers()
+    family, total = find_family(model.hf_config), model.get_total_num_hidden_layers()
+    if family:
+        total = getattr(model.hf_text_config, family.layer_count, total)
     layers = max(total - len(recurrent_layers(model)), 1)
     size = model.get_head_size()
     if model.use_mla:  # Each rank holds the whole of a token's one row.
@@ -119,30 +120,3 @@ def _layer_bytes(headers: Headers, bits: int) -> int:
     widest = min(max(inputs for _, inputs in shapes), 2 * Recipe.calibration_tokens)
     feedback = 8 * widest * (widest + Recipe.calibration_tokens) if bits == 4 else 0
     return max(2 * max(map(math.prod, shapes)), feedback)
-
-
-def _weight_bytes(model: ModelConfig, headers: Headers, bits: int) -> tuple[int, int]:
-    """Returns their size as they are loaded, and as they would be after a conversion."""
-    loaded = in_int8 = 0
-    size, linear_size = model.dtype.itemsize, 17 / 32 if bits == 4 else 1
-    tied = getattr(model.hf_text_config, "tie_word_embeddings", False)
-    for name, tensor in headers.items():
-        if "rotary_emb." in name or (tied and name.endswith("lm_head.weight")):
-            continue
-        count = math.prod(tensor["shape"])
-        if name.endswith("_blocks"):  # MXFP4, whose scales each get a second byte
-            loaded, in_int8 = loaded + count * 17 // 16, in_int8 + int(2 * count * linear_size)
-        elif tensor["dtype"].startswith("F8"):
-            loaded += count
-        elif "F" not in tensor["dtype"]:
-            stored = count * max(1, int("0" + tensor["dtype"].lstrip("IUBOL")) // 8)
-            if name.endswith(".weight") and tensor["dtype"] == "I8":  # W4A8 stores a byte for each.
-                stored = stored * bits // 8
-            loaded, in_int8 = loaded + stored, in_int8 + stored
-        else:
-            loaded += count * size
-            # A tied head is an int8 copy of the embedding, which in 4 bits takes its place.
-            table = 1 if tied and bits == 4 else size + tied
-            each = table if "embed" in name else 1 if "lm_head" in name else linear_size
-            in_int8 += int(count * each)
-    return loaded, in_int8

@@ -32,7 +32,8 @@ def _make_plan(config: VllmConfig) -> LoadPlan:
     if schemes.is_to_be_converted(config):
         folder = conversion_folder(config, checkpoint, verdict.load.load_format)
         return LoadPlan(quantized=True, conversion=folder, uses_cache=True)
-    if quantized := config.quant_config is not None:
+    quantized = config.quant_config is not None
+    if quantized and not verdict.checkpoint:  # The verdict could not look inside it.
         schemes.examine_checkpoint(config, checkpoint)
     files = tuple(checkpoint.files)
     return LoadPlan(quantized, verdict.load.load_format, model.model, files, uses_cache=quantized)

@@ -12,10 +12,10 @@ from vllm.transformers_utils.repo_utils import file_or_path_exists
 
 from vllm_backend_errors import RefusalError
 from vllm_backend_models.families import why_unfused
-from vllm_backend_models.families.gpt_oss.mxfp4 import has_mxfp4_experts
 from vllm_backend_models.gguf.naming import PARTS_FILE
 from vllm_backend_plugin.startup.arguments import checked_config
 from vllm_backend_plugin.startup.scheduling import needs_whole_prompts
+from vllm_backend_plugin.startup.schemes import stored_settings
 from vllm_backend_plugin.weights.schemes.config import METHOD
 
 _METHODS = "ngram", "draft_model"
@@ -84,18 +84,12 @@ def has_draft_model(config: VllmConfig) -> bool:
 
 def draft_config(config: VllmConfig) -> VllmConfig:
     """Returns the config that would serve the draft alone, so that it takes the model's path."""
-    speculation, model, steps = (
-        config.speculative_config,
-        config.model_config,
-        config.scheduler_config,
-    )
-    draft = speculation.draft_model_config
+    speculation, model = config.speculative_config, config.model_config
+    steps, draft = config.scheduler_config, speculation.draft_model_config
     if cause := why_unfused(draft.hf_config) or _why_no_rollback(draft):
         raise RefusalError(f"{draft.model} cannot be a draft, because {cause}. Choose another.")
     # Rounding a draft changes no answer, and beside a quantized model it must be quick.
-    converts = config.quant_config and not (
-        draft.quantization or has_mxfp4_experts(draft.hf_config)
-    )
+    converts = config.quant_config and not stored_settings(draft)
     cache_dtype = config.cache_config.cache_dtype
     own = checked_config(
         EngineArgs(

@@ -123,10 +123,8 @@ class LayerBuilder:
     def experts(self, experts: ExpertList, inner: int, bias: bool, router_bias: bool) -> None:
         """Adds the layer's router, and fills `experts` with MLPs of `inner` channels."""
         spec: Any = self.spec.feed_forward
-        sizes, prefix = (
-            (self.config.hidden_size, len(experts.specs)),
-            f"{self.prefix}.{spec.router}",
-        )
+        sizes = self.config.hidden_size, len(experts.specs)
+        prefix = f"{self.prefix}.{spec.router}"
         # It is never rounded or quantized, since a small error changes which experts run.
         router = ReplicatedLinear(*sizes, router_bias, params_dtype=torch.float32, prefix=prefix)
         place(self.layer, spec.router, router)

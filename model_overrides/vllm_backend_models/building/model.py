@@ -133,7 +133,7 @@ class DefinedModel(nn.Module, SupportsLoRA, SupportsPP):
         intermediate_tensors: IntermediateTensors | None = None,
         inputs_embeds: Tensor | None = None,
     ) -> Tensor | IntermediateTensors:
-        raise RuntimeError(f"{type(self).__name__} has no forward until patch_model gives it one.")
+        raise RuntimeError(f"{type(self).__name__} has no forward until the plugin installs one.")
 
     def make_empty_intermediate_tensors(
         self, batch_size: int, dtype: torch.dtype, device: torch.device

@@ -13,7 +13,7 @@ FAMILIES: tuple[Family, ...] = tuple(
 
 
 def find_family(config: Any) -> Family | None:
-    """Goes by the config, since many families share one vLLM class."""
+    """Finds a model's family by its config, since many families share one vLLM class."""
     architectures = set(config.architectures or ())
     return next((each for each in FAMILIES if architectures & set(each.architectures)), None)
 
@@ -22,6 +22,12 @@ def transcribes(config: Any) -> bool:
     """Tells whether every prompt of the model is a sound."""
     family = find_family(config)
     return bool(family and family.tower and family.tower.modality == "audio")
+
+
+def state_divisor(config: Any) -> float:
+    """Returns what the model's outer forward divides the decoder's last states by."""
+    family = find_family(config)
+    return family.state_divisor(config.get_text_config()) if family else 1
 
 
 def why_unfused(config: Any) -> str | None:

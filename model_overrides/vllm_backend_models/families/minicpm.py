@@ -23,12 +23,12 @@ def _layer(config: Any, _: int) -> Layer:
     return Layer(Attention(), Mlp(config.hidden_act), residual=residual)
 
 
-# vLLM's outer forward divides the last hidden states by hidden_size / dim_model_base.
 FAMILY = Family(
     "MiniCPM",
     architectures=("MiniCPMForCausalLM",),
     layer=_layer,
     embedding_scale=lambda config: config.scale_emb,
+    state_divisor=lambda config: config.hidden_size / config.dim_model_base,
     config_class=MiniCpmConfig,
     refused_options=("attention_bias", "sparse_config", "num_experts"),
 )

@@ -32,17 +32,13 @@ shows, slow = pytest.mark.shows, pytest.mark.slow
 each_family = pytest.mark.parametrize("family", FAMILIES)
 
 
-HEADS_OUTSIDE_THE_GRAPH = ("MiniCPM",)
-
-
 def fused_ops(llm, backend, family):
     functions, counts = one_step(llm, backend)
     assert functions[0] in ("decoder_model_forward_base", "hunyuan_decoder_model_forward_base_pp")
     assert functions.count("decoder_model_forward_base_pp") == 1
     assert functions.count("decoder_layer_forward_base") == FAMILIES[family].layers
     if backend.name == "cpu":
-        samplings = 5 if family in HEADS_OUTSIDE_THE_GRAPH else 1
-        assert_decoding_is_replayed(llm, backend, samplings, lookups=1 + (family == "Gemma4"))
+        assert_decoding_is_replayed(llm, backend, lookups=1 + (family == "Gemma4"))
     return counts
 
 

@@ -80,17 +80,12 @@ def test_a_dummy_step_inherits_nothing_from_the_last_real_one(llm):
     assert llm.collective_rpc("probe_forward") == [None]
 
 
-@pytest.mark.parametrize(
-    ("family", "in_python"), [("Gemma2", (1, 2)), ("MiniCPM", (LENGTH["max_tokens"], 0))]
-)
-def test_a_head_that_torch_helps_with_draws_the_same_tokens(family, in_python, tmp_path, backend):
-    """Gemma2's cap is a pause in a graph, which is recorded once more to hold the sampler.
-
-    MiniCPM scales the hidden states after the decoder, so its head stays outside.
-    """
+@pytest.mark.parametrize("family", ["Gemma2", "MiniCPM"])
+def test_a_head_that_caps_or_scales_is_in_the_graph(family, tmp_path, backend):
+    """The step is recorded once more, to hold the sampler, and then only replayed."""
     FAMILIES[family].save(tmp_path)
     with engine(tmp_path, dtype="float32") as llm:
         expected = tokens(llm, [settings(1) | {"logprobs": 0}])
         with counted_ops(backend) as counts:
             assert tokens(llm, [settings(1)]) == expected
-    assert (counts["sample"], counts["embedding"]) == in_python
+    assert (counts["sample"], counts["embedding"]) == (1, 2)

@@ -1,24 +1,6 @@
 """Lets pipeline stages work at the same time, each on another batch."""
 
-import math
 from typing import Any
-
-from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.core.sched.scheduler import Scheduler
-
-
-class PipelineScheduler(Scheduler):
-    """vLLM's would put all decoding requests into one batch, which only one stage can work on."""
-
-    def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
-        decoding = [
-            each for each in self.running if each.num_output_tokens and not each.is_prefill_chunk
-        ]
-        ready = [each for each in decoding if each.num_computed_tokens < each.num_tokens]
-        share = math.ceil(len(decoding) / self.parallel_config.pipeline_parallel_size)
-        for request in ready[share:]:
-            request.next_decode_eligible_step = self.current_step + 2  # It sits out this step.
-        return super().schedule(*args, **kwargs)
 
 
 class NoBroadcast:

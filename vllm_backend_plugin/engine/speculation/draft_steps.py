@@ -14,6 +14,7 @@ from vllm.v1.worker.cpu.attn_utils import get_kv_cache_layer_configs, get_shared
 from vllm_backend_errors import RefusalError
 from vllm_backend_models.batch import Batch, Pages
 from vllm_backend_models.bind import bind, find_decoder
+from vllm_backend_models.families import state_divisor
 from vllm_backend_models.roles import Binder, NotExpressibleError
 from vllm_backend_ops import ops
 from vllm_backend_ops.hooks import Recorder
@@ -49,7 +50,8 @@ class DraftSteps:
         except NotExpressibleError as cause:
             message = f"{model_config.model} cannot be a draft, because {cause}. Choose another."
             raise RefusalError(message) from None
-        self._sampler = Sampler(sampler, self.model.compute_logits, self.most_requests)
+        divisor = state_divisor(model_config.hf_config)
+        self._sampler = Sampler(sampler, self.model.compute_logits, self.most_requests, divisor)
         self._step = Step(recorder)
         self._layers = config.compilation_config.static_forward_context
 

@@ -35,8 +35,8 @@ UNGATED_PATCHES = PatchSet("vLLM refuses experts with no gate, unless it runs on
 def _allow_ungated_experts(original: Method, self: Any) -> None:
     try:
         original(self)
-    except NotImplementedError as error:  # That check comes last, so nothing is left undone.
-        if "is_act_and_mul" not in str(error):
+    except NotImplementedError:  # That check comes last, so nothing is left undone.
+        if self.is_act_and_mul:
             raise
 
 

@@ -16,7 +16,7 @@ from vllm_backend_models.fused import FusedDecoder
 from vllm_backend_models.layers.registration import register_experts
 from vllm_backend_ops.registry import requested_backend, select_backend
 from vllm_backend_plugin.patching import PatchSet
-from vllm_backend_plugin.runtime.model_forward import patch_model
+from vllm_backend_plugin.runtime.install import install
 from vllm_backend_plugin.settings import Settings
 from vllm_backend_plugin.startup.scheduling import needs_whole_prompts
 from vllm_backend_plugin.weights.schemes.config import METHOD
@@ -51,7 +51,7 @@ def _load_and_patch(
         logger.info("Ops:\n%s", select_backend().table())
         with torch.device(vllm_config.device_config.device):
             run = partial(_run_step, model_config.dtype)
-            if patch_model(model, vllm_config, settings.mlp_chunk_tokens, run):
+            if install(model, vllm_config, settings.mlp_chunk_tokens, run):
                 logger.info("%s runs on the fused decoder.", model_config.architectures[0])
     elif "mlp_chunk_tokens" in settings.model_fields_set:
         raise RefusalError(

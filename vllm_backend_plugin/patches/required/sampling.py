@@ -1,11 +1,13 @@
 """Puts vLLM's CPU sampler on our ops."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from vllm_backend_ops import ops
 from vllm_backend_plugin import compat
-from vllm_backend_plugin.patching import PatchSet
+from vllm_backend_plugin.patching import Method, PatchSet
 
 SAMPLING_PATCHES = PatchSet(
     "vLLM's CPU sampler sorts the vocabulary, and calls torch.compile, Triton, and kernels that "
@@ -92,3 +94,14 @@ def _restrict_and_bias(
             # A grammar that allows nothing but stopping wins over min_tokens.
             if restore_when_all_masked[row] and scores.max() == -torch.inf:
                 scores[stops] = kept
+
+
+RULE_PATCHES = PatchSet("vLLM's CPU sampler has no hook for a family's own rules.", "worker")
+
+
+@RULE_PATCHES.wraps("vllm.v1.worker.cpu.sampler.CPUSampler.__call__")
+def _suppress_at_start(original: Method, self: Any, logits: Tensor, input_batch: Any) -> Any:
+    """Applies the rules for a first token. As a logits processor, they would bar all graphs."""
+    if rules := getattr(self, "family_rules", None):
+        rules.suppress_at_start(logits, input_batch)
+    return original(self, logits, input_batch)

@@ -11,7 +11,7 @@ from vllm_backend_plugin.startup.speculation import check_options
 
 SPECULATION_PATCHES = PatchSet(
     "vLLM refuses speculation on its CPU runner, tunes prompt lookup for drafts that are always "
-    "verified, pads steps with empty drafts, and sets limits that only its own drafters have."
+    "verified, and sets limits that only its own drafters have."
 )
 _SHORTEST_MATCH, _LONGEST_MATCH = 2, 8
 
@@ -59,10 +59,3 @@ def _allow_beam_lists(original: Method, self: Any, sampling_params: Any, config:
     plain = copy(config)
     plain.speculative_config = None
     original(self, sampling_params, plain)
-
-
-@SPECULATION_PATCHES.wraps("vllm.v1.core.sched.scheduler.Scheduler.__init__")
-def _pad_nothing(original: Method, self: Any, *args: Any, **kwargs: Any) -> None:
-    original(self, *args, **kwargs)
-    if self.num_spec_tokens and self.dynamic_sd_lookup is None:  # It pads only without this table.
-        self.dynamic_sd_lookup = [self.num_spec_tokens] * (self.scheduler_config.max_num_seqs + 1)

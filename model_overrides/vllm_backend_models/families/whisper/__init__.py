@@ -22,6 +22,7 @@ FAMILY = Family(
     final_norm="layer_norm",
     encoders=("model.encoder",),
     prompts=Prompts(longest_sound=lambda processor: processor.feature_extractor.chunk_length),
+    sampling_rules=f"{__name__}.rules:TranscriptRules",
     tower=Tower(
         "model.encoder",
         lambda config: _layer(config, TowerAttention()),

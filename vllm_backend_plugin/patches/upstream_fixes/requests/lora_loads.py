@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from vllm_backend_plugin.patches.upstream_fixes.requests.failures import fail_request
 from vllm_backend_plugin.patching import Method, PatchSet
 
 LORA_PATCHES = PatchSet(
@@ -58,7 +57,7 @@ def _fail_requests_of_lost_loads(engine: Any) -> None:
                 f"The files of the LoRA adapter {adapter.lora_name!r} changed during this request. "
                 "Send it again."
             )
-            fail_request(engine.scheduler, request.request_id, message)
+            engine.scheduler.fail_request(request.request_id, message)
 
 
 @LORA_PATCHES.wraps(f"{_ENGINE}.step")
@@ -111,7 +110,7 @@ def _load_before_scheduling(
     except Exception as error:
         original(self, request, request_wave)
         message = f"The LoRA adapter {adapter.lora_name!r} cannot be loaded: {error}"
-        fail_request(self.scheduler, request.request_id, message)
+        self.scheduler.fail_request(request.request_id, message)
         return
     request.lora_request = copy(adapter)
     request.lora_request.load_inplace = False  # Or workers would read it again at every step.

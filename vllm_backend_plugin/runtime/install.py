@@ -1,4 +1,4 @@
-"""Replaces the forward of a model that vLLM has built and loaded."""
+"""Puts a model that vLLM has loaded on the fused decoder, for our runner or another platform's."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -25,10 +25,13 @@ logger = init_logger(f"vllm.{__name__}")
 RunStep = Callable[[FusedDecoder, Batch], Any]
 
 
-def patch_model(
+def install(
     model: nn.Module, config: VllmConfig, mlp_chunk_tokens: int, run: RunStep
 ) -> tuple[Patch, ...]:
-    """Has `run` take each step. It returns the patches, which hold the model until undone."""
+    """Replaces the model's forward with one that gives each step to `run`.
+
+    Returns the patches, which hold the model until they are undone; or none, if it does not fit.
+    """
     model_config = config.model_config
     check_attention(model, model_config)
     name, text_config = model_config.hf_config.architectures[0], model_config.hf_text_config

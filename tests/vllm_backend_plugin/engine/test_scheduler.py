@@ -1,0 +1,24 @@
+"""Our scheduler, beside one that the user has chosen."""
+
+from vllm import SamplingParams
+from vllm.v1.core.sched.scheduler import Scheduler
+
+from support.checkpoints import save_tiny
+from support.engines import engine
+
+
+def test_the_users_scheduler_runs_and_a_request_can_still_fail_alone(tmp_path):
+    steps = []
+
+    class Counting(Scheduler):
+        def schedule(self, *args, **kwargs):
+            steps.append(output := super().schedule(*args, **kwargs))
+            return output
+
+    save_tiny(tmp_path, "llama")
+    stuck = SamplingParams(allowed_token_ids=[67], stop_token_ids=[67], min_tokens=1)
+    params = [stuck, SamplingParams(max_tokens=3, ignore_eos=True)]
+    with engine(tmp_path, scheduler_cls=Counting) as llm:
+        results = llm.generate([{"prompt_token_ids": [11, 22]}] * 2, params, use_tqdm=False)
+    assert [each.outputs[0].finish_reason for each in results] == ["error", "length"]
+    assert [step.total_num_scheduled_tokens for step in steps[:3]] == [4, 1, 1]

@@ -1,0 +1,108 @@
+"""Our scheduler. It is vLLM's, and can also fail one request and keep pipeline stages busy."""
+
+import math
+import pkgutil
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig
+from vllm.logger import init_logger
+from vllm.outputs import RequestError
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
+from vllm.v1.request import RequestStatus
+
+logger = init_logger(f"vllm.{__name__}")
+
+NO_TOKEN = -1
+"""What the runner reports for a request whose constraints rule out every token."""
+
+
+def new_scheduler(vllm_config: VllmConfig, **options: Any) -> Scheduler:
+    """Makes our scheduler, on top of any class that the user or the model has chosen."""
+    kind: type = HostScheduler
+    if chosen := getattr(vllm_config.scheduler_config, "chosen_scheduler_cls", None):
+        base = pkgutil.resolve_name(chosen) if isinstance(chosen, str) else chosen
+        kind = type(base.__name__, (HostScheduler, base), {})
+    return kind(vllm_config=vllm_config, **options)
+
+
+class HostScheduler(Scheduler):
+    dynamic_sd_lookup: list[int] | None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # The failures that the next step will report, with the client of each.
+        self._failures: list[tuple[int, EngineCoreOutput]] = []
+        # Without this table, vLLM pads each step with empty drafts.
+        if self.num_spec_tokens and self.dynamic_sd_lookup is None:
+            self.dynamic_sd_lookup = [self.num_spec_tokens] * (self.max_num_running_reqs + 1)
+
+    def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
+        if self.parallel_config.pipeline_parallel_size > 1:
+            self._spread_over_stages()
+        return super().schedule(*args, **kwargs)
+
+    def _spread_over_stages(self) -> None:
+        """Holds some decoding requests back for a step, so that each stage has a batch."""
+        decoding = [
+            each for each in self.running if each.num_output_tokens and not each.is_prefill_chunk
+        ]
+        ready = [each for each in decoding if each.num_computed_tokens < each.num_tokens]
+        share = math.ceil(len(decoding) / self.parallel_config.pipeline_parallel_size)
+        for request in ready[share:]:
+            request.next_decode_eligible_step = self.current_step + 2
+
+    def update_from_output(
+        self, scheduler_output: SchedulerOutput, model_runner_output: Any
+    ) -> dict[int, EngineCoreOutputs]:
+        step = model_runner_output
+        for request_id, tokens in zip(step.req_ids, step.sampled_token_ids or (), strict=False):
+            if NO_TOKEN in tokens and (request := self.requests.get(request_id)):
+                self.fail_request(request_id, _describe_dead_end(request))
+        outputs = super().update_from_output(scheduler_output, step)
+        if scheduler_output.has_structured_output_requests:
+            for output in (each for batch in outputs.values() for each in batch.outputs):
+                # Only a grammar that rejects its own choice ends a request with both of these.
+                if output.finish_reason == FinishReason.ERROR and output.new_token_ids:
+                    _explain(output, "The grammar of structured_outputs is stuck. Simplify it.")
+        for client, failure in self._failures:
+            outputs.setdefault(client, EngineCoreOutputs()).outputs.append(failure)
+        self._failures.clear()
+        return outputs
+
+    def fail_request(self, request_id: str, message: str) -> None:
+        """Ends one request. A server answers with a 400, and `LLM` with a `stop_reason`."""
+        for request in self.finish_requests(request_id, RequestStatus.FINISHED_ERROR):
+            output = EngineCoreOutput(
+                request_id=request_id,
+                new_token_ids=[],
+                pooling_output=torch.empty(0) if request.pooling_params else None,
+                finish_reason=request.get_finished_reason(),
+                events=request.take_events(),
+            )
+            _explain(output, message)
+            self._failures.append((request.client_index, output))
+
+
+def _explain(output: EngineCoreOutput, message: str) -> None:
+    logger.warning("Request %s failed: %s", output.request_id, message)
+    output.stop_reason = message
+    output.error = RequestError(code="validation_error", message=message)
+
+
+def _describe_dead_end(request: Any) -> str:
+    params, generated = request.sampling_params, request.num_output_tokens
+    in_force = {
+        "allowed_token_ids": params.allowed_token_ids,
+        "bad_words": params.bad_words,
+        "logit_bias": -torch.inf in (params.logit_bias or {}).values(),
+        "min_tokens": generated < params.min_tokens,
+        "structured_outputs": params.structured_outputs,
+    }
+    names = " and ".join(name for name, value in in_force.items() if value) or "the model"
+    return (
+        f"After {generated} generated tokens, every token is ruled out by {names}. "
+        "Loosen the request's constraints."
+    )
