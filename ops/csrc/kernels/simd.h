@@ -16,9 +16,6 @@ namespace vbp::VBP_ISA {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
-
 // Calls f(std::integral_constant<int, n>), for n in [1, Max].
 template <int Max, class F>
 VBP_INLINE void with_constant(int64_t n, F f) {

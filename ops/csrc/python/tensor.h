@@ -7,7 +7,7 @@
 #include <sstream>
 #include <stdexcept>
 
-#include "runtime/calls.h"
+#include "runtime/views.h"
 
 namespace vbp {
 

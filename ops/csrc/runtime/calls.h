@@ -2,82 +2,16 @@
 // stated by its contract, in vllm_backend_ops/contracts.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
 #include <optional>
 #include <span>
 #include <variant>
 
+#include "runtime/layouts.h"
+#include "runtime/views.h"
+
 namespace vbp {
 
-enum class DType { f32, bf16, f16, i8, i32, i64 };
-
-constexpr int64_t size_of(DType dtype) {
-  constexpr int64_t kSizes[] = {4, 2, 2, 1, 4, 8};
-  return kSizes[static_cast<int>(dtype)];
-}
-
-// Rows of adjacent elements. A vector is one row, and an absent argument has no data.
-struct Matrix {
-  std::byte* data = nullptr;
-  DType dtype = DType::f32;
-  int64_t rows = 0, cols = 0, stride = 0;
-
-  explicit operator bool() const { return data != nullptr; }
-
-  template <class T>
-  T* row(int64_t index) const {
-    return reinterpret_cast<T*>(data) + index * stride;
-  }
-
-  Matrix slice(int64_t begin, int64_t count) const {
-    return {data ? data + begin * stride * size_of(dtype) : data, dtype, count, cols, stride};
-  }
-
-  Matrix columns(int64_t begin, int64_t count) const {
-    return {data ? data + begin * size_of(dtype) : data, dtype, rows, count, stride};
-  }
-};
-
-// Rows of `count` heads each, which need not be adjacent.
-struct Heads {
-  Matrix rows;
-  int64_t count = 0, size = 0, stride = 0;
-
-  explicit operator bool() const { return bool(rows); }
-  Matrix of_row(int64_t index) const {
-    return {rows.slice(index, 1).data, rows.dtype, count, size, stride};
-  }
-};
-
-// The rows of the experts op that go to one expert.
-struct Group {
-  int32_t expert, begin, size;
-
-  Matrix rows(const Matrix& all) const { return all.slice(begin, size); }
-  template <class T>
-  std::span<T> rows(std::span<T> all) const {
-    return all.empty() ? all : all.subspan(begin, size);
-  }
-  // This expert's share, where each has `count` elements.
-  template <class T>
-  std::span<T> own(std::span<T> all, int64_t count) const {
-    return all.subspan(expert * count, count);
-  }
-};
-
-// Where a row-wise op puts its rows: as floats, or, if `values` is int8, smoothed, rotated and
-// quantized.
-struct RowOutput {
-  Matrix values;
-  std::span<float> scales;
-  Matrix smooth;
-  int64_t rotation = 1;
-
-  RowOutput of(Group group) const {
-    return {group.rows(values), group.rows(scales), smooth.slice(group.expert, 1), rotation};
-  }
-};
+// --- Norms, activations and quantization ---
 
 struct QuantizeCall {
   Matrix x;
@@ -125,17 +59,7 @@ struct HeadsCall {
   std::optional<float> eps;
 };
 
-struct LinearOutput {
-  Matrix values, bias, residual;
-
-  LinearOutput of(Group group) const {
-    return {group.rows(values), bias.slice(group.expert, 1), group.rows(residual)};
-  }
-  LinearOutput columns(int64_t begin, int64_t count) const {
-    return {values.columns(begin, count), bias.columns(begin, count),
-            residual.columns(begin, count)};
-  }
-};
+// --- Linears and embeddings ---
 
 struct LinearCall {
   Matrix x, weight;
@@ -158,9 +82,6 @@ struct Int8EmbeddingCall {
   RowOutput out;
 };
 
-constexpr int kInt4Group = 32, kInt4Tables = 256, kInt4Levels = 16, kInt4PanelWidth = 16;
-constexpr int kInt4BlockBytes = kInt4PanelWidth * (1 + kInt4Group / 2);
-
 struct Int4LinearCall {
   Int8LinearCall product;  // whose packed weight is panels of codes
   const int8_t* tables;
@@ -169,52 +90,6 @@ struct Int4LinearCall {
 
 struct Int4EmbeddingCall : Int8EmbeddingCall {
   const int8_t* tables;
-};
-
-// A unit is the inputs that share an activation scale.
-constexpr int kUnit = 32, kGroupedPanel = 16;
-
-enum class Shift : int32_t { none, offsets, zeros };
-
-// The line that precedes a part's panels. formats/grouped_rows.py explains the fields.
-struct GroupedLayout {
-  int32_t bits, span, group;
-  DType scale_type;
-  Shift shift;
-  int32_t blocks, first_input, inputs;
-  int8_t levels[16];
-  int64_t outputs, unused;
-
-  // If each level is this plus its code, of under 8 bits, kernels multiply the codes themselves.
-  std::optional<int32_t> first_level() const {
-    if (bits == 8) return {};
-    for (int code = 0; bits <= 4 && code < 1 << bits; ++code) {
-      if (levels[code] != levels[0] + code) return {};
-    }
-    return levels[0];
-  }
-  int64_t shift_bytes() const {
-    return shift == Shift::offsets ? size_of(scale_type) : shift == Shift::zeros;
-  }
-  int64_t block_bytes() const {
-    const int64_t fine = group ? span / group * (1 + (shift == Shift::offsets)) : 0;
-    return kGroupedPanel * (size_of(scale_type) + shift_bytes() + fine + span / 8 * bits);
-  }
-};
-
-// It fills a cache line. The sums are those of all its values, and of each half.
-struct RoundedUnit {
-  int8_t values[kUnit];
-  int32_t first_sums[3];  // make up for how the multiplied values differ from the levels
-  float negated_sums[3], scale, unused;
-};
-
-// The tokens' first units lie side by side, then their second ones, and so on.
-struct RoundedRows {
-  RoundedUnit* first;
-  int64_t units, stride;
-
-  RoundedUnit* at(int64_t row, int64_t unit) const { return first + unit * stride + row; }
 };
 
 struct RoundInputsCall {
@@ -238,8 +113,6 @@ struct GroupScaledEmbeddingCall {
   RowOutput out;
 };
 
-constexpr int kFp8Panel = 64;
-
 struct Fp8LinearCall {
   Matrix x;
   const int8_t* panels;
@@ -258,6 +131,8 @@ struct ZeroPointCall {
   std::span<const float> x_scales, x_zeros, weight_scales, weight_zeros, weight_sums;
   LinearOutput out;
 };
+
+// --- Mixture of experts ---
 
 struct RouteCall {
   Matrix scores;
@@ -300,29 +175,7 @@ struct CombineCall {
   LinearOutput out;
 };
 
-// Kernels read keys this many tokens at a time, so a block holds a multiple of it.
-constexpr int64_t kBlockSizeStep = 16;
-
-// Each head of each block holds keys as [head_size, block_size], then values as
-// [block_size, head_size]. In int8, the keys' scales follow, and then the values'.
-struct KvCache {
-  std::byte* data;
-  DType dtype;
-  int64_t blocks, heads, block_size, head_size, block_stride, head_stride;
-
-  template <class T>
-  T* keys(int64_t block, int64_t head) const {
-    return reinterpret_cast<T*>(data) + block * block_stride + head * head_stride;
-  }
-  template <class T>
-  T* values(int64_t block, int64_t head) const {
-    return keys<T>(block, head) + block_size * head_size;
-  }
-  float* scales(int64_t block, int64_t head) const {
-    return reinterpret_cast<float*>(values<int8_t>(block, head) + block_size * head_size);
-  }
-  int64_t rotation() const { return head_size & -head_size; }
-};
+// --- Attention ---
 
 // Without `query` and `cos_sin`, a plain cache write.
 struct RotaryCacheWriteCall {
@@ -355,6 +208,8 @@ struct LatentWriteCall {
   KvCache cache;
   std::span<const int64_t> slots;
 };
+
+// --- Recurrent layers ---
 
 // `weight` is the first group's.
 struct GroupedLinearCall {
@@ -395,6 +250,8 @@ struct ScanCall {
   int64_t value_size() const { return value.size / time_steps.size; }
 };
 
+// --- Sampling ---
+
 struct TemperatureCall {
   Matrix logits;
   std::span<const float> temperatures;
@@ -422,6 +279,8 @@ struct RanksCall {
   std::span<const int64_t> token_ids;
   std::span<int64_t> out;
 };
+
+// --- Collectives over shared memory ---
 
 // Memory that the ranks of one host share. Each counts its turns, and has room for two terms, so
 // that it may post the next while others still read the last.
@@ -453,6 +312,7 @@ struct JoinTermsCall {
   RowOutput out;
 };
 
+// Every call that a kernel can run.
 using Call = std::variant<
     QuantizeCall, NormCall, ActivationCall, LinearCall, Int8LinearCall, Int4LinearCall,
     PerExpert<Int4LinearCall>, Int8EmbeddingCall, Int4EmbeddingCall, AffineQuantizeCall,

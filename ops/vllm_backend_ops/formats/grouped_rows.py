@@ -41,7 +41,7 @@ class Field(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """A row's header. csrc/runtime/calls.h has the same."""
+    """A row's header. It mirrors `GroupedLayout` in csrc/runtime/layouts.h."""
 
     bits: int
     span: int

@@ -1,0 +1,87 @@
+// The memory layouts of packed weights, of quantized inputs and of the KV cache.
+#pragma once
+
+#include <optional>
+
+#include "runtime/views.h"
+
+namespace vbp {
+
+// The 4-bit format, which formats/int4.py describes.
+constexpr int kInt4Group = 32, kInt4Tables = 256, kInt4Levels = 16, kInt4PanelWidth = 16;
+constexpr int kInt4BlockBytes = kInt4PanelWidth * (1 + kInt4Group / 2);
+
+// Outputs in each panel of an fp8 weight.
+constexpr int kFp8Panel = 64;
+
+// A unit is the inputs that share an activation scale.
+constexpr int kUnit = 32, kGroupedPanel = 16;
+
+enum class Shift : int32_t { none, offsets, zeros };
+
+// The line that precedes a part's panels. formats/grouped_rows.py explains the fields.
+struct GroupedLayout {
+  int32_t bits, span, group;
+  DType scale_type;
+  Shift shift;
+  int32_t blocks, first_input, inputs;
+  int8_t levels[16];
+  int64_t outputs, unused;
+
+  // If each level is this plus its code, of under 8 bits, kernels multiply the codes themselves.
+  std::optional<int32_t> first_level() const {
+    if (bits == 8) return {};
+    for (int code = 0; bits <= 4 && code < 1 << bits; ++code) {
+      if (levels[code] != levels[0] + code) return {};
+    }
+    return levels[0];
+  }
+  int64_t shift_bytes() const {
+    return shift == Shift::offsets ? size_of(scale_type) : shift == Shift::zeros;
+  }
+  int64_t block_bytes() const {
+    const int64_t fine = group ? span / group * (1 + (shift == Shift::offsets)) : 0;
+    return kGroupedPanel * (size_of(scale_type) + shift_bytes() + fine + span / 8 * bits);
+  }
+};
+
+// It fills a cache line. The sums are those of all its values, and of each half.
+struct RoundedUnit {
+  int8_t values[kUnit];
+  int32_t first_sums[3];  // make up for how the multiplied values differ from the levels
+  float negated_sums[3], scale, unused;
+};
+
+// The tokens' first units lie side by side, then their second ones, and so on.
+struct RoundedRows {
+  RoundedUnit* first;
+  int64_t units, stride;
+
+  RoundedUnit* at(int64_t row, int64_t unit) const { return first + unit * stride + row; }
+};
+
+// Kernels read keys this many tokens at a time, so a block holds a multiple of it.
+constexpr int64_t kBlockSizeStep = 16;
+
+// Each head of each block holds keys as [head_size, block_size], then values as
+// [block_size, head_size]. In int8, the keys' scales follow, and then the values'.
+struct KvCache {
+  std::byte* data;
+  DType dtype;
+  int64_t blocks, heads, block_size, head_size, block_stride, head_stride;
+
+  template <class T>
+  T* keys(int64_t block, int64_t head) const {
+    return reinterpret_cast<T*>(data) + block * block_stride + head * head_stride;
+  }
+  template <class T>
+  T* values(int64_t block, int64_t head) const {
+    return keys<T>(block, head) + block_size * head_size;
+  }
+  float* scales(int64_t block, int64_t head) const {
+    return reinterpret_cast<float*>(values<int8_t>(block, head) + block_size * head_size);
+  }
+  int64_t rotation() const { return head_size & -head_size; }
+};
+
+}  // namespace vbp
