@@ -47,9 +47,9 @@ class AttentionTile {
         spare_(task.scratch + 2 * shape_.result_bytes(rows_)) {}
 
   void compute(std::byte* partials) {
-    ask_for_rows(call_.query, call_.cache.head_size);
+    prefetch_heads(call_.query, call_.cache.head_size);
     for (int64_t r = 0; r < rows_; ++r) start(r);
-    ask_for_rows(call_.out, value_size_);
+    prefetch_heads(call_.out, value_size_);
     if (call_.latent_size) {
       latent_.emplace(queries_, rows_, call_.cache.head_size, Task{.scratch = spare_});
     }
@@ -113,7 +113,7 @@ class AttentionTile {
   }
 
   // Tokens lie far apart, so each would otherwise be waited for.
-  void ask_for_rows(const Matrix& m, int64_t head_size) const {
+  void prefetch_heads(const Matrix& m, int64_t head_size) const {
     const int64_t width = shape_.group * head_size;
     for (int64_t t = item_.tokens.begin; t < item_.tokens.end; ++t) {
       prefetch(m, t, kv_head_ * width, width);

@@ -8,7 +8,7 @@
 namespace vbp::VBP_ISA {
 
 // Orders `count` indices so that the `best` highest scores come first. A tie goes to the earlier.
-inline void bring_forward(const float* scores, int32_t* order, int64_t count, int64_t best) {
+inline void select_best(const float* scores, int32_t* order, int64_t count, int64_t best) {
   for (int32_t* next = order; next < order + best; ++next) {
     int32_t* found = std::max_element(next, order + count,
                                       [&](int32_t a, int32_t b) { return scores[a] < scores[b]; });
@@ -31,7 +31,7 @@ inline void run(const RouteCall& call, Task task) {
   for_each_row(call.scores, task, [&](int64_t token) {
     read_floats(call.scores, token, 0, experts, scores);
     std::iota(order, order + experts, 0);
-    bring_forward(scores, order, experts, top_k);
+    select_best(scores, order, experts, top_k);
     std::copy_n(order, top_k, call.expert_ids.row<int32_t>(token));
 
     const auto weight = [&](int64_t rank) { return exp(scores[order[rank]] - scores[order[0]]); };
@@ -72,16 +72,16 @@ inline void run(const GroupedRouteCall& call, Task task) {
     if (call.bias) add_row(biased, call.bias, 0);
     for (int32_t g = 0; g < call.groups; ++g) {
       std::iota(order, order + size, g * size);
-      bring_forward(biased, order, size, counted);
+      select_best(biased, order, size, counted);
       group_scores[g] = biased[order[0]] + (counted > 1 ? biased[order[1]] : 0);
       groups[g] = g;
     }
-    bring_forward(group_scores, groups, call.groups, call.top_groups);
+    select_best(group_scores, groups, call.groups, call.top_groups);
     std::sort(groups, groups + call.top_groups);
     for (int64_t g = 0; g < call.top_groups; ++g) {
       std::iota(order + g * size, order + (g + 1) * size, groups[g] * size);
     }
-    bring_forward(biased, order, call.top_groups * size, top_k);
+    select_best(biased, order, call.top_groups * size, top_k);
     std::copy_n(order, top_k, route.expert_ids.row<int32_t>(token));
 
     float total = route.renormalize ? 1e-20f : 1;

@@ -11,13 +11,11 @@ void require_query_starts(std::span<const int32_t> starts, int64_t tokens) {
 
 namespace {
 
-enum class Rows { floats, int8, latents };
+enum class CacheKind { floats, int8, latents };
 
-constexpr Rows rows_of(bool int8) { return int8 ? Rows::int8 : Rows::floats; }
-
-KvCache kv_cache(Object object, Rows rows) {
+KvCache kv_cache(Object object, CacheKind kind) {
   static constexpr DTypes kInt8 = {DType::i8};
-  const bool int8 = rows == Rows::int8, latent = rows == Rows::latents;
+  const bool int8 = kind == CacheKind::int8, latent = kind == CacheKind::latents;
   const Tensor cache("kv_cache", object, int8 ? kInt8 : kFloats,
                      {kAny, latent ? 1 : kAny, kAny, kAny});
   const auto [blocks, heads, block_size, stored] = cache.sizes;
@@ -28,8 +26,10 @@ KvCache kv_cache(Object object, Rows rows) {
   require(block_size > 0 && block_size % kBlockSizeStep == 0,
           "kv_cache's block size must be a multiple of ", kBlockSizeStep, ", not ", block_size);
   require(cache.dense_from(2), "kv_cache must be contiguous in its last two dimensions");
-  const auto places = reinterpret_cast<intptr_t>(cache.data) | cache.strides[0] | cache.strides[1];
-  require(!int8 || places % sizeof(float) == 0, "kv_cache's heads must be aligned to 4 bytes");
+  const auto address_bits =
+      reinterpret_cast<intptr_t>(cache.data) | cache.strides[0] | cache.strides[1];
+  require(!int8 || address_bits % sizeof(float) == 0,
+          "kv_cache's heads must be aligned to 4 bytes");
   return {cache.data, cache.dtype, blocks,           heads,
           block_size, width / 2,   cache.strides[0], cache.strides[1]};
 }
@@ -55,21 +55,21 @@ void submit_write(const RotaryCacheWriteCall& call) {
   });
 }
 
-template <bool Int8>
+template <CacheKind Kind>
 void cache_write(Object key, Object value, Object cache, Object slots) {
   RotaryCacheWriteCall call{};
-  call.cache = kv_cache(cache, rows_of(Int8));
+  call.cache = kv_cache(cache, Kind);
   set_keys_and_values(call, key, value, slots, kAny);
   submit_write(call);
 }
 
-template <bool Int8>
+template <CacheKind Kind>
 void rotary_cache_write(Object out, Object query, Object key, Object value, Object cache,
                         Object slots, Object positions, Object cos_sin, bool interleaved,
                         Object query_norm, Object key_norm, float norm_eps,
                         bool norm_after_rotary) {
   RotaryCacheWriteCall call{};
-  call.cache = kv_cache(cache, rows_of(Int8));
+  call.cache = kv_cache(cache, Kind);
   call.query = heads("query", query, kAny, kAny, call.cache.head_size);
   require_whole_groups(call.query.rows, call.cache);
   const int64_t tokens = call.query.rows.rows, head_size = call.cache.head_size;
@@ -99,7 +99,7 @@ void check_sequences(const AttentionCall& call) {
     const bool sees_all = !call.prefix_lens.empty() && call.prefix_lens[i] >= length;
     require(length >= (sees_all ? 0 : queries), "seq_lens[", i, "] is ", length, ", less than its ",
             queries, " queries");
-    const int64_t blocks = (length + call.cache.block_size - 1) / call.cache.block_size;
+    const int64_t blocks = ceil_div(length, call.cache.block_size);
     require(blocks <= call.block_table.cols, "seq_lens[", i, "] needs ", blocks,
             " blocks, but block_table has ", call.block_table.cols, " columns");
     require_indices("block_table", std::span(call.block_table.row<int32_t>(i), blocks), 0,
@@ -111,9 +111,9 @@ void check_sequences(const AttentionCall& call) {
   }
 }
 
-AttentionCall attention(Object out, Object query, const KvCache& cache, Object block_table,
-                        Object query_starts, Object seq_lens, float scale, int64_t window,
-                        float soft_cap, Object sinks, int64_t latent_size = 0) {
+AttentionCall attention_call(Object out, Object query, const KvCache& cache, Object block_table,
+                             Object query_starts, Object seq_lens, float scale, int64_t window,
+                             float soft_cap, Object sinks, int64_t latent_size = 0) {
   AttentionCall call{};
   call.cache = cache;
   call.latent_size = latent_size;
@@ -137,12 +137,12 @@ void submit_attention(const AttentionCall& call) {
   submit(call, [=] { check_sequences(call); });
 }
 
-template <bool Int8>
+template <CacheKind Kind>
 void paged_attention(Object out, Object query, Object cache, Object block_table,
                      Object query_starts, Object seq_lens, float scale, int64_t window,
                      float soft_cap, Object sinks, Object alibi_slopes, Object prefix_lens) {
-  AttentionCall call = attention(out, query, kv_cache(cache, rows_of(Int8)), block_table,
-                                 query_starts, seq_lens, scale, window, soft_cap, sinks);
+  AttentionCall call = attention_call(out, query, kv_cache(cache, Kind), block_table, query_starts,
+                                      seq_lens, scale, window, soft_cap, sinks);
   const int64_t sequences = call.seq_lens.size(), heads = call.query.cols / call.cache.head_size;
   call.alibi_slopes = optional_vector<const float>("alibi_slopes", alibi_slopes, heads);
   call.prefix_lens = optional_vector<const int32_t>("prefix_lens", prefix_lens, sequences);
@@ -156,14 +156,15 @@ void span_attention(Object out, Object query, Object cache, Object block_table, 
                     Object sinks) {
   static constexpr DTypes kAll = {DType::f32, DType::bf16, DType::f16, DType::i8};
   const bool int8 = Tensor("kv_cache", cache, kAll, {kAny, kAny, kAny, kAny}).dtype == DType::i8;
-  AttentionCall call = attention(out, query, kv_cache(cache, rows_of(int8)), block_table,
-                                 query_starts, seq_lens, scale, window, soft_cap, sinks);
+  const CacheKind kind = int8 ? CacheKind::int8 : CacheKind::floats;
+  AttentionCall call = attention_call(out, query, kv_cache(cache, kind), block_table, query_starts,
+                                      seq_lens, scale, window, soft_cap, sinks);
   call.lookaheads = vector<const int32_t>("lookaheads", lookaheads, call.query.rows);
   submit_attention(call);
 }
 
 void latent_cache_write(Object input, Object object, Object slots) {
-  const KvCache cache = kv_cache(object, Rows::latents);
+  const KvCache cache = kv_cache(object, CacheKind::latents);
   const Matrix x = matrix("x", input, kFloats, {kAny, cache.head_size});
   const LatentWriteCall call{x, cache, vector<const int64_t>("slots", slots, x.rows)};
   submit(call, [=] { require_indices("slots", call.slots, -1, cache.blocks * cache.block_size); });
@@ -171,19 +172,19 @@ void latent_cache_write(Object input, Object object, Object slots) {
 
 void latent_attention(Object out, Object query, Object object, int64_t latent_size,
                       Object block_table, Object query_starts, Object seq_lens, float scale) {
-  const KvCache cache = kv_cache(object, Rows::latents);
+  const KvCache cache = kv_cache(object, CacheKind::latents);
   require(latent_size > 0 && latent_size <= cache.head_size,
           "latent_size must be from 1 to the cache's width ", cache.head_size);
-  submit_attention(attention(out, query, cache, block_table, query_starts, seq_lens, scale, 0, 0,
-                             nb::none(), latent_size));
+  submit_attention(attention_call(out, query, cache, block_table, query_starts, seq_lens, scale, 0,
+                                  0, nb::none(), latent_size));
 }
 
-const Kernel kKernels[] = {{"cache_write", cache_write<false>},
-                           {"rotary_cache_write", rotary_cache_write<false>},
-                           {"paged_attention", paged_attention<false>},
-                           {"int8_cache_write", cache_write<true>},
-                           {"rotary_int8_cache_write", rotary_cache_write<true>},
-                           {"int8_paged_attention", paged_attention<true>},
+const Kernel kKernels[] = {{"cache_write", cache_write<CacheKind::floats>},
+                           {"rotary_cache_write", rotary_cache_write<CacheKind::floats>},
+                           {"paged_attention", paged_attention<CacheKind::floats>},
+                           {"int8_cache_write", cache_write<CacheKind::int8>},
+                           {"rotary_int8_cache_write", rotary_cache_write<CacheKind::int8>},
+                           {"int8_paged_attention", paged_attention<CacheKind::int8>},
                            {"span_attention", span_attention},
                            {"latent_cache_write", latent_cache_write},
                            {"latent_attention", latent_attention}};

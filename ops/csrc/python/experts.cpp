@@ -23,8 +23,8 @@ StackedLinear bind(std::string_view format, ExpertRows& rows, const StackedWeigh
   return bind(rows, weight);
 }
 
-RouteCall routing(Object expert_ids, Object expert_weights, Object logits, int64_t top_k,
-                  bool renormalize) {
+RouteCall route_call(Object expert_ids, Object expert_weights, Object logits, int64_t top_k,
+                     bool renormalize) {
   const Matrix scores = matrix("logits", logits, kFloats, {kAny, kAny});
   require(top_k > 0 && top_k <= scores.cols, "top_k must be from 1 to the ", scores.cols,
           " experts, not ", top_k);
@@ -34,13 +34,13 @@ RouteCall routing(Object expert_ids, Object expert_weights, Object logits, int64
 
 void route(Object expert_ids, Object expert_weights, Object logits, int64_t top_k,
            bool renormalize) {
-  submit(routing(expert_ids, expert_weights, logits, top_k, renormalize));
+  submit(route_call(expert_ids, expert_weights, logits, top_k, renormalize));
 }
 
 void grouped_route(Object expert_ids, Object expert_weights, Object logits, int64_t top_k,
                    bool renormalize, std::string_view scoring, Object bias, int64_t groups,
                    int64_t top_groups, Object scales) {
-  const RouteCall route = routing(expert_ids, expert_weights, logits, top_k, renormalize);
+  const RouteCall route = route_call(expert_ids, expert_weights, logits, top_k, renormalize);
   const int64_t experts = route.scores.cols;
   require(scoring == "softmax" || scoring == "sigmoid", "scoring must be softmax or sigmoid, not ",
           scoring);
@@ -71,10 +71,10 @@ void stacked_experts(Object out, Object input, Object expert_ids, Object expert_
   }
 
   std::vector<Call> calls{GroupCall{ids, rows.experts, rows.grouping},
-                          rows.each(QuantizeCall{x, first.input})};
+                          rows.per_expert(QuantizeCall{x, first.input})};
   calls.insert(calls.end(), first.calls.begin(), first.calls.end());
-  calls.push_back(
-      rows.each(ActivationCall{first.output, parse_activation(activation, true), second.input}));
+  calls.push_back(rows.per_expert(
+      ActivationCall{first.output, parse_activation(activation, true), second.input}));
   calls.insert(calls.end(), second.calls.begin(), second.calls.end());
   calls.push_back(CombineCall{
       second.output, matrix("expert_weights", expert_weights, {DType::f32}, {ids.rows, ids.cols}),
@@ -88,7 +88,6 @@ const Kernel kKernels[] = {
 }  // namespace
 
 int64_t shared_setting(const char* name, Object field, int64_t experts) {
-  if (nb::isinstance<nb::int_>(field)) return nb::cast<int64_t>(field);
   const auto all = vector<const int32_t>(name, field, experts);
   require(std::ranges::count(all, all[0]) == experts, name, " must be the same for every expert");
   return all[0];

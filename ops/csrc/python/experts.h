@@ -13,14 +13,14 @@ class ExpertRows {
   // These allocate memory that lasts as long as this object.
   Matrix allocate(DType dtype, int64_t rows, int64_t cols);
   Matrix floats(int64_t width) { return allocate(DType::f32, count, width); }
-  std::span<float> one_float_each() { return {floats(1).row<float>(0), size_t(count)}; }
-  RowOutput float_rows(int64_t width) { return {floats(width), {}, {}, 1}; }
+  std::span<float> float_per_row() { return {floats(1).row<float>(0), size_t(count)}; }
+  RowOutput float_rows(int64_t width) { return {floats(width)}; }
   LinearOutput output(int64_t width, Object bias) {
     return {floats(width), optional_matrix("bias", bias, kFloats, {experts, width}), {}};
   }
 
   template <class Inner>
-  PerExpert<Inner> each(Inner all, int64_t weight_stride = 0) const {
+  PerExpert<Inner> per_expert(Inner all, int64_t weight_stride = 0) const {
     return {all, grouping, weight_stride};
   }
 
@@ -46,7 +46,7 @@ struct StackedLinear {
   Matrix output;
 };
 
-// A setting that the experts share: an int, or a tensor with the same one for each.
+// Reads an int32 field that must hold the same value for every expert.
 int64_t shared_setting(const char* name, Object field, int64_t experts);
 
 // Constructing one makes the format known to the experts op.

@@ -22,7 +22,7 @@ const int8_t* int8_panels(const Matrix& packed, int64_t outputs, int64_t inputs)
   require(inputs <= kMostInputs, "x may be at most ", kMostInputs, " wide, not ", inputs);
   const int64_t width = active_isa().panel_width, step = active_isa().depth_step;
   const int64_t header[8] = {outputs, inputs, width, step, active_isa().unsigned_weights};
-  const int64_t bytes = (outputs + width - 1) / width * width * ((inputs + step - 1) / step * step);
+  const int64_t bytes = round_up(outputs, width) * round_up(inputs, step);
   require(packed.cols == bytes + int64_t{sizeof header} &&
               std::memcmp(packed.data, header, sizeof header) == 0,
           "weight must be what pack_int8_weight makes of shape [", outputs, ", ", inputs, "] on ",
@@ -56,7 +56,7 @@ void submit_embedding(Object out, Object token_ids, Object weight_scales, Object
   const auto scales = vector<const float>("weight_scales", weight_scales, kAny);
   const auto factors = vector<const float>("smooth", smooth, kAny);
   const int64_t width = factors.size(), tokens = ids.size();
-  const RowOutput rows{matrix("out", out, kFloats, {tokens, width}), {}, {}, 1};
+  const RowOutput rows{matrix("out", out, kFloats, {tokens, width})};
   const Int8EmbeddingCall call{
       ids.data(), nullptr, scales.data(), factors.data(), checked_rotation(rotation, width), rows};
   submit(with_table(call, std::ssize(scales), width),
@@ -76,8 +76,8 @@ void int8_embedding(Object out, Object token_ids, Object packed_weight, Object w
 
 // `panels` may be those of several experts.
 const int8_t* int4_panels(const Tensor& panels, int64_t outputs, int64_t inputs) {
-  const int64_t groups = (inputs + kInt4Group - 1) / kInt4Group;
-  const int64_t count = (outputs + kInt4PanelWidth - 1) / kInt4PanelWidth;
+  const int64_t groups = ceil_div(inputs, kInt4Group);
+  const int64_t count = ceil_div(outputs, kInt4PanelWidth);
   const int last = panels.dimensions - 1;
   require(panels.sizes[last - 1] == count && panels.sizes[last] == groups * kInt4BlockBytes &&
               panels.dense_from(last - 1),
@@ -142,12 +142,11 @@ Fp8LinearCall fp8_call(const Matrix& x, const Tensor& panels, const Matrix& scal
                        int64_t group_size, int64_t first_input, const LinearOutput& out) {
   require(first_input >= 0 && first_input < group_size && group_size < 1 << 30,
           "first_input must be from 0 to under group_size, and that under 2^30");
-  const int64_t groups = (first_input + x.cols + group_size - 1) / group_size;
+  const int64_t groups = ceil_div(first_input + x.cols, group_size);
   require(scales.rows == groups, "weight_scales must have ", groups, " groups, to match x");
   const int first = panels.dimensions - 3;
-  require(
-      panels.sizes[first] == (scales.cols + kFp8Panel - 1) / kFp8Panel && panels.dense_from(first),
-      "weight must be what pack_fp8 makes of ", scales.cols, " outputs, to match its scales");
+  require(panels.sizes[first] == ceil_div(scales.cols, kFp8Panel) && panels.dense_from(first),
+          "weight must be what pack_fp8 makes of ", scales.cols, " outputs, to match its scales");
   return {x, reinterpret_cast<int8_t*>(panels.data), scales, group_size, first_input, out};
 }
 
@@ -173,13 +172,14 @@ void zero_point_terms(Object out, Object input, Object x_scales, Object x_zeros,
 }
 
 // The first expert's matrix. Without `gaps`, the others' rows must follow it.
-Matrix first_of(const char* name, const Tensor& all, bool gaps = false) {
+Matrix first_expert(const char* name, const Tensor& all, bool gaps = false) {
   require(gaps || all.dense_from(0), name, " must be contiguous");
   return {all.data, all.dtype, all.sizes[1], all.sizes[2], all.strides[1]};
 }
 
 // Every expert's float for each output, one after another.
-std::span<const float> by_output(const char* name, Object field, int64_t experts, int64_t outputs) {
+std::span<const float> per_output(const char* name, Object field, int64_t experts,
+                                  int64_t outputs) {
   const Tensor all(name, field, {DType::f32}, {experts, outputs});
   require(all.dense_from(0), name, " must be contiguous");
   return {reinterpret_cast<float*>(all.data), size_t(experts * all.sizes[1])};
@@ -188,9 +188,9 @@ std::span<const float> by_output(const char* name, Object field, int64_t experts
 StackedLinear stacked_floats(ExpertRows& rows, const StackedWeight& weight) {
   const Tensor all(weight.name, weight.fields[0], kFloats, {rows.experts, kAny, weight.inputs});
   const RowOutput x = rows.float_rows(weight.inputs);
-  const LinearCall call{x.values, first_of(weight.name, all, true),
+  const LinearCall call{x.values, first_expert(weight.name, all, true),
                         rows.output(all.sizes[1], weight.bias)};
-  return {x, {rows.each(call, all.strides[0] * size_of(all.dtype))}, call.out.values};
+  return {x, {rows.per_expert(call, all.strides[0] * size_of(all.dtype))}, call.out.values};
 }
 
 StackedLinear stacked_weight_only(ExpertRows& rows, const StackedWeight& weight) {
@@ -201,10 +201,11 @@ StackedLinear stacked_weight_only(ExpertRows& rows, const StackedWeight& weight)
   const RowOutput x = rows.float_rows(weight.inputs);
   const Shape groups = {rows.experts, all.sizes[1], scales.sizes[2]};
   const WeightOnlyCall call{
-      x.values, first_of(weight.name, all, true), first_of("scales", scales),
-      zeros.is_none() ? Matrix{} : first_of("zeros", Tensor("zeros", zeros, {DType::i8}, groups)),
+      x.values, first_expert(weight.name, all, true), first_expert("scales", scales),
+      zeros.is_none() ? Matrix{}
+                      : first_expert("zeros", Tensor("zeros", zeros, {DType::i8}, groups)),
       rows.output(all.sizes[1], weight.bias)};
-  return {x, {rows.each(call, all.strides[0])}, call.out.values};
+  return {x, {rows.per_expert(call, all.strides[0])}, call.out.values};
 }
 
 StackedLinear stacked_fp8(ExpertRows& rows, const StackedWeight& weight) {
@@ -212,19 +213,19 @@ StackedLinear stacked_fp8(ExpertRows& rows, const StackedWeight& weight) {
   const Tensor panels(weight.name, fields[0], {DType::i8},
                       {rows.experts, kAny, weight.inputs, kFp8Panel});
   const Matrix scales =
-      first_of("scales", {"scales", fields[1], {DType::f32}, {rows.experts, kAny, kAny}});
+      first_expert("scales", {"scales", fields[1], {DType::f32}, {rows.experts, kAny, kAny}});
   const RowOutput x = rows.float_rows(weight.inputs);
   const Fp8LinearCall call =
       fp8_call(x.values, panels, scales, shared_setting("group_size", fields[2], rows.experts),
                shared_setting("first_input", fields[3], rows.experts),
                rows.output(scales.cols, weight.bias));
-  return {x, {rows.each(call, panels.strides[0])}, call.out.values};
+  return {x, {rows.per_expert(call, panels.strides[0])}, call.out.values};
 }
 
 // The rows that the op smooths, rotates and quantizes, by a format's third and fourth fields.
 RowOutput int8_rows(ExpertRows& rows, const StackedWeight& weight) {
   const int64_t rotation = shared_setting("rotation", weight.fields[3], rows.experts);
-  return {rows.allocate(DType::i8, rows.count, weight.inputs), rows.one_float_each(),
+  return {rows.allocate(DType::i8, rows.count, weight.inputs), rows.float_per_row(),
           optional_matrix("smooth", weight.fields[2], kFloats, {rows.experts, weight.inputs}),
           checked_rotation(rotation, weight.inputs)};
 }
@@ -232,21 +233,21 @@ RowOutput int8_rows(ExpertRows& rows, const StackedWeight& weight) {
 StackedLinear stacked_int4(ExpertRows& rows, const StackedWeight& weight) {
   const auto& fields = weight.fields;
   const Tensor panels(weight.name, fields[0], {DType::i8}, {rows.experts, kAny, kAny});
-  const auto scales = by_output("scales", fields[1], rows.experts, kAny);
+  const auto scales = per_output("scales", fields[1], rows.experts, kAny);
   const RowOutput x = int8_rows(rows, weight);
   const LinearOutput out = rows.output(scales.size() / rows.experts, weight.bias);
   const Int4LinearCall call =
       int4_call({x.values, x.scales, nullptr, scales, out}, panels,
                 {"tables", fields[4], {DType::i8}, {rows.experts, kInt4Tables * kInt4Levels}},
                 shared_setting("first_input", fields[5], rows.experts));
-  return {x, {rows.each(call, panels.strides[0])}, out.values};
+  return {x, {rows.per_expert(call, panels.strides[0])}, out.values};
 }
 
 template <bool Affine>
 StackedLinear stacked_int8(ExpertRows& rows, const StackedWeight& weight) {
   const auto& fields = weight.fields;
   const Matrix packed = matrix(weight.name, fields[0], {DType::i8}, {rows.experts, kAny});
-  const auto scales = by_output("scales", fields[1], rows.experts, kAny);
+  const auto scales = per_output("scales", fields[1], rows.experts, kAny);
   const int64_t outputs = scales.size() / rows.experts;
   const RowOutput x = int8_rows(rows, weight);
   Int8LinearCall product{x.values, x.scales, int8_panels(packed, outputs, weight.inputs), scales,
@@ -257,19 +258,19 @@ StackedLinear stacked_int8(ExpertRows& rows, const StackedWeight& weight) {
     const auto fixed = optional_vector<const int32_t>("static_zero", fields[6], rows.experts);
     require_indices("static_zero", fixed, -128, 128);
     linear.input = rows.float_rows(weight.inputs);
-    x_zeros = rows.one_float_each();
+    x_zeros = rows.float_per_row();
     linear.calls.push_back(
-        rows.each(AffineQuantizeCall{linear.input.values, {}, x, x_zeros, fixed}));
+        rows.per_expert(AffineQuantizeCall{linear.input.values, {}, x, x_zeros, fixed}));
   }
   if (!fields[4].is_none()) {
-    const auto zeros = by_output("zeros", fields[4], rows.experts, outputs);
-    const auto sums = by_output("sums", fields[5], rows.experts, outputs);
+    const auto zeros = per_output("zeros", fields[4], rows.experts, outputs);
+    const auto sums = per_output("sums", fields[5], rows.experts, outputs);
     const LinearOutput terms = rows.output(outputs, nb::none());
     const ZeroPointCall call{x.values, x.scales, x_zeros, scales, zeros, sums, terms};
-    linear.calls.push_back(rows.each(call));
+    linear.calls.push_back(rows.per_expert(call));
     product.out.residual = terms.values;
   }
-  linear.calls.push_back(rows.each(product, packed.stride));
+  linear.calls.push_back(rows.per_expert(product, packed.stride));
   return linear;
 }
 

@@ -24,7 +24,7 @@ bool is_valid(const GroupedLayout& layout, int64_t bytes) {
                      within(layout.scale_type, 0, 2) && within(layout.shift, 0, 2);
   if (!known || !within(layout.first_input, 0, layout.span - 1) || layout.inputs < 1) return false;
   const int64_t end = int64_t{layout.first_input} + layout.inputs;
-  return layout.blocks == (end + layout.span - 1) / layout.span &&
+  return layout.blocks == ceil_div(end, layout.span) &&
          within(layout.outputs, 1, bytes / (layout.blocks * layout.block_bytes()) * kGroupedPanel);
 }
 
@@ -35,7 +35,7 @@ std::vector<Part> parts_of(const Matrix& packed, int64_t outputs = kAny) {
   require(reinterpret_cast<uintptr_t>(packed.data) % 4 == 0 && packed.stride % 4 == 0,
           "weight must be aligned; call .clone()");
   int64_t found = 0;
-  for (int64_t at = 0; at < packed.cols || parts.empty(); at += -at & (kScratchAlignment - 1)) {
+  for (int64_t at = 0; at < packed.cols || parts.empty(); at = round_up(at, kScratchAlignment)) {
     const int8_t* header = packed.row<int8_t>(0) + at;
     Part& part = parts.emplace_back(GroupedLayout{}, header + sizeof(GroupedLayout));
     GroupedLayout& layout = part.layout;
@@ -49,7 +49,7 @@ std::vector<Part> parts_of(const Matrix& packed, int64_t outputs = kAny) {
       require(std::memcmp(header + expert * packed.stride, header, sizeof layout) == 0,
               "weight must have the same layout for every expert");
     }
-    const int64_t panels = (layout.outputs + kGroupedPanel - 1) / kGroupedPanel;
+    const int64_t panels = ceil_div(layout.outputs, kGroupedPanel);
     at += panels * layout.blocks * layout.block_bytes(), found += layout.outputs;
   }
   require(outputs == kAny || outputs == found, "outputs is ", outputs, ", but weight has ", found);
@@ -58,8 +58,8 @@ std::vector<Part> parts_of(const Matrix& packed, int64_t outputs = kAny) {
 
 // `allocate(bytes)` gives the working memory. `order` and `smooth` have a row for each expert.
 template <class Allocate>
-RoundInputsCall rounding(const Matrix& x, const GroupedLayout& layout, const Matrix& order,
-                         const Matrix& smooth, Allocate allocate) {
+RoundInputsCall round_inputs_call(const Matrix& x, const GroupedLayout& layout, const Matrix& order,
+                                  const Matrix& smooth, Allocate allocate) {
   require(order || x.cols == layout.inputs, "x must be as wide as weight's ", layout.inputs,
           " inputs, not ", x.cols);
   for (int64_t row = 0; order && row < order.rows; ++row) {
@@ -68,7 +68,7 @@ RoundInputsCall rounding(const Matrix& x, const GroupedLayout& layout, const Mat
   }
   // An odd stride spreads a token's units over the cache's sets.
   const int64_t first = layout.first_input % kUnit, stride = x.rows | 1;
-  const int64_t units = (first + layout.inputs + kUnit - 1) / kUnit;
+  const int64_t units = ceil_div(first + layout.inputs, kUnit);
   auto* memory = reinterpret_cast<RoundedUnit*>(allocate(units * stride * sizeof(RoundedUnit)));
   return {x, order, smooth, first, layout.inputs, layout.first_level(), {memory, units, stride}};
 }
@@ -93,7 +93,7 @@ void group_scaled_linear(Object out, Object input, Object weight, int64_t output
   const auto parts = parts_of(matrix("weight", weight, {DType::i8}, {kAny}), outputs);
   const int64_t inputs = parts[0].layout.inputs;
   nb::object memory;
-  const RoundInputsCall round = rounding(
+  const RoundInputsCall round = round_inputs_call(
       x, parts[0].layout, optional_matrix("input_order", input_order, {DType::i32}, {inputs}),
       optional_matrix("smooth", smooth, {DType::f32}, {inputs}), [&](int64_t bytes) {
         memory = new_tensor(DType::i8, 1, bytes);
@@ -112,7 +112,7 @@ void group_scaled_embedding(Object out, Object token_ids, Object weight, int64_t
   const GroupedLayout& layout = parts[0].layout;
   require(parts.size() == 1 && layout.first_input == 0, "weight must be whole rows of one layout");
   require(width == layout.inputs, "width is ", width, ", but weight has ", layout.inputs);
-  const RowOutput rows{matrix("out", out, kFloats, {std::ssize(ids), width}), {}, {}, 1};
+  const RowOutput rows{matrix("out", out, kFloats, {std::ssize(ids), width})};
   submit(GroupScaledEmbeddingCall{ids.data(), layout, parts[0].panels, rows},
          [ids, count = layout.outputs] { require_indices("token_ids", ids, 0, count); });
 }
@@ -124,14 +124,15 @@ StackedLinear stacked_grouped(ExpertRows& rows, const StackedWeight& weight) {
   const auto parts = parts_of(packed, outputs);
   const Shape by_input = {rows.experts, parts[0].layout.inputs};
   const RowOutput x = rows.float_rows(weight.inputs);
-  const RoundInputsCall round = rounding(
+  const RoundInputsCall round = round_inputs_call(
       x.values, parts[0].layout, optional_matrix("input_order", fields[3], {DType::i32}, by_input),
       optional_matrix("smooth", fields[4], {DType::f32}, by_input),
       [&](int64_t bytes) { return rows.allocate(DType::i8, 1, bytes).data; });
   const LinearOutput out = rows.output(outputs, weight.bias);
   StackedLinear linear{x, {}, out.values};
-  for_each_call(parts, round, out,
-                [&](const auto& call) { linear.calls.push_back(rows.each(call, packed.stride)); });
+  for_each_call(parts, round, out, [&](const auto& call) {
+    linear.calls.push_back(rows.per_expert(call, packed.stride));
+  });
   return linear;
 }
 

@@ -3,14 +3,14 @@
 namespace vbp {
 namespace {
 
-Heads any_heads(const char* name, Object x, int64_t tokens = kAny, int64_t count = kAny) {
+Heads nonempty_heads(const char* name, Object x, int64_t tokens = kAny, int64_t count = kAny) {
   const Heads all = Tensor(name, x, kFloats, {tokens, count, kAny}).heads();
   require(all.count > 0 && all.size > 0, name, " must have heads that are not empty");
   return all;
 }
 
 // Its output's heads have room for `more` elements after those of x.
-HeadsCall on_heads(Object out, const Heads& x, int64_t more = 0) {
+HeadsCall heads_call(Object out, const Heads& x, int64_t more = 0) {
   HeadsCall call{};
   call.x = x;
   call.out = heads("out", out, x.rows.rows, x.count, x.size + more);
@@ -27,8 +27,8 @@ Gate parse_gate(std::string_view name) {
 }
 
 void gate(Object out, Object x, Object gates, std::string_view activation) {
-  HeadsCall call = on_heads(out, any_heads("x", x));
-  call.gates = any_heads("gates", gates, call.x.rows.rows, call.x.count);
+  HeadsCall call = heads_call(out, nonempty_heads("x", x));
+  call.gates = nonempty_heads("gates", gates, call.x.rows.rows, call.x.count);
   require(call.gates.size == 1 || call.gates.size == call.x.size, "gates must have 1 or ",
           call.x.size, " for each head, not ", call.gates.size);
   call.gate = parse_gate(activation);
@@ -36,19 +36,19 @@ void gate(Object out, Object x, Object gates, std::string_view activation) {
 }
 
 void head_norm(Object out, Object x, Object weight, float eps) {
-  HeadsCall call = on_heads(out, any_heads("x", x));
+  HeadsCall call = heads_call(out, nonempty_heads("x", x));
   call.weight = optional_matrix("weight", weight, kFloats, {call.x.count, call.x.size});
   call.eps = eps;
   submit(call);
 }
 
 void join_heads(Object out, Object first, Object second) {
-  const Heads left = any_heads("first", first);
-  if (second.is_none()) return submit(on_heads(out, left));
-  const Heads right = any_heads("second", second, left.rows.rows, left.count);
-  HeadsCall later = on_heads(out, right, left.size);
+  const Heads left = nonempty_heads("first", first);
+  if (second.is_none()) return submit(heads_call(out, left));
+  const Heads right = nonempty_heads("second", second, left.rows.rows, left.count);
+  HeadsCall later = heads_call(out, right, left.size);
   later.out.rows = later.out.rows.columns(left.size, later.out.rows.cols - left.size);
-  const Call calls[] = {on_heads(out, left, right.size), later};
+  const Call calls[] = {heads_call(out, left, right.size), later};
   submit(calls);
 }
 

@@ -26,7 +26,7 @@ Sequences sequences(Object slots, Object query_starts, Object seq_lens) {
           vector<const int32_t>("query_starts", query_starts, lengths.size() + 1), lengths};
 }
 
-Check checking(const Sequences& all, int64_t tokens, int64_t slots) {
+Check sequence_check(const Sequences& all, int64_t tokens, int64_t slots) {
   return [=] {
     require_query_starts(all.query_starts, tokens);
     require_indices("slots", all.slots, 0, slots);
@@ -52,7 +52,7 @@ void causal_conv(Object out, Object input, Object weights, Object bias, Object s
                       state,
                       sequences(slots, query_starts, seq_lens),
                       matrix("out", out, kFloats, {x.rows, x.cols})};
-  submit(call, checking(call.sequences, x.rows, state.rows.rows));
+  submit(call, sequence_check(call.sequences, x.rows, state.rows.rows));
 }
 
 void rg_lru(Object out, Object input, Object input_gate, Object recurrent_gate, Object decay_rates,
@@ -79,13 +79,13 @@ void rg_lru(Object out, Object input, Object input_gate, Object recurrent_gate, 
       .output_bias = optional_matrix("output_bias", output_bias, kFloats, {x.cols}),
       .out = matrix("out", out, kFloats, {x.rows, x.cols}),
   };
-  submit(call, checking(call.sequences, x.rows, call.state.rows));
+  submit(call, sequence_check(call.sequences, x.rows, call.state.rows));
 }
 
 // It leaves out what only one of the scans has.
-std::pair<ScanCall, Check> scan(Object out, Object query, Object key, Object value,
-                                Object time_steps, Object step_bias, Object decay_rates,
-                                Object states, const Sequences& all) {
+std::pair<ScanCall, Check> scan_call(Object out, Object query, Object key, Object value,
+                                     Object time_steps, Object step_bias, Object decay_rates,
+                                     Object states, const Sequences& all) {
   ScanCall call{};
   call.query = Tensor("query", query, kFloats, {kAny, kAny, kAny}).heads();
   const int64_t tokens = call.query.rows.rows, key_heads = call.query.count;
@@ -107,15 +107,15 @@ std::pair<ScanCall, Check> scan(Object out, Object query, Object key, Object val
   call.slot_stride = state.strides[0];
   call.sequences = all;
   call.out = matrix("out", out, kFloats, {tokens, heads * call.value_size()});
-  return {call, checking(all, tokens, slots)};
+  return {call, sequence_check(all, tokens, slots)};
 }
 
 void gated_delta_rule(Object out, Object query, Object key, Object value, Object time_steps,
                       Object step_bias, Object decay_rates, Object state, Object slots,
                       Object query_starts, Object seq_lens, Object write_gates,
                       float most_written) {
-  auto [call, check] = scan(out, query, key, value, time_steps, step_bias, decay_rates, state,
-                            sequences(slots, query_starts, seq_lens));
+  auto [call, check] = scan_call(out, query, key, value, time_steps, step_bias, decay_rates, state,
+                                 sequences(slots, query_starts, seq_lens));
   call.write_gates = Tensor("write_gates", write_gates, kFloats,
                             {call.out.rows, call.key.count, call.time_steps.size})
                          .heads();
@@ -126,8 +126,8 @@ void gated_delta_rule(Object out, Object query, Object key, Object value, Object
 void selective_scan(Object out, Object query, Object key, Object value, Object time_steps,
                     Object step_bias, Object decay_rates, Object state, Object slots,
                     Object query_starts, Object seq_lens, Object skip) {
-  auto [call, check] = scan(out, query, key, value, time_steps, step_bias, decay_rates, state,
-                            sequences(slots, query_starts, seq_lens));
+  auto [call, check] = scan_call(out, query, key, value, time_steps, step_bias, decay_rates, state,
+                                 sequences(slots, query_starts, seq_lens));
   call.skip = vector<const float>("skip", skip, call.decay_rates.size());
   submit(call, check);
 }

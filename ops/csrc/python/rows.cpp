@@ -33,7 +33,7 @@ struct Destination {
 
   RowOutput of(int64_t rows, int64_t width) const {
     require(width > 0, "x must have at least one column");
-    if (!scales) return {matrix("out", values, kFloats, {rows, width}), {}, {}, 1};
+    if (!scales) return {matrix("out", values, kFloats, {rows, width})};
     return {matrix("out", values, {DType::i8}, {rows, width}),
             vector<float>("scales", scales, rows),
             optional_matrix("smooth", smooth, kFloats, {width}), checked_rotation(rotation, width)};

@@ -77,7 +77,7 @@ struct Prepared {
 };
 
 // Waits are microseconds long, unless a thread has lost its core to another process.
-void wait_a_moment(int attempt) {
+void spin_wait(int attempt) {
   constexpr int kAttemptsBeforeYielding = 2000;
   if (attempt > kAttemptsBeforeYielding) return static_cast<void>(sched_yield());
 #ifdef __x86_64__
@@ -178,7 +178,7 @@ class Job {
   void work(int64_t thread, int64_t team) {
     for (Opened seen{}, now; true; seen = now) {
       for (int attempt = 0; (now = opened_.load()).number == seen.number; ++attempt) {
-        wait_a_moment(attempt);
+        spin_wait(attempt);
       }
       if (now.tasks == 0) return;
       if (thread >= now.tasks) continue;  // The call does not wait for it, and may be over already.

@@ -70,8 +70,8 @@ struct Group {
 // quantized.
 struct RowOutput {
   Matrix values;
-  std::span<float> scales;
-  Matrix smooth;
+  std::span<float> scales = {};
+  Matrix smooth = {};
   int64_t rotation = 1;
 
   RowOutput of(Group group) const {
