@@ -1,4 +1,5 @@
-// Compiled once for each instruction set, into VBP_ISA. The build first includes all of formats/.
+// The kernel table of one instruction set. This file is compiled once for each set, into the
+// namespace VBP_ISA. The build first includes all of formats/.
 #include "kernels/attention.h"
 #include "kernels/experts.h"
 #include "kernels/heads.h"
@@ -25,7 +26,7 @@ using OwnCalls = Call;
 
 namespace vbp::VBP_ISA {
 
-// Most kernels' tasks share nothing.
+// The default, for kernels whose tasks share no memory.
 void prepare(const auto&, int, std::byte*) {}
 
 template <class Arguments>

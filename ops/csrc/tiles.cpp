@@ -15,7 +15,7 @@ struct alignas(64) Configuration {
   uint8_t rows[16] = {16, 16, 16, 16, 16, 16, 16, 16};
 };
 
-// A panel need not end with a whole tile, and nothing may be read past the last one.
+// Zero-padded copies of each panel's last, partial tile, so that no load reads past the weights.
 struct Tails {
   explicit Tails(const TileProduct& product) : start(product.depth / kTileBytes * kTileBytes) {
     for (int64_t p = 0; start < product.depth && p < product.panels; ++p) {
@@ -68,7 +68,7 @@ void multiply_rows(const TileProduct& product) {
 
 }  // namespace
 
-// Each thread has tiles of its own, and other libraries on it may have shaped them otherwise.
+// Tiles are configured on every call, since another library may have reconfigured this thread's.
 void VBP_TILE_KERNEL(const TileProduct& product) {
   static constexpr Configuration kConfiguration;
   tiles_configure(&kConfiguration);

@@ -1,5 +1,5 @@
-// The linear on 16- and 32-bit weights, which it reads where they lie: a tied head shares its
-// table with the embedding.
+// The linear on 16- and 32-bit weights. It reads them unpacked, so a tied head can share its table
+// with the embedding.
 #pragma once
 
 #include "kernels/packed_floats.h"
@@ -17,7 +17,7 @@ namespace vbp::VBP_ISA {
   }
 }
 
-// Rows lie far apart, so without this `finish` would wait for each of them.
+// Prefetches a tile's outputs and residuals. Rows lie far apart, so `finish` would stall on each.
 VBP_INLINE void prefetch_rows(const LinearOutput& out, int64_t row, int rows, int64_t col,
                               int64_t cols = 1) {
   for (const Matrix* m : {&out.values, &out.residual}) {
@@ -28,7 +28,7 @@ VBP_INLINE void prefetch_rows(const LinearOutput& out, int64_t row, int rows, in
 // AVX-512 has the registers for twice the rows, which halves the widening of weights.
 constexpr int kFloatTileRows = kLanes == 16 ? 6 : 3, kFloatTileCols = 4;
 
-// The weights that tiles which reuse theirs ask for next: `step` bytes further at each line read.
+// A prefetch cursor over upcoming weights. It moves `step` bytes for each cache line that is read.
 struct Lookahead {
   const std::byte* next = nullptr;
   int64_t step = 0;
@@ -54,8 +54,8 @@ VBP_INLINE void float_tile(const float* x, int64_t x_stride, const T* const* wei
     }
     k += kStep, x += kLanes;
   };
-  // A tile that reuses its weights asks for its share of the next column, and again for the rows
-  // that it will read next.
+  // A tile that reuses its weights prefetches its share of the next column, and prefetches again
+  // the rows that it will read next.
   const int64_t own_ahead = Reuse ? kFloatTileCols * depth : kQuickStreamAhead / sizeof(T);
   while (k + kLine <= depth) {
     if (Reuse) {
@@ -75,13 +75,13 @@ VBP_INLINE void float_tile(const float* x, int64_t x_stride, const T* const* wei
   }
 }
 
-// Past the last output, it repeats that one; `finish` drops those lanes.
+// Returns an output's row of weights. Past the end it repeats the last; `finish` drops those lanes.
 template <class T>
 VBP_INLINE const T* weights_of(const LinearCall& call, int64_t output) {
   return call.weight.row<T>(std::min(output, call.weight.rows - 1));
 }
 
-// For one token, a vector of outputs from each stream. If there are too few, the last is repeated.
+// Computes one token's vector of outputs from each stream. Missing streams repeat the last one.
 template <class T>
 [[gnu::noinline]] void streamed_outputs(const LinearCall& call, const float* x, int64_t row,
                                         Streams streams) {
@@ -98,7 +98,7 @@ template <class T>
   for (int c = 0; c < streams.count; ++c) finish(call.out, row, streams[c], products[c]);
 }
 
-// One vector of outputs, whose weights other tiles read too.
+// Computes one vector of outputs for `Rows` tokens, on weights that other tiles read too.
 template <int Rows, class T>
 [[gnu::noinline]] void reused_outputs(const LinearCall& call, const float* x, int64_t x_stride,
                                       int64_t row, int64_t col, Lookahead ahead) {
@@ -113,7 +113,7 @@ template <int Rows, class T>
   finish(call.out, row, col, products);
 }
 
-// One vector of outputs, for all the `rows`. Each tile prefetches its share of the next one.
+// Computes one vector of outputs for all `rows`. Each tile prefetches its share of the next one.
 template <class T>
 void float_column(const LinearCall& call, const float* x, int64_t x_stride, Range rows,
                   int64_t col) {
@@ -121,7 +121,7 @@ void float_column(const LinearCall& call, const float* x, int64_t x_stride, Rang
   const int64_t share = kLanes * call.weight.cols * sizeof(T) / tiles;
   const auto* next = reinterpret_cast<const std::byte*>(call.weight.row<T>(col + kLanes));
   const int64_t step = ceil_div(kFloatTileCols * kScratchAlignment, tiles);
-  // A second tile of few rows would end before its share had come.
+  // Two tiles split the rows evenly, or the short one would finish before its prefetches arrived.
   const int64_t most = tiles == 2 ? ceil_div(rows.size(), 2) : kFloatTileRows;
   for (int64_t r = 0; r < rows.size(); r += most, next += share) {
     with_constant<kFloatTileRows>(std::min(most, rows.size() - r), [&](auto tile_rows) {
@@ -154,7 +154,7 @@ const float* copy_floats(const Matrix& x, Range rows, Task& task, bool inherited
   return first;
 }
 
-// From this many rows on, they repay the transposing of the weights.
+// From this many rows on, transposing the weights pays off.
 constexpr int64_t kLeastPackedRows = 48;
 
 template <class Products>

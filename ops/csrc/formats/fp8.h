@@ -12,7 +12,7 @@ struct Fp8 {
   int8_t bits;
 
   explicit operator float() const { return float(std::bit_cast<Float16>(narrow(int16_t{bits}))); }
-  // In a float16's place, the same sign, exponent and mantissa mean a 256th of the value.
+  // An e4m3's sign, exponent and mantissa, moved into a float16, give 1/256 of its value.
   template <class T>
   VBP_INLINE static T narrow(T extended) {
     return extended << 7 & ~0x4000;

@@ -91,8 +91,8 @@ VBP_INLINE void add_panels(const PackedUnits<Codes>& first, const PackedUnits<Co
   }
 }
 
-// Sums the products of each stream's panels for all the rows, and meanwhile asks for those that
-// follow. The streams take turns, a unit at a time.
+// Sums the products of each stream's panels for all the rows, and prefetches the next panels. The
+// streams take turns, a unit at a time.
 template <class Codes, int Groups, bool OneRow>
 [[gnu::noinline]] void grouped_tile(const RoundedRows x, const GroupedPanels all, Range rows,
                                     Streams streams, GroupedTotals* __restrict totals) {

@@ -24,7 +24,7 @@ VBP_INLINE void with_codes(const GroupedLayout& layout, F f) {
   with_constant<3>(layout.bits - 1, [&](auto fewer) { f(Codes<fewer + 1, false>{}); });
 }
 
-// What a task works out once from a weight's layout. The places are bytes into a panel's block.
+// Sizes and offsets derived once from a weight's layout. Offsets are bytes into a panel's block.
 struct GroupedPanels {
   GroupedPanels(const GroupedLayout& layout, const int8_t* panels)
       : panels(panels),
@@ -108,7 +108,7 @@ class PackedUnits {
     return refined(coarse(v, all_.shifts), v, all_.fine_offsets, group);
   }
 
-  // The same unit of the panel that lies so many bytes on.
+  // Returns the same unit of the panel that lies `bytes` further on.
   VBP_INLINE PackedUnits moved(int64_t bytes) const {
     PackedUnits other = *this;
     other.block_ = opaque(block_ + bytes), other.words_ = opaque(words_ + bytes);

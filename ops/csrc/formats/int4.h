@@ -25,8 +25,8 @@ constexpr int kInt4ScratchRows = std::max(kInt4TileCols, kInt4DirectRows);
 // The levels have seven bits, so with this added no single `dot` saturates.
 constexpr int kInt4Bias = kUnsignedWeights ? 64 : 0;
 
-// A task's view of a call. Functions take its type as a parameter where they use primitives that
-// the portable set lacks, so that it never compiles them.
+// One task's state. Functions that need primitives which the portable set lacks take its type as a
+// template parameter, so that they are never instantiated there.
 struct Int4Work {
   const Int4LinearCall& call;
   const int8_t* tables;  // with the bias added
@@ -43,7 +43,7 @@ struct Levels {
   Ints halves[2];  // of the first 16 inputs of a group, and of the last
 };
 
-// `place` counts outputs in the order in which a block holds them.
+// Looks up the levels of one vector of codes. `place` counts outputs in the block's own order.
 template <class Table>
 VBP_INLINE Levels levels_of(const Table* tables, const int8_t* block, int place) {
   const Table* chosen[kLanes / 4];
@@ -90,8 +90,8 @@ VBP_INLINE void transposed_levels(const Table* tables, const int8_t* block, int 
 // Some groups of one panel, for tiles that pass over them once or more.
 class Int4Panel {
  public:
-  // `x` holds, for each group, each token's inputs. The passes share the asking for the blocks that
-  // lie `distance` bytes on. The first needs them all, so the asking starts early.
+  // `x` is laid out as [group, token, input]. The passes take turns to prefetch the blocks
+  // `distance` bytes ahead. The first pass over those needs them all, so prefetching starts early.
   VBP_INLINE Int4Panel(const int8_t* blocks, int64_t groups, const int8_t* x, int64_t rows,
                        int64_t passes, int64_t distance)
       : blocks_(blocks),
@@ -101,8 +101,8 @@ class Int4Panel {
         step_(ceil_div(kInt4BlockBytes, passes)),
         ahead_(blocks + groups * (kInt4BlockBytes - step_) + distance) {}
 
-  // Calls f(block, the inputs of `row`) for each group. A pass asks for at most `Share` bytes of
-  // each.
+  // Calls f(block, the inputs of `row`) for each group, and prefetches at most `Share` bytes each
+  // time.
   template <int Share, class F>
   VBP_INLINE void pass(int64_t row, F f) {
     const int8_t *block = blocks_, *inputs = x_ + row * kInt4Group, *next = ahead_;
@@ -122,7 +122,8 @@ class Int4Panel {
   const int8_t* ahead_;
 };
 
-// Registers hold the sums, and two vectors for each token or each vector, whichever are fewer.
+// The widest tile that fits the registers. They must hold the sums, and two vectors for each token
+// or each vector, whichever are fewer.
 constexpr int few_rows_vectors(int rows, int vectors = kInt4Vectors) {
   const bool fits = rows * vectors + 2 * std::min(rows, vectors) <= kRegisters - 4;
   return fits ? vectors : few_rows_vectors(rows, vectors / 2);
@@ -302,7 +303,7 @@ void expand_panel(const Work& work, const int8_t* block, int8_t* out) {
   }
 }
 
-// The int8 tiles do the work, and meanwhile prefetch the codes that will be expanded next.
+// Expands the codes to int8 for the int8 tiles, which prefetch the codes to be expanded next.
 inline void expand_and_reuse(const Int4Work& work, Range rows, Range cols, int8_t* expanded,
                              TileKernel* amx) {
   const Int8LinearCall& all = work.call.product;

@@ -18,18 +18,18 @@ struct Int8Tile {
   const InputRow* x;
   int64_t row, col;
   int64_t spread;  // outputs from one of its panels to the next
-  // While it works, the tile asks for the weights at this offset from its own. If tiles reuse a
-  // panel, each asks for only a share, moving on by `prefetch_step` bytes at every other step.
+  // The tile prefetches the weights at this offset from its own. If tiles reuse a panel, each
+  // prefetches only a share, moving on by `prefetch_step` bytes at every other step.
   int64_t prefetch_offset, prefetch_step = 0, prefetch_spread = 0;
 };
 
-// Tells whether the outputs up to `end` exist, and are float32 with any residual.
+// Whether the outputs up to `end` exist, and they and any residual are float32.
 VBP_INLINE bool is_plain(const LinearOutput& out, int64_t end) {
   return end <= out.values.cols && out.values.dtype == DType::f32 &&
          (!out.residual || out.residual.dtype == DType::f32);
 }
 
-// Does what `finish` does, straight from the registers. With few inputs, that is much of the work.
+// `finish`, straight from the registers. With few inputs, the epilogue is much of the work.
 template <int Rows, int Vectors>
 VBP_INLINE void finish_plain(const Int8LinearCall& call, int64_t row, int64_t col,
                              const Ints (&sums)[Rows][Vectors]) {
@@ -81,7 +81,7 @@ template <int Rows, int Panels, bool Reuse, int Width = 8>
   Tiles::rearrange(sums);
   for (const int8_t* ahead = panels + tile.prefetch_offset; k + kDepthStep < depth;
        k += 2 * kDepthStep, ahead += Reuse ? tile.prefetch_step : 2 * kStepBytes) {
-    // A stream asks for every line: asking for only some upsets the hardware's own prefetcher.
+    // Prefetch every line of a stream: skipping some upsets the hardware prefetcher.
     VBP_UNROLL for (int p = 0; p < Panels; ++p) {
       prefetch_to_l2<Reuse ? 1 : 2 * kStepBytes>(ahead +
                                                  p * (Reuse ? tile.prefetch_spread : spread));
@@ -223,7 +223,7 @@ inline void run(const Int8LinearCall& call, Task task) {
       rows.size(), [&](auto tile_rows) { stream_panels<tile_rows>(call, x, tasks, task); });
 }
 
-// `level(id, k)` reads the table.
+// Dequantizes embedding rows. `level(id, k)` reads element k of row `id` from the table.
 template <class Level>
 void look_up_rows(const Int8EmbeddingCall& call, Task task, Level level) {
   const int64_t width = call.out.values.cols;

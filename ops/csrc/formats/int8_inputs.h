@@ -1,4 +1,4 @@
-// A task's copy of its int8 inputs, in the form that tiles need to be exact.
+// Copies a task's int8 inputs into a form on which tiles cannot overflow.
 #pragma once
 
 #include "kernels/tasks.h"
@@ -27,14 +27,15 @@ constexpr int64_t input_row_bytes(int64_t width) { return padded_inputs(width) *
 // The extra line keeps rows from falling into one set of the cache.
 constexpr int64_t input_stride(int64_t width) { return padded_inputs(width) + kScratchAlignment; }
 
-// Tiles read on past the last row.
+// The scratch size for the inputs. It has spare rows, because AMX tiles read past the last one.
 constexpr int64_t input_bytes(int64_t rows, int64_t width) {
   const int64_t halves = padded_inputs(width) / kDepthStep * sizeof(SecondHalf);
   return round_up(rows * sizeof(InputRow), kScratchAlignment) +
          (rows + kTileRows) * input_stride(width) * sizeof(DotInput) + rows * halves;
 }
 
-// Returns the end of the second halves that it has added.
+// Halves the inputs of each step that would overflow, and appends the other halves to `halves`.
+// Returns the new end of that list.
 template <int Width>
 SecondHalf* halve_inexact_steps(DotInput* inputs, int64_t count, SecondHalf* halves) {
   for (int32_t first = 0; first < count; first += kLanes * kDepthStep) {
@@ -60,9 +61,9 @@ inline int32_t sum_of_bytes(const void* inputs, int64_t count) {
   return sum_lanes(sums);
 }
 
-// Begins `scratch` with an InputRow for each row, whose inputs are placed after `offset` zeros.
-// `Bias` has been added to each weight. With `halve`, the rows suit tiles for weights of this
-// `Width`.
+// Copies `rows` into `scratch`, which then starts with an InputRow for each. The inputs follow
+// `offset` zeros. `Bias` is what was added to each weight. With `halve`, steps that would overflow
+// on weights of `Width` bits are split.
 template <int Bias, int Width>
 void copy_inputs(const Matrix& x, Range rows, std::byte* scratch, int64_t offset, bool halve) {
   const int64_t width = x.cols, padded = padded_inputs(offset + width);

@@ -1,4 +1,4 @@
-// What static and asymmetric int8 need beside the int8 linear.
+// Quantization and zero-point corrections for static and asymmetric int8.
 #pragma once
 
 #include <numeric>

@@ -1,4 +1,4 @@
-// What AVX2 and AVX-VNNI share: all but the int8 dot product.
+// The primitives that AVX2 and AVX-VNNI share: all but the int8 dot product.
 #pragma once
 
 #include <cstdint>

@@ -17,13 +17,13 @@ VBP_INLINE Ints broadcast_word(const void* p) {
 struct PlainTiles {
   // How many tokens one instruction multiplies.
   static constexpr int kRowsAtOnce = 1;
-  // Whether it has `dot_pairs` and `round_pairs`, for products in bfloat16.
+  // Whether the set has `dot_pairs` and `round_pairs`, for products in bfloat16.
   static constexpr bool kMultipliesBFloat16 = false;
   // The `Width` to state for weights that have only seven bits. It is 7 if that makes tiles faster.
   static constexpr int kNarrowWidth = 8;
 
-  // A bit for each of the next kLanes steps, set if `add_two_steps` is exact on it only with halved
-  // inputs.
+  // Returns a bit for each of the next kLanes steps, set if `add_two_steps` would overflow on that
+  // step unless its inputs are halved.
   template <int Width>
   static unsigned inexact_steps(const DotInput*) {
     return 0;

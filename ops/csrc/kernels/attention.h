@@ -12,7 +12,7 @@
 
 namespace vbp::VBP_ISA {
 
-// Scores the vectors of keys that begin at these `places`, which may lie in several blocks.
+// Computes query-key scores for the vectors of keys at `places`, which may lie in several blocks.
 template <int Rows, bool Prefetch, class T, int Vectors = score_vectors(Rows)>
 [[gnu::noinline]] void score_rows(Strided<const float> queries, const KvCache& cache,
                                   const int64_t* places, int64_t vectors, Strided<float> scores) {
@@ -64,7 +64,7 @@ class AttentionTile {
       };
       const Range own = item_.own_spans();
       for (int64_t span = own.begin; span < own.end; ++span) attend(span, result(span));
-      // The last part to end merges for all.
+      // The last part to finish merges the results of all.
       if (++std::atomic_ref(*reinterpret_cast<int64_t*>(partials)) < item_.parts) return;
       for (int64_t span = item_.spans.begin; span < item_.spans.end; ++span) merge(result(span));
     }
@@ -72,7 +72,8 @@ class AttentionTile {
   }
 
  private:
-  // For each row: its largest score, and the sums of exp(score - largest) with and without values.
+  // A partial softmax. For each row: the largest score, and the sums of exp(score - largest) with
+  // and without the values.
   struct Result {
     Strided<float> values;
     float *largest, *sum;
@@ -112,7 +113,7 @@ class AttentionTile {
     }
   }
 
-  // Tokens lie far apart, so each would otherwise be waited for.
+  // Prefetches this task's heads of each token. Tokens lie far apart, so each would miss the cache.
   void prefetch_heads(const Matrix& m, int64_t head_size) const {
     const int64_t width = shape_.group * head_size;
     for (int64_t t = item_.tokens.begin; t < item_.tokens.end; ++t) {
@@ -138,13 +139,13 @@ class AttentionTile {
                        round_up(keys.end, kBlockSizeStep)};
     latent_ ? score_latents(origin, keys) : score(origin, padded);
     if (kInt8) copy_scales(origin, padded);
-    // In two passes, no row waits for its own largest score.
+    // With two passes, no row stalls waiting for its own largest score.
     for (int64_t r = 0; r < rows_; ++r) result.largest[r] = adjust(r, origin, padded);
     for (int64_t r = 0; r < rows_; ++r) result.sum[r] = weigh(r, origin, padded, result.largest[r]);
     sum_values(origin, keys, result);
   }
 
-  // While it reads a block's keys, it asks for the block's values.
+  // Scores `keys`, and prefetches each block's values while it reads that block's keys.
   void score(int64_t origin, Range keys) {
     const KvCache& cache = call_.cache;
     int64_t places[kSpan / kLanes], vectors = 0;
@@ -234,8 +235,8 @@ class AttentionTile {
     return sum_lanes(sum);
   }
 
-  // Reads no slot past the sequence's end, which may hold another request's NaN. Meanwhile it
-  // asks for the next span's keys.
+  // Sums the weighted values, and prefetches the next span's keys. It reads no slot past the
+  // sequence's end, which may hold another request's NaN.
   void sum_values(int64_t origin, Range keys, const Result& result) {
     const KvCache& cache = call_.cache;
     std::fill_n(result.values[0], rows_ * shape_.padded_head, 0.f);

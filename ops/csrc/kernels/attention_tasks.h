@@ -27,7 +27,7 @@ struct AttentionShape {
         most_tokens(std::max<int64_t>(1, (call.latent_size ? 64 : 8 * kMultiplyTileRows) / group)),
         padded_head(round_up(call.cache.head_size, kLanes)) {}
 
-  // What is known of some keys: for each row, a weighted sum of values, and its softmax's state.
+  // The size of a partial softmax: for each row, a weighted sum of values, a maximum and a sum.
   int64_t result_bytes(int64_t rows) const {
     return float_bytes(rows * padded_head) + 2 * float_bytes(rows);
   }
@@ -95,7 +95,8 @@ int64_t for_each_item(const AttentionCall& call, int threads, F f) {
   return partials;
 }
 
-// The items of a long prompt read the same keys, of which only one head's stay in the L2 cache.
+// Maps a task to its item and KV head. The items of a long prompt read the same keys, and only one
+// head's keys fit the L2 cache.
 inline std::pair<int64_t, int64_t> item_and_head(const AttentionCall& call, int64_t items,
                                                  int64_t task) {
   if (call.query.rows >= kSpan * std::ssize(call.seq_lens)) return {task % items, task / items};

@@ -15,7 +15,7 @@ inline void run(const GroupCall& call, Task task) {
   const auto for_each_choice = [&](auto f) {
     for (int64_t token = 0; token < ids.rows; ++token) {
       for (int64_t i = 0; i < ids.cols; ++i) {
-        // In a graph the ids are made after the checks have run.
+        // In a graph, the ids are computed after the checks have run, so they are clamped here.
         f(token, i, std::clamp<int64_t>(ids.row<int32_t>(token)[i], 0, call.experts - 1));
       }
     }
@@ -45,8 +45,7 @@ inline ActivationCall part(const PerExpert<ActivationCall>& call, Group group) {
   return {group.rows(call.all.x), call.all.activation, call.all.out.of(group)};
 }
 
-// The groups' tasks are numbered on from one to the next. The shared memory holds the number at
-// which each group's begin.
+// The experts' tasks are numbered consecutively. Shared memory holds each expert's first number.
 template <class Inner>
 Plan plan(const PerExpert<Inner>& call, int threads) {
   Plan all{0, 0, *call.grouping.count * int64_t{sizeof(int64_t)}, true};

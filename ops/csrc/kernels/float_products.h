@@ -1,5 +1,5 @@
-// The two ways to multiply floats. Each turns kStep neighbouring values into a vector of operands,
-// and adds the products of two such vectors to kLanes sums in float32.
+// Multiply-add policies for float32 and bfloat16. Each loads kStep adjacent values as a vector of
+// operands, and adds the products of two such vectors to kLanes float32 sums.
 #pragma once
 
 #include "kernels/simd.h"
@@ -18,7 +18,7 @@ struct InFloat32 {
   }
 };
 
-// A lane holds two values. Wider ones are rounded to bfloat16.
+// Packs two bfloat16 values in each lane. Inputs of other types are rounded to bfloat16.
 template <class OwnTiles>
 struct InBFloat16 {
   static constexpr int kStep = 2 * kLanes;
@@ -37,7 +37,7 @@ struct InBFloat16 {
   }
 };
 
-// The way for weights of type T, whatever the number of rows.
+// The policy for weights of type T. It never depends on the number of rows.
 template <class T>
 using ProductsOf = std::conditional_t<std::is_same_v<T, BFloat16> && Tiles::kMultipliesBFloat16,
                                       InBFloat16<Tiles>, InFloat32>;

@@ -1,5 +1,5 @@
-// What latent attention does in its own way. Its cache has a row for each token, which all heads
-// share. So it is the queries that are laid side by side in vectors, and not the keys.
+// The parts of attention that differ for MLA. Its cache has one row for each token, shared by all
+// heads, so vectors run across queries instead of keys.
 #pragma once
 
 #include "kernels/multiply.h"

@@ -27,9 +27,9 @@ constexpr int kMultiplyTileRows = 6;
 // The vectors of sums that a tile can keep in registers.
 constexpr int kMultiplySums = kLanes == 16 ? 24 : 12;
 
-// Vector v of b begins at `column(v)`, and has `count` lanes. Meanwhile the tile asks for what lies
-// `ahead` elements further on, in every cache line if b's rows are runs of at least `Run` elements.
-// With a `Run` of 0, it asks for nothing.
+// Computes one tile of c. Vector v of b begins at `column(v)`, and has `count` lanes. The tile
+// prefetches `ahead` elements further on in b, in every cache line if b's rows are runs of at least
+// `Run` elements. A `Run` of 0 turns prefetching off.
 template <int Rows, int Vectors, bool Accumulate, int Run, class T, class Column>
 VBP_INLINE void multiply_tile(Strided<const float> a, Strided<T> b, Column column, Strided<float> c,
                               int64_t depth, int64_t ahead, int64_t count = kLanes) {
@@ -77,7 +77,7 @@ template <int Rows, bool Accumulate, bool Prefetch, class T>
 template <bool Accumulate, class T>
 void multiply(Strided<const float> a, Strided<T> b, Strided<float> c, int64_t rows, int64_t depth,
               int64_t cols, int64_t ahead) {
-  // Only the last tile asks ahead, which leaves the others all their registers.
+  // Only the last tile prefetches, which leaves the others all their registers.
   int64_t r = 0;
   for (; r + kMultiplyTileRows < rows; r += kMultiplyTileRows) {
     multiply_rows<kMultiplyTileRows, Accumulate, false>(a.from(r, 0), b, c.from(r, 0), depth, cols,

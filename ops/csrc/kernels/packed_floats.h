@@ -15,7 +15,7 @@ namespace vbp::VBP_ISA {
 constexpr int kPackedTileRows = std::max(4, kLanes / 2), kPackedVectors = 3;
 constexpr int kPackedCols = kPackedVectors * kLanes;
 
-// The lane of a pass. In this order, `sum_lanes` adds neighbours first.
+// Bit-reverses a pass's index to give its lane. In this order, `sum_lanes` adds neighbours first.
 constexpr int reversed(int index, int half = kLanes / 2) {
   return half ? index % 2 * half + reversed(index / 2, half / 2) : 0;
 }
@@ -40,7 +40,7 @@ struct Packed {
   int64_t pass_size() const { return steps * Vectors | 1; }
   Floats* pass(int index) const { return data + index * pass_size(); }
 
-  // Past the matrix's last row, it repeats that one.
+  // Transposes the rows from `first` on into this buffer. The last row repeats to fill it.
   void fill(const Matrix& m, int64_t first) const {
     with_float_type(m.dtype, [&]<class T>(T) {
       for (int v = 0; v < Vectors; ++v, first += kLanes) {
@@ -61,7 +61,7 @@ struct Packed {
   }
 };
 
-// Each pass asks for the next `lines` of the weights that will be packed after these.
+// The weights to be packed next. Each pass prefetches `lines` cache lines of them.
 struct NextWeights {
   const std::byte* next;
   int64_t lines;
@@ -69,7 +69,8 @@ struct NextWeights {
 
 using PackedSums = Floats[kPackedVectors][kPackedTileRows];
 
-// `waiting[n]` holds the sum of 2^n passes until as many again are done. The last gets the result.
+// Runs one pass, and adds passes pairwise: `waiting[n]` holds the sum of 2^n passes until as many
+// again are done. Its last entry ends up with the result.
 template <class Products>
 VBP_INLINE void packed_pass(const float* x, const Floats* weights, int64_t steps, unsigned index,
                             PackedSums* waiting) {

@@ -1,4 +1,4 @@
-// The three steps in which the ranks of one host exchange their terms: post, await and join.
+// All-reduce and all-gather over shared memory, in three calls: post a term, wait, and join.
 #pragma once
 
 #include <sched.h>
@@ -29,8 +29,8 @@ inline void run(const PostTermCall& call, Task task) {
 
 inline Plan plan(const AwaitRanksCall&, int) { return {1, 0}; }
 
-// Ranks are seldom far apart, so it first only yields. It then counts its naps, and not the clock,
-// so that a server which was paused as a whole goes on.
+// Waits for every rank to post. Ranks are seldom far apart, so it yields before it sleeps. The
+// timeout counts sleeps, not wall time, so a server that was suspended as a whole carries on.
 inline void run(const AwaitRanksCall& call, Task) {
   using Clock = std::chrono::steady_clock;
   constexpr int kNapMicroseconds = 200;

@@ -1,5 +1,5 @@
-// The recurrent block's kernels. In those that carry a state, a task takes some columns of one
-// sequence through all its tokens.
+// The kernels of Griffin's recurrent block. In those with a state, a task takes a strip of one
+// sequence's columns through all its tokens.
 #pragma once
 
 #include "formats/floats.h"
@@ -35,7 +35,7 @@ inline void run(const GroupedLinearCall& call, Task task) {
 
 constexpr int64_t kScanColumns = 256;
 
-// What one task has of a sequence.
+// One sequence's state slot and tokens. It is `fresh` if it starts in this call.
 struct Strip {
   int64_t slot;
   Range tokens;

@@ -30,7 +30,8 @@ inline void embed_position(const RotaryCacheWriteCall& call, int64_t token, cons
   if (norm && call.norm_after_rotary) rms_normalize(head, size, norm, call.norm_eps);
 }
 
-// Rotates and rounds a head for the int8 cache. The integers stay floats, in their place.
+// Hadamard-rotates and quantizes a head for the int8 cache. The integers overwrite `head` as
+// floats.
 inline void round_head(const KvCache& cache, float* head, int8_t* bytes, float* scale) {
   const int64_t size = cache.head_size;
   const Matrix rounded{reinterpret_cast<std::byte*>(bytes), DType::i8, 1, size, size};
@@ -38,7 +39,7 @@ inline void round_head(const KvCache& cache, float* head, int8_t* bytes, float* 
   std::copy_n(bytes, size, head);
 }
 
-// The cache holds the keys of `count` tokens side by side, `step` apart for each element.
+// Stores the keys of `count` tokens transposed: side by side, with elements `step` apart.
 template <class T>
 void store_keys(Strided<float> keys, int64_t count, int64_t size, T* to, int64_t step) {
   if (count < kLanes) {
@@ -106,7 +107,7 @@ inline const Matrix& tokens(const RotaryCacheWriteCall& call) {
   return call.query ? call.query.rows : call.key.rows;
 }
 
-// Few tokens are too few tasks, so then the heads are shared out too.
+// With few tokens there would be too few tasks, so the heads are split into this many parts too.
 inline int64_t head_parts(const RotaryCacheWriteCall& call, int threads) {
   constexpr int64_t kElementsPerTask = 512;
   const int64_t most =

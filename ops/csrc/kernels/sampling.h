@@ -33,7 +33,7 @@ class Distribution {
 
   float largest() const { return largest_; }
 
-  // The first, and 0 if every logit is NaN.
+  // The argmax. A tie goes to the first token, and a row of NaN gives 0.
   int64_t most_likely() const {
     return largest_ > -kInfinity ? std::find(logits_, logits_ + size_, largest_) - logits_ : 0;
   }
@@ -51,8 +51,8 @@ class Distribution {
     return total;
   }
 
-  // The highest floor at and above which the tokens weigh at least `target`. It bisects the
-  // floats themselves, as integers in the same order.
+  // Returns the highest threshold for which the tokens at or above it weigh at least `target`. It
+  // bisects over the floats' bit patterns, mapped to integers in the same order.
   float floor_keeping(double target) const {
     const auto flip = [](int32_t bits) { return bits < 0 ? bits ^ 0x7fffffff : bits; };
     const auto value = [&](int64_t rank) { return std::bit_cast<float>(flip(rank)); };

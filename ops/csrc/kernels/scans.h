@@ -1,4 +1,4 @@
-// The scans whose state is a matrix. A task takes one value head of one sequence.
+// The gated delta rule and Mamba2's scan. A task takes one value head of one sequence.
 //
 // Tokens are taken one by one, so that no result depends on where a prefill was cut. The state's
 // columns are independent: a strip of them stays in the L1 cache for many tokens, and a single pass
@@ -105,7 +105,7 @@ class HeadScan {
     tokens_[t] = {exp(-call_.decay_rates[head_] * step), share, dot(queries_[t], keys_[t])};
   }
 
-  // It writes token t - 1, whose values are `written`, and reads for token t.
+  // One pass over the state: writes token t - 1, whose values are `written`, and reads for token t.
   template <bool Writes, bool Reads>
   VBP_INLINE Sums pass(int64_t t, const Floats* written, Strided<float> from,
                        Strided<float> to) const {

@@ -127,7 +127,7 @@ template <class T>
   return from_lanes<Floats>([&](int lane) { return lane < count ? float(p[lane]) : fill; });
 }
 
-// Reads no more than `count` elements; further lanes hold `fill`.
+// Loads at most `count` elements. The remaining lanes hold `fill`.
 template <class T>
 VBP_INLINE Floats load(const T* p, int64_t count, float fill = 0) {
   return count >= kLanes ? load(p) : load_tail(p, count, fill);
@@ -141,7 +141,7 @@ VBP_INLINE Floats load(const Matrix& m, int64_t row, int64_t col) {
 
 VBP_INLINE void store(float* p, Floats v) { std::memcpy(p, &v, sizeof v); }
 
-// Asks for `count` elements of a row, from `col` on.
+// Prefetches `count` elements of a row, from `col` on.
 VBP_INLINE void prefetch(const Matrix& m, int64_t row, int64_t col, int64_t count) {
   const int64_t size = size_of(m.dtype);
   const std::byte* first = m.data + (row * m.stride + col) * size;

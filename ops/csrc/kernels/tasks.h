@@ -6,7 +6,7 @@
 
 namespace vbp::VBP_ISA {
 
-// Enough tasks for each thread that one which is held up delays the others little.
+// With several tasks for each thread, a stalled thread delays the others little.
 constexpr int64_t kTasksPerThread = 4;
 
 struct Range {
@@ -20,7 +20,7 @@ inline Range piece(int64_t total, int64_t step, int64_t parts, int64_t index) {
   return {steps * index / parts * step, std::min(total, steps * (index + 1) / parts * step)};
 }
 
-// For ops on independent rows. Little work stays in one task, which wakes no thread.
+// The number of tasks for a row-wise op. A small call stays in one task, which wakes no thread.
 inline int64_t row_tasks(const Matrix& x, int threads) {
   constexpr int64_t kElementsPerTask = 4096;
   return std::min({x.rows, x.rows * x.cols / kElementsPerTask + 1, threads * kTasksPerThread});
@@ -36,16 +36,16 @@ void for_each_row(const Matrix& x, Task task, F f) {
   for (int64_t row = rows.begin; row < rows.end; ++row) f(row);
 }
 
-// Tiles whose weights are read at once: `count` of them, `spread` columns apart from `col` on.
+// The first columns of `count` tiles whose weights are read together, `spread` apart from `col` on.
 struct Streams {
   int64_t col, spread, count;
 
   int64_t operator[](int64_t index) const { return col + index * spread; }
 };
 
-// The tasks of a matrix product: blocks of rows that stay in the L2 cache, by ranges of columns.
-// A block has a share of columns for each of its threads. A share is cut into consecutive tasks, so
-// its weights are read in one long run, unless a quicker thread takes over the end of it.
+// Splits a matrix product into tasks: blocks of rows that fit the L2 cache, by ranges of columns.
+// Each thread of a block gets a share of the columns. A share is cut into consecutive tasks, so its
+// weights are read in one long run, unless a faster thread steals the end of it.
 class Grid {
  public:
   Grid(const Matrix& out, int64_t row_bytes, int64_t tile_rows, int64_t tile_cols, int threads)
@@ -63,7 +63,7 @@ class Grid {
     cuts_ = threads > 1 ? std::clamp<int64_t>(cuts, 1, kMostCuts) : 1;
   }
 
-  // For many rows on weights that stay in the L2 cache. Each row is then copied only once.
+  // Splits by rows alone, so each row is copied only once. Suits many rows on weights that fit L2.
   void split_only_rows(int threads) {
     blocks_ = std::max<int64_t>(blocks_, threads * kTasksPerThread);
     shares_ = cuts_ = 1;
@@ -77,7 +77,7 @@ class Grid {
   Range rows(Task task) const {
     return piece(rows_, tile_rows_, blocks_, task.index / per_block());
   }
-  // Tells whether the task's scratch still holds what an earlier one made of the same rows.
+  // Whether the scratch still holds these rows, as copied by this thread's previous task.
   bool inherits_rows(Task task) const {
     return task.previous >= 0 && task.previous / per_block() == task.index / per_block();
   }
@@ -85,8 +85,8 @@ class Grid {
     return piece(cols_, tile_cols_, per_block(), task.index % per_block());
   }
 
-  // In place of `cols`, for tiles of `width` columns. The share is split into `count` streams,
-  // which each of its tasks continues. Calls f(Streams) for each step along them.
+  // Walks a task's columns as `count` parallel streams of tiles, each `width` wide, and calls
+  // f(Streams) at each step. Consecutive tasks of a share continue the same streams.
   template <class F>
   void for_each_step(Task task, int64_t width, int64_t count, F f) const {
     const Range share = piece(cols_, tile_cols_, shares_, task.index / cuts_ % shares_);

@@ -1,3 +1,4 @@
+// Bindings of the attention and KV cache ops.
 #include <algorithm>
 
 #include "python/module.h"

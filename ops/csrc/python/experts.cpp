@@ -1,3 +1,4 @@
+// Bindings of the routers and the experts op.
 #include "python/experts.h"
 
 #include <nanobind/stl/vector.h>

@@ -1,16 +1,17 @@
-// What a weight format must give the experts op: the calls that run one linear of every expert.
+// The interface between the experts op and the weight formats. A format supplies the calls that run
+// one linear of every expert.
 #pragma once
 
 #include "python/module.h"
 
 namespace vbp {
 
-// The op's rows: one for each choice of each token, sorted by expert.
+// The working memory of the experts op, with a row for each (token, chosen expert) pair.
 class ExpertRows {
  public:
   ExpertRows(int64_t experts, int64_t rows);
 
-  // These allocate memory that lasts as long as this object.
+  // Allocations last as long as this object.
   Matrix allocate(DType dtype, int64_t rows, int64_t cols);
   Matrix floats(int64_t width) { return allocate(DType::f32, count, width); }
   std::span<float> float_per_row() { return {floats(1).row<float>(0), size_t(count)}; }
@@ -39,7 +40,7 @@ struct StackedWeight {
   int64_t inputs;
 };
 
-// The calls read `input`, which the op fills, and leave their products in `output`.
+// The calls of one linear. They read `input`, which the op fills, and write `output`.
 struct StackedLinear {
   RowOutput input;
   std::vector<Call> calls;
@@ -49,7 +50,7 @@ struct StackedLinear {
 // Reads an int32 field that must hold the same value for every expert.
 int64_t shared_setting(const char* name, Object field, int64_t experts);
 
-// Constructing one makes the format known to the experts op.
+// Registers a weight format with the experts op when constructed.
 struct Format {
   using Bind = StackedLinear (*)(ExpertRows&, const StackedWeight&);
   Format(std::string_view name, size_t fields, Bind bind);

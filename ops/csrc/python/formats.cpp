@@ -1,4 +1,4 @@
-// Each weight format's linear: as an op, and stacked by expert.
+// Bindings of each weight format's linear, both as an op and stacked by expert.
 #include <cstring>
 #include <utility>
 
@@ -15,7 +15,8 @@ LinearOutput linear_output(Object values, Object bias, Object residual, int64_t 
 
 namespace {
 
-// A packed weight starts with its shape and layout, which the padding would hide.
+// Checks a packed int8 weight's header, and returns its panels. The header holds the shape and the
+// layout, because padding makes the size alone ambiguous.
 const int8_t* int8_panels(const Matrix& packed, int64_t outputs, int64_t inputs) {
   // Any more products of -128 by -128 would overflow an int32.
   constexpr int64_t kMostInputs = (1 << 17) - 1;
@@ -48,7 +49,8 @@ void int8_linear(Object out, Object input, Object x_scales, Object packed_weight
                         linear_output(out, bias, residual, x.rows, outputs)});
 }
 
-// `with_table(call, rows, width)` checks the weight, and returns the call that reads it.
+// Submits a quantized embedding. `with_table(call, rows, width)` checks the weight, and returns the
+// call that reads it.
 template <class Table>
 void submit_embedding(Object out, Object token_ids, Object weight_scales, Object smooth,
                       int64_t rotation, Table with_table) {
@@ -74,7 +76,7 @@ void int8_embedding(Object out, Object token_ids, Object packed_weight, Object w
   submit_embedding(out, token_ids, weight_scales, smooth, rotation, with_table);
 }
 
-// `panels` may be those of several experts.
+// Checks the shape of 4-bit panels, which may be stacked by expert, and returns their data.
 const int8_t* int4_panels(const Tensor& panels, int64_t outputs, int64_t inputs) {
   const int64_t groups = ceil_div(inputs, kInt4Group);
   const int64_t count = ceil_div(outputs, kInt4PanelWidth);
@@ -97,7 +99,7 @@ void int4_embedding(Object out, Object token_ids, Object weight, Object weight_s
   submit_embedding(out, token_ids, weight_scales, smooth, rotation, with_table);
 }
 
-// `panels` and `tables` may be those of several experts.
+// `panels` and `tables` may be stacked by expert.
 Int4LinearCall int4_call(const Int8LinearCall& product, const Tensor& panels, const Tensor& tables,
                          int64_t first_input) {
   require(first_input >= 0 && first_input < kInt4Group, "first_input must be from 0 to 31");
@@ -137,7 +139,7 @@ void weight_only_linear(Object out, Object input, Object weights, Object weight_
       linear_output(out, bias, residual, x.rows, weight.rows)});
 }
 
-// `panels` and `scales` may be those of several experts.
+// `panels` and `scales` may be stacked by expert.
 Fp8LinearCall fp8_call(const Matrix& x, const Tensor& panels, const Matrix& scales,
                        int64_t group_size, int64_t first_input, const LinearOutput& out) {
   require(first_input >= 0 && first_input < group_size && group_size < 1 << 30,
@@ -171,13 +173,13 @@ void zero_point_terms(Object out, Object input, Object x_scales, Object x_zeros,
                        linear_output(out, nb::none(), residual, x.rows, outputs)});
 }
 
-// The first expert's matrix. Without `gaps`, the others' rows must follow it.
+// Returns expert 0's matrix of a 3-D stack. Unless `gaps` is set, the stack must be contiguous.
 Matrix first_expert(const char* name, const Tensor& all, bool gaps = false) {
   require(gaps || all.dense_from(0), name, " must be contiguous");
   return {all.data, all.dtype, all.sizes[1], all.sizes[2], all.strides[1]};
 }
 
-// Every expert's float for each output, one after another.
+// Returns a contiguous float32 [experts, outputs] field as one span.
 std::span<const float> per_output(const char* name, Object field, int64_t experts,
                                   int64_t outputs) {
   const Tensor all(name, field, {DType::f32}, {experts, outputs});
@@ -222,7 +224,7 @@ StackedLinear stacked_fp8(ExpertRows& rows, const StackedWeight& weight) {
   return {x, {rows.per_expert(call, panels.strides[0])}, call.out.values};
 }
 
-// The rows that the op smooths, rotates and quantizes, by a format's third and fourth fields.
+// Allocates a linear's int8 inputs. The format's third and fourth fields are smooth and rotation.
 RowOutput int8_rows(ExpertRows& rows, const StackedWeight& weight) {
   const int64_t rotation = shared_setting("rotation", weight.fields[3], rows.experts);
   return {rows.allocate(DType::i8, rows.count, weight.inputs), rows.float_per_row(),

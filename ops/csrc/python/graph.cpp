@@ -1,3 +1,4 @@
+// Submits calls to the launcher, and records them for replay.
 #include <utility>
 
 #include "python/module.h"
@@ -6,7 +7,7 @@
 namespace vbp {
 namespace {
 
-// Calls, with the addresses that they were recorded with. Python keeps that memory alive.
+// A recorded list of calls. They hold raw addresses, and Python keeps that memory alive.
 class Graph {
  public:
   static inline thread_local Graph* recording = nullptr;
@@ -22,7 +23,8 @@ class Graph {
     if (check) checks_.push_back(check);
   }
 
-  // The function runs now, unrecorded, and in each replay between the calls before and after it.
+  // Runs a Python function now, without recording its calls, and again at this point of each
+  // replay.
   void call_between(nb::callable function) {
     pauses_.emplace_back(calls_.size(), function);
     const Recording none(nullptr);
@@ -31,7 +33,7 @@ class Graph {
 
   void replay() const { run_all(nullptr); }
 
-  // Replays it. Returns each call's kind, its cost, and its elapsed and busy seconds.
+  // Replays the graph, and returns each call's kind, cost, and elapsed and busy seconds.
   nb::list profile() const {
     std::vector<CallTimes> times(calls_.size());
     run_all(times.data());

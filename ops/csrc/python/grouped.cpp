@@ -1,4 +1,4 @@
-// The grouped format's linear and embedding: as ops, and stacked by expert.
+// Bindings of the grouped format's linear and embedding, both as ops and stacked by expert.
 #include <algorithm>
 #include <cstring>
 #include <utility>
@@ -28,7 +28,8 @@ bool is_valid(const GroupedLayout& layout, int64_t bytes) {
          within(layout.outputs, 1, bytes / (layout.blocks * layout.block_bytes()) * kGroupedPanel);
 }
 
-// `packed` has a row for each expert, and they must agree in their headers.
+// Parses and validates a packed weight's parts. `packed` has a row for each expert, and all rows
+// must have the same headers.
 std::vector<Part> parts_of(const Matrix& packed, int64_t outputs = kAny) {
   std::vector<Part> parts;
   require(packed.cols % kScratchAlignment == 0, "weight must be what pack_rows makes");
@@ -56,7 +57,8 @@ std::vector<Part> parts_of(const Matrix& packed, int64_t outputs = kAny) {
   return parts;
 }
 
-// `allocate(bytes)` gives the working memory. `order` and `smooth` have a row for each expert.
+// Builds the call that quantizes a linear's inputs, into memory from `allocate(bytes)`. `order` and
+// `smooth` have a row for each expert.
 template <class Allocate>
 RoundInputsCall round_inputs_call(const Matrix& x, const GroupedLayout& layout, const Matrix& order,
                                   const Matrix& smooth, Allocate allocate) {

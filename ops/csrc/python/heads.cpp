@@ -1,3 +1,4 @@
+// Bindings of the per-head ops: gate, norm and concatenation.
 #include "python/module.h"
 
 namespace vbp {
@@ -9,7 +10,7 @@ Heads nonempty_heads(const char* name, Object x, int64_t tokens = kAny, int64_t 
   return all;
 }
 
-// Its output's heads have room for `more` elements after those of x.
+// Builds a call that copies x's heads to `out`, whose heads are `more` elements wider.
 HeadsCall heads_call(Object out, const Heads& x, int64_t more = 0) {
   HeadsCall call{};
   call.x = x;

@@ -1,3 +1,4 @@
+// Defines the `_native` module, and holds the active instruction set.
 #include "python/module.h"
 
 #include <nanobind/stl/string.h>

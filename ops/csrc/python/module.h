@@ -1,5 +1,5 @@
-// What the bindings share. Each has its op's name, and takes the op's outputs and then its
-// arguments.
+// Helpers shared by the bindings. A binding is named after its op, and takes the op's outputs
+// followed by its arguments.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -23,7 +23,7 @@ Activation parse_activation(std::string_view name, bool gated);
 void require_query_starts(std::span<const int32_t> starts, int64_t tokens);
 LinearOutput linear_output(Object values, Object bias, Object residual, int64_t rows, int64_t cols);
 
-// Constructing one adds a binding to the module. Any of its arguments may be None.
+// Registers a binding with the module when constructed. Any of the binding's arguments may be None.
 struct Kernel {
   static std::vector<std::function<void(nb::module_&)>>& all();
 
@@ -35,8 +35,8 @@ struct Kernel {
   }
 };
 
-// Checks the indices that calls will follow. These change from step to step, so a graph checks
-// them again before each replay.
+// Validates the indices that a call will dereference. They change from step to step, so a graph
+// runs the check again before each replay.
 using Check = std::function<void()>;
 
 // Runs the calls in turn, with the GIL released, and adds them to any graph being recorded.

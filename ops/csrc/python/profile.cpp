@@ -1,3 +1,4 @@
+// Estimates the bytes moved and the multiplications made by each kind of call.
 #include "python/profile.h"
 
 #include <cxxabi.h>
@@ -47,7 +48,7 @@ Cost cost(const GroupScaledCall& call) {
           products_of(call.out, layout.inputs), "int8"};
 }
 
-// As if each query saw all its sequence's keys, which is so in decoding.
+// Assumes that each query sees all its sequence's keys, as it does in decoding.
 Cost cost(const AttentionCall& call) {
   const KvCache& cache = call.cache;
   const int64_t key_bytes = cache.heads * cache.head_size * size_of(cache.dtype);
@@ -70,7 +71,7 @@ Cost cost(const ScanCall& call) {
           call.out.rows * state * (call.write_gates ? 4 : 3)};
 }
 
-// The count is that of the last layer which used the same working memory.
+// Layers share working memory, so the number of chosen experts is that of the last one to use it.
 template <class Inner>
 Cost cost(const PerExpert<Inner>& call) {
   Cost all = cost(call.all);

@@ -1,4 +1,4 @@
-// What a profile says of each call, beside its times.
+// The name and the cost of each call, for profiles.
 #pragma once
 
 #include <string>
@@ -10,7 +10,7 @@ namespace vbp {
 // The name of the call's type, such as vbp::NormCall.
 std::string kind_of(const Call& call);
 
-// The least that a call must do. Kernels that only pass over their rows count as nothing.
+// The minimum memory traffic and arithmetic of a call. Row-wise kernels count as zero.
 struct Cost {
   int64_t bytes = 0;  // of weights, cached keys and states, moved to or from memory
   int64_t products = 0;

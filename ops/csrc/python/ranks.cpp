@@ -1,3 +1,4 @@
+// Bindings of the all-reduce and all-gather over shared memory.
 #include <algorithm>
 
 #include "python/module.h"

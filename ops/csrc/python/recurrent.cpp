@@ -1,3 +1,4 @@
+// Bindings of the ops of recurrent layers.
 #include <algorithm>
 
 #include "python/module.h"
@@ -82,7 +83,7 @@ void rg_lru(Object out, Object input, Object input_gate, Object recurrent_gate, 
   submit(call, sequence_check(call.sequences, x.rows, call.state.rows));
 }
 
-// It leaves out what only one of the scans has.
+// Builds the part of a ScanCall that both scans share, with its index check.
 std::pair<ScanCall, Check> scan_call(Object out, Object query, Object key, Object value,
                                      Object time_steps, Object step_bias, Object decay_rates,
                                      Object states, const Sequences& all) {

@@ -1,3 +1,4 @@
+// Bindings of the row-wise ops: norms, activations, quantization and the float embedding.
 #include <nanobind/stl/optional.h>
 
 #include <bit>
@@ -26,7 +27,7 @@ Activation parse_activation(std::string_view name, bool gated) {
 
 namespace {
 
-// Where an op's rows go: floats, or int8 values and their scales.
+// The output arguments of a row-wise op: floats, or int8 values and their scales.
 struct Destination {
   Object values, scales = {}, smooth = {};
   int64_t rotation = 1;

@@ -1,3 +1,4 @@
+// Bindings of the sampling and log-probability ops.
 #include "python/module.h"
 
 namespace vbp {

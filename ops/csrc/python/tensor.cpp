@@ -1,3 +1,4 @@
+// Reads torch tensors through DLPack, and checks them.
 #include "python/tensor.h"
 
 #include <nanobind/ndarray.h>

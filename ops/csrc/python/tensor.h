@@ -1,4 +1,4 @@
-// The boundary: a Python argument becomes a pointer and sizes only after it has been checked.
+// Converts torch tensors to views, after checking their dtype, shape and strides.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -11,7 +11,7 @@
 
 namespace vbp {
 
-// Raises ValueError with the parts of `message` joined.
+// Unless `condition` holds, raises ValueError with the parts of `message` joined.
 template <class... Parts>
 void require(bool condition, const Parts&... message) {
   if (condition) [[likely]]
@@ -34,9 +34,9 @@ class Tensor {
 
   // The rows of a 2-D tensor, or a 1-D tensor as one row.
   Matrix matrix() const;
-  // Of a 3-D tensor.
+  // The heads of a 3-D tensor.
   Heads heads() const;
-  // Whether the dimensions from `first` on have no gaps.
+  // Whether the dimensions from `first` on are contiguous.
   bool dense_from(int first) const;
 
   static constexpr int kMostDimensions = 4;
@@ -47,15 +47,15 @@ class Tensor {
 };
 
 Matrix matrix(const char* name, nanobind::handle object, DTypes dtypes, Shape shape);
-// Absent for None.
+// Like `matrix`, but None gives an empty view.
 Matrix optional_matrix(const char* name, nanobind::handle object, DTypes dtypes, Shape shape);
-// A tensor of [rows, heads, size], or of [rows, heads * size].
+// Accepts a float tensor of [rows, heads, size] or [rows, heads * size].
 Heads heads(const char* name, nanobind::handle object, int64_t rows, int64_t count, int64_t size);
 // The size of a tensor's first dimension.
 int64_t length(const char* name, nanobind::handle object);
-// Torch allocates it, so that a graph which is being recorded can lend the memory.
+// Allocates through torch, so that a graph being recorded can supply the memory from its pool.
 nanobind::object new_tensor(DType dtype, int64_t rows, int64_t cols);
-// For a matrix that several threads write.
+// Checks that the rows do not overlap, since several threads will write them.
 Matrix writable(const char* name, const Matrix& matrix);
 
 template <class T>

@@ -42,7 +42,7 @@ struct ScaledAddCall {
 
 enum class Activation { silu, gelu, gelu_tanh, quick_gelu, clamped_swiglu };
 
-// Gated if `x` is twice as wide as the output.
+// The activation is gated if `x` is twice as wide as the output.
 struct ActivationCall {
   Matrix x;
   Activation activation;
@@ -51,7 +51,7 @@ struct ActivationCall {
 
 enum class Gate { none, sigmoid, silu, gelu_tanh };
 
-// Copies each head. On the way it is normed if there is an `eps`, and gated if there are `gates`.
+// Copies each head, with an RMSNorm if `eps` is set and a gate if `gates` is.
 struct HeadsCall {
   Heads x, out, gates;
   Gate gate;
@@ -147,7 +147,8 @@ struct GroupedRouteCall {
   int64_t groups, top_groups;
 };
 
-// The experts op works on one row for each choice of each token, sorted by expert.
+// The routing table of the experts op, which has a row for each (token, chosen expert) pair, sorted
+// by expert.
 struct Grouping {
   int32_t* count;  // of the experts that were chosen
   Group* groups;
@@ -160,8 +161,8 @@ struct GroupCall {
   Grouping grouping;
 };
 
-// One call for each group of rows. In `all`, what belongs to an expert is the first one's, with
-// the others' in the following rows, or `weight_stride` bytes apart.
+// Runs `Inner` once for each chosen expert. The weights in `all` are expert 0's. Those of later
+// experts are in the following rows, or `weight_stride` bytes apart.
 template <class Inner>
 struct PerExpert {
   Inner all;
@@ -177,7 +178,7 @@ struct CombineCall {
 
 // --- Attention ---
 
-// Without `query` and `cos_sin`, a plain cache write.
+// Rotary embedding and cache write. Without `query` and `cos_sin`, it only writes the cache.
 struct RotaryCacheWriteCall {
   Heads query, key, value;
   Matrix rotated_query;
@@ -211,7 +212,7 @@ struct LatentWriteCall {
 
 // --- Recurrent layers ---
 
-// `weight` is the first group's.
+// A block-diagonal linear. `weight` is the first block, and the others lie `group_stride` apart.
 struct GroupedLinearCall {
   Matrix x, weight;
   int64_t groups, group_stride;
@@ -237,7 +238,7 @@ struct RgLruCall {
   Matrix input_bias, recurrent_bias, output_gate, output_bias, out;
 };
 
-// With `write_gates` it is the delta rule, and else Mamba2's scan.
+// The gated delta rule if `write_gates` is given, and Mamba2's selective scan otherwise.
 struct ScanCall {
   Heads query, key, value, time_steps, write_gates;
   std::span<const float> step_bias, decay_rates, skip;
@@ -282,8 +283,8 @@ struct RanksCall {
 
 // --- Collectives over shared memory ---
 
-// Memory that the ranks of one host share. Each counts its turns, and has room for two terms, so
-// that it may post the next while others still read the last.
+// Shared memory through which the ranks of one host exchange tensors, called terms. Each rank has a
+// turn counter and two buffers, so it can write the next term while others still read the last.
 struct Exchange {
   float* terms;
   Matrix turns;
@@ -305,7 +306,7 @@ struct AwaitRanksCall {
   float timeout_seconds;
 };
 
-// It sums the terms, or if `out` is wider than they are, puts them side by side.
+// An all-reduce of the ranks' terms, or an all-gather if `out` is wider than `width`.
 struct JoinTermsCall {
   Exchange exchange;
   int64_t width;

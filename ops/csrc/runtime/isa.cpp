@@ -1,3 +1,4 @@
+// Detects which instruction sets this CPU supports.
 #include "runtime/isa.h"
 
 #include <algorithm>
@@ -43,7 +44,7 @@ namespace vbp {
 namespace {
 
 #ifdef __x86_64__
-// A process must ask Linux for the tiles' registers, which kernels before 5.16 refuse.
+// Detects AMX, and asks Linux for permission to use it. Kernels before 5.16 refuse.
 bool may_use_amx() {
   constexpr unsigned kTilesAndInt8 = 3 << 24;
   constexpr int kRequestPermission = 0x1023, kTileData = 18;
@@ -53,7 +54,7 @@ bool may_use_amx() {
          syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 }
 
-// AMX reads AVX-512's panels, so it is the first such set in `isas`, with a kernel for tiles.
+// Builds the AMX set: the avx512-vnni entry of `isas`, whose panels it reads, plus a tile kernel.
 template <TileKernel* Kernel>
 const Isa* with_tiles(const std::vector<const Isa*>& isas) {
   const auto base = std::ranges::find_if(
@@ -72,7 +73,7 @@ const Isa* with_tiles(const std::vector<const Isa*>& isas) {
 std::vector<const Isa*> supported_isas() {
   std::vector<const Isa*> isas;
 #ifdef __x86_64__
-  // Every CPU with these two has F16C. Older compilers can ask neither about it nor AVX-VNNI.
+  // Every CPU with AVX2 and FMA has F16C. Older compilers cannot test for F16C or AVX-VNNI by name.
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   unsigned features = 0, unused;
   __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);
@@ -94,7 +95,7 @@ std::vector<const Isa*> supported_isas() {
 #endif
   isas.push_back(&portable::kIsa);
 #ifdef __x86_64__
-  // Last, so that each is used only when named, and only if the CPU lacks it.
+  // Emulated sets go last, so each is used only when named, and only if the CPU lacks the real one.
   if (has_avx2) {
     isas.insert(isas.end(), {&emulated_avx512_vnni::kIsa, &emulated_avx512_bf16::kIsa,
                              &emulated_avx_vnni::kIsa});

@@ -1,4 +1,4 @@
-// The kernels of one instruction set, and which sets this CPU can run.
+// The interface to each instruction set's kernels, and the launcher that runs them.
 #pragma once
 
 #include <string_view>
@@ -9,13 +9,13 @@
 
 namespace vbp {
 
-// A call is cut into tasks that any thread may run, in any order, with the same result. Only a call
-// of one task may throw.
+// How a call is split into tasks. Any thread may run them, in any order, with the same result. Only
+// a call with a single task may throw.
 struct Plan {
   int64_t tasks;
   int64_t scratch_bytes;     // for each thread
   int64_t shared_bytes = 0;  // for all of them, filled by `prepare`
-  // Whether each thread begins with a run of consecutive tasks. Else they are dealt out in turn.
+  // If true, each thread starts with a run of consecutive tasks. Otherwise they go round-robin.
   bool in_runs = false;
 };
 
@@ -29,6 +29,7 @@ struct Task {
 
 constexpr int64_t kScratchAlignment = 64;
 
+// The entry points and the int8 weight layout of one instruction set.
 struct Isa {
   const char* name;
   // Int8 weights are packed as [N / panel_width, K / depth_step, panel_width, depth_step].
@@ -40,13 +41,13 @@ struct Isa {
   TileKernel* tiles = nullptr;  // if set, it takes the int8 products of many rows
 };
 
-// The sets that this build holds and this CPU can run, best first.
+// Returns the instruction sets that this build holds and this CPU can run, best first.
 std::vector<const Isa*> supported_isas();
 
-// The supported set of that name. If there is none, it throws std::invalid_argument with the cause.
+// Returns the supported set of that name, or throws std::invalid_argument with the cause.
 const Isa& find_isa(std::string_view name);
 
-// In nanoseconds.
+// The timings of one call, in nanoseconds.
 struct CallTimes {
   int64_t elapsed;  // until the next call began
   int64_t busy;     // in its tasks, summed over the threads

@@ -1,3 +1,4 @@
+// Runs a list of calls on torch's OpenMP threads, with work stealing within each call.
 #include <dlfcn.h>
 #include <sched.h>
 
@@ -14,8 +15,8 @@
 namespace vbp {
 namespace {
 
-// Two pools spinning on the same cores ruin both, so we link no OpenMP runtime and call the very
-// one that torch has loaded.
+// Looks up a function in the OpenMP runtime that torch has loaded. We link none of our own, because
+// two thread pools that spin on the same cores slow each other badly.
 template <class Function>
 Function* torch_openmp(const char* name) {
   void* torch = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
@@ -27,7 +28,7 @@ Function* torch_openmp(const char* name) {
   return reinterpret_cast<Function*>(symbol);
 }
 
-// Memory that only grows, so that calls seldom allocate.
+// An aligned buffer that only grows, so that calls seldom allocate.
 class Buffer {
  public:
   std::byte* at_least(int64_t bytes) {
@@ -116,7 +117,8 @@ class TaskQueues {
     std::atomic<Tasks> left = Tasks{};
   };
 
-  // It looks only at the threads 1, 2, 4 and so on places further, so a large team costs little.
+  // Takes half of another thread's remaining tasks. Only the threads 1, 2, 4, ... places further on
+  // are tried, which keeps stealing cheap in a large team.
   Tasks steal(int32_t thread, int32_t team, int32_t step) {
     for (int32_t distance = 1; distance < team; distance *= 2) {
       auto& other = queues_[(thread + distance) % team].left;
@@ -132,8 +134,8 @@ class TaskQueues {
   std::vector<Queue> queues_;
 };
 
-// Tells which thread ends a call last. Threads count their arrivals in groups of eight, and the
-// last of each group goes on to meet those of other groups, as in a tree.
+// A tree of counters that tells which thread finishes a call last. Threads arrive in groups of
+// eight, and the last of each group moves up a level.
 class Arrivals {
  public:
   explicit Arrivals(int threads) : arrived_(threads) {}
@@ -157,7 +159,8 @@ class Arrivals {
   std::vector<Counter> arrived_;
 };
 
-// Whoever ends a call last plans the next one, whose tasks may depend on the results so far.
+// The calls of one launch. The last thread to finish a call plans the next one, because a plan may
+// depend on earlier results.
 class Job {
  public:
   Job(const Isa& isa, std::span<const Call> calls, CallTimes* times, int threads, Buffer& shared)
@@ -194,7 +197,8 @@ class Job {
     int32_t number, tasks;
   };
 
-  // An exception must not leave a thread of the pool, so it ends the job and is kept.
+  // Opens the next call to the team. An exception must not escape a pool thread, so it is stored
+  // and ends the job.
   void advance() {
     int32_t tasks = 0;
     try {
@@ -205,7 +209,7 @@ class Job {
     opened_ = {opened_.load().number + 1, tasks};
   }
 
-  // Runs the calls that are not worth sharing. Returns the tasks of the next that is, or else 0.
+  // Runs calls on this thread until one is worth sharing. Returns its task count, or 0 at the end.
   int64_t next_shared_call() {
     while (end_timing(), !waiting_.empty()) {
       current_ = {isa_, waiting_.front(), threads_, shared_, times_ ? times_++ : nullptr};

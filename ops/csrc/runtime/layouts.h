@@ -14,12 +14,12 @@ constexpr int kInt4BlockBytes = kInt4PanelWidth * (1 + kInt4Group / 2);
 // Outputs in each panel of an fp8 weight.
 constexpr int kFp8Panel = 64;
 
-// A unit is the inputs that share an activation scale.
+// The grouped format. A unit is a run of inputs that share an activation scale.
 constexpr int kUnit = 32, kGroupedPanel = 16;
 
 enum class Shift : int32_t { none, offsets, zeros };
 
-// The line that precedes a part's panels. formats/grouped_rows.py explains the fields.
+// The 64-byte header before a part's panels. formats/grouped_rows.py explains the fields.
 struct GroupedLayout {
   int32_t bits, span, group;
   DType scale_type;
@@ -28,7 +28,8 @@ struct GroupedLayout {
   int8_t levels[16];
   int64_t outputs, unused;
 
-  // If each level is this plus its code, of under 8 bits, kernels multiply the codes themselves.
+  // Returns the lowest level if the levels are consecutive and the codes have under 8 bits. Kernels
+  // then multiply the codes directly, with no table look-up.
   std::optional<int32_t> first_level() const {
     if (bits == 8) return {};
     for (int code = 0; bits <= 4 && code < 1 << bits; ++code) {
@@ -45,14 +46,15 @@ struct GroupedLayout {
   }
 };
 
-// It fills a cache line. The sums are those of all its values, and of each half.
+// One unit of int8 inputs, padded to a cache line. Each array of sums holds the sum of all the
+// values, and then that of each half.
 struct RoundedUnit {
   int8_t values[kUnit];
   int32_t first_sums[3];  // make up for how the multiplied values differ from the levels
   float negated_sums[3], scale, unused;
 };
 
-// The tokens' first units lie side by side, then their second ones, and so on.
+// Quantized inputs, stored as [unit, token].
 struct RoundedRows {
   RoundedUnit* first;
   int64_t units, stride;
@@ -63,7 +65,7 @@ struct RoundedRows {
 // Kernels read keys this many tokens at a time, so a block holds a multiple of it.
 constexpr int64_t kBlockSizeStep = 16;
 
-// Each head of each block holds keys as [head_size, block_size], then values as
+// The paged KV cache. Each head of each block holds keys as [head_size, block_size], then values as
 // [block_size, head_size]. In int8, the keys' scales follow, and then the values'.
 struct KvCache {
   std::byte* data;

@@ -1,4 +1,4 @@
-// The one product that AMX's tiles compute. It is built apart from the instruction sets' kernels.
+// The interface to the AMX int8 product, which is compiled apart from the other kernels.
 #pragma once
 
 #include <cstdint>
@@ -7,8 +7,8 @@ namespace vbp {
 
 constexpr int64_t kTileRows = 16, kTileBytes = 64, kTilePanels = 2;
 
-// Signed inputs, by one or two adjacent panels of 16 outputs in AVX-512's order, which are
-// unsigned.
+// Multiplies signed inputs by one or two adjacent panels of unsigned weights. A panel has 16
+// outputs, in the AVX-512 layout.
 struct TileProduct {
   const void* inputs;  // with zeros up to a multiple of kTileBytes, and readable to whole tiles
   int64_t stride, rows;

@@ -17,7 +17,8 @@ constexpr int64_t size_of(DType dtype) {
   return kSizes[static_cast<int>(dtype)];
 }
 
-// Rows of adjacent elements. A vector is one row, and an absent argument has no data.
+// A strided 2-D view whose rows are contiguous. A vector is one row. An optional argument that was
+// not given has null `data`.
 struct Matrix {
   std::byte* data = nullptr;
   DType dtype = DType::f32;
@@ -39,7 +40,7 @@ struct Matrix {
   }
 };
 
-// Rows of `count` heads each, which need not be adjacent.
+// A [rows, count, size] view of heads, which lie `stride` elements apart within a row.
 struct Heads {
   Matrix rows;
   int64_t count = 0, size = 0, stride = 0;
@@ -50,7 +51,7 @@ struct Heads {
   }
 };
 
-// The rows of the experts op that go to one expert.
+// The range of the experts op's sorted rows that is routed to one expert.
 struct Group {
   int32_t expert, begin, size;
 
@@ -59,15 +60,14 @@ struct Group {
   std::span<T> rows(std::span<T> all) const {
     return all.empty() ? all : all.subspan(begin, size);
   }
-  // This expert's share, where each has `count` elements.
+  // Returns this expert's slice of `all`, which has `count` elements for each expert.
   template <class T>
   std::span<T> own(std::span<T> all, int64_t count) const {
     return all.subspan(expert * count, count);
   }
 };
 
-// Where a row-wise op puts its rows: as floats, or, if `values` is int8, smoothed, rotated and
-// quantized.
+// The output of a row-wise op. If `values` is int8, each row is smoothed, rotated and quantized.
 struct RowOutput {
   Matrix values;
   std::span<float> scales = {};
@@ -79,6 +79,7 @@ struct RowOutput {
   }
 };
 
+// The output of a linear, with the optional bias and residual to add to it.
 struct LinearOutput {
   Matrix values, bias, residual;
 
