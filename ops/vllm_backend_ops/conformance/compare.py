@@ -7,7 +7,7 @@ from vllm_backend_ops.conformance.draw import Case
 
 _EPSILON = torch.finfo(torch.float32).eps
 # A value rounds the other way only if it lies within float32's error of a half step, or on one.
-_MOST_OTHERWISE_ROUNDED = 0.05
+_MAX_OFF_BY_ONE_FRACTION = 0.05
 
 
 def difference(
@@ -28,7 +28,7 @@ def difference(
             errors = case.roundings * _EPSILON * case.magnitude.amax(dim=-1)
             wrong[errors > scales / 100] = False
         near = wrong & ((actual.int() - expected.int()).abs() == 1)
-        if near.sum() <= 2 + _MOST_OTHERWISE_ROUNDED * expected.numel():
+        if near.sum() <= 2 + _MAX_OFF_BY_ONE_FRACTION * expected.numel():
             wrong &= ~near
     if not wrong.any():
         return None

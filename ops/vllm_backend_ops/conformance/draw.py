@@ -32,7 +32,7 @@ class Case:
     """How many times float32's epsilon, of `magnitude`, the two sides may differ by."""
     magnitude: Tensor | float | None = None
     """The size of the terms that make each output. By default, its row's largest value."""
-    meaning: Callable[[Tensor], Tensor] | None = None
+    dequantize_cache: Callable[[Tensor], Tensor] | None = None
     """If set, the `kv_cache` is compared by the floats that this makes of it, to within a step."""
 
 

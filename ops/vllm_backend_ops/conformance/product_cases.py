@@ -29,7 +29,7 @@ def _sizes(draw: Draw) -> tuple[int, int, int]:
     return draw.tokens(70), draw.size(300), draw.size(150)
 
 
-def _terms(x: Tensor, weight: Tensor) -> Tensor:
+def _magnitude(x: Tensor, weight: Tensor) -> Tensor:
     return x.float().abs() @ weight.float().abs().T + ADDENDS
 
 
@@ -39,7 +39,7 @@ def _linear(draw: Draw) -> Case:
     x = draw.hostile_rows(tokens, inputs)
     weight = draw.rows(outputs, inputs, scale=inputs**-0.5, dtype=draw.choice(FLOATS))
     arguments = {"x": x, "weight": weight} | draw.addends(tokens, outputs)
-    roundings, terms = sum_roundings(inputs), _terms(x, weight)
+    roundings, terms = sum_roundings(inputs), _magnitude(x, weight)
     if weight.dtype == torch.bfloat16:  # Each input may move to its nearest bfloat16.
         moved = (x.float() - x.bfloat16().float()).abs() @ weight.float().abs().T
         terms = terms + moved / (roundings * torch.finfo(torch.float32).eps)
@@ -56,7 +56,7 @@ def _weight_only_linear(draw: Draw) -> Case:
         "weight_scales": draw.positive(outputs, groups) / 256,
         "weight_zeros": draw.maybe(draw.int8(outputs, groups)),
     }
-    magnitude = _terms(x, torch.ones(outputs, x.shape[1]))
+    magnitude = _magnitude(x, torch.ones(outputs, x.shape[1]))
     return Case(arguments | draw.addends(tokens, outputs), sum_roundings(x.shape[1]), magnitude)
 
 
@@ -135,7 +135,7 @@ def _grouped_linear(draw: Draw) -> Case:
     x = draw.hostile_rows(draw.tokens(60), blocks * inputs)
     weight = draw.rows(blocks, inputs, outputs, scale=inputs**-0.5)
     arguments = {"x": x, "weight": weight, "bias": draw.maybe(draw.normal(blocks, outputs))}
-    return Case(arguments, sum_roundings(inputs), _terms(x, torch.block_diag(*weight).T))
+    return Case(arguments, sum_roundings(inputs), _magnitude(x, torch.block_diag(*weight).T))
 
 
 @cases_of("route")
@@ -163,13 +163,9 @@ def _grouped_route(draw: Draw) -> Case:
     return Case(arguments, sum_roundings(experts))
 
 
-def _mixture(draw: Draw) -> tuple[dict[str, Any], int, int, int]:
-    tokens, experts, width, inner = (
-        draw.tokens(),
-        draw.size(6),
-        4 * draw.size(20),
-        4 * draw.size(20),
-    )
+def _moe_arguments(draw: Draw) -> tuple[dict[str, Any], int, int, int]:
+    tokens, experts = draw.tokens(), draw.size(6)
+    width, inner = 4 * draw.size(20), 4 * draw.size(20)
     top_k = draw.size(experts)
     arguments = {
         "x": draw.rows(tokens, width),
@@ -185,18 +181,18 @@ def _mixture(draw: Draw) -> tuple[dict[str, Any], int, int, int]:
 
 def _float_experts(draw: Draw) -> Case:
     """Nothing is rounded to int8 here, so the tolerance is far tighter than the other formats'."""
-    arguments, experts, width, inner = _mixture(draw)
+    arguments, experts, width, inner = _moe_arguments(draw)
     for name, outputs, inputs in (("gate_up", 2 * inner, width), ("down", width, inner)):
         arguments[f"{name}_format"] = "float"
         arguments[name] = _stacked_fields(draw, "float", experts, outputs, inputs)
     roundings = sum_roundings(width) + sum_roundings(inner)
     terms: Tensor | float = inner**0.5 + ADDENDS
     if draw.dtype == torch.bfloat16:
-        terms = terms + _terms_of_down(arguments) * BFLOAT16_ROUNDINGS / roundings
+        terms = terms + _down_magnitude(arguments) * BFLOAT16_ROUNDINGS / roundings
     return Case(arguments, roundings, terms)
 
 
-def _terms_of_down(arguments: dict[str, Any]) -> Tensor:
+def _down_magnitude(arguments: dict[str, Any]) -> Tensor:
     ids, biases = arguments["expert_ids"], arguments["gate_up_bias"]
     projected = torch.einsum(
         "tk,tcnk->tcn", arguments["x"].float(), arguments["gate_up"][0][ids].float()
@@ -235,7 +231,7 @@ def _stacked_fields(draw: Draw, kind: str, experts: int, outputs: int, inputs: i
 def _stacked_experts(draw: Draw) -> Case:
     if draw.choice([False, False, True]):
         return _float_experts(draw)
-    arguments, experts, width, inner = _mixture(draw)
+    arguments, experts, width, inner = _moe_arguments(draw)
     for name, outputs, inputs in (("gate_up", 2 * inner, width), ("down", width, inner)):
         kind = arguments[f"{name}_format"] = draw.choice(sorted(FORMATS))
         arguments[name] = _stacked_fields(draw, kind, experts, outputs, inputs)

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -71,8 +71,11 @@ def _differences(
         bounds = (
             case if is_output or name in ("state", "kv_cache") else Case({}, name == "residual")
         )
-        if name == "kv_cache" and case.meaning:
-            actual[name], tensor = case.meaning(actual[name]), case.meaning(tensor)
+        if name == "kv_cache" and case.dequantize_cache:
+            actual[name], tensor = (
+                case.dequantize_cache(actual[name]),
+                case.dequantize_cache(tensor),
+            )
             bounds = Case({}, STEP_ROUNDINGS, tensor.nan_to_num().abs().amax())
         scales = expected.get("output 1") if is_output and tensor.dtype == torch.int8 else None
         if fault := difference(
@@ -83,8 +86,10 @@ def _differences(
 
 def _run(kernels: Kernels, device: str, op: str, case: Case) -> tuple[dict[str, Tensor], float]:
     """Returns the op's outputs, and its arguments as it has left them."""
-    with _bound(kernels):
-        arguments = {name: _own_copy(value, device) for name, value in case.arguments.items()}
+    with ExitStack() as stack:
+        for name, declared in OPS.items():
+            stack.enter_context(declared.replaced(kernels.get(name, declared.reference)))
+        arguments = {name: _copy_to(value, device) for name, value in case.arguments.items()}
         start = time.perf_counter()
         returned = OPS[op](**arguments)
         outputs = (
@@ -96,24 +101,12 @@ def _run(kernels: Kernels, device: str, op: str, case: Case) -> tuple[dict[str, 
     return tensors | {name: arguments[name].cpu() for name in given}, seconds
 
 
-@contextmanager
-def _bound(kernels: Kernels) -> Iterator[None]:
-    before = {op: op.kernel for op in OPS.values()}
-    for op in OPS.values():
-        op.kernel = kernels.get(op.name, op.reference)
-    try:
-        yield
-    finally:
-        for op, kernel in before.items():
-            op.kernel = kernel
-
-
-def _own_copy(value: Any, device: str) -> Any:
+def _copy_to(value: Any, device: str) -> Any:
     if isinstance(value, Unpacked):
         weight, pack = value.weight.to(device), ops.pack_int8_weight
         return pack(weight) if weight.ndim == 2 else torch.stack([pack(each) for each in weight])
     if isinstance(value, list):
-        return [_own_copy(each, device) for each in value]
+        return [_copy_to(each, device) for each in value]
     if not isinstance(value, Tensor):
         return value
     memory = value.new_empty(0).set_(value.untyped_storage()).to(device, copy=True)

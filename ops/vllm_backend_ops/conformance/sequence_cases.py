@@ -94,24 +94,24 @@ def _paged_attention(draw: Draw) -> Case:
     return Case(arguments, 4 * sum_roundings(width) + sum_roundings(300), 4)
 
 
-def _in_int8(case: Case) -> Case:
+def _with_int8_cache(case: Case) -> Case:
     """Gives a case an int8 cache with the same tokens. Bytes of -1 make scales of NaN."""
     floats = case.arguments["kv_cache"]
     cache = torch.full((*floats.shape[:3], floats.shape[3] + SCALE_BYTES), -1, dtype=torch.int8)
     keys, values = (each.flatten(0, 1) for each in keys_and_values(floats))
     slots = torch.arange(len(keys)).masked_fill(keys[:, 0, 0].isnan(), -1)
     int8_cache_write.reference(keys, values, cache, slots)
-    return replace(case, arguments=case.arguments | {"kv_cache": cache}, meaning=widened)
+    return replace(case, arguments=case.arguments | {"kv_cache": cache}, dequantize_cache=widened)
 
 
-cases_of("int8_cache_write")(lambda draw: _in_int8(_cache_write(draw)))
-cases_of("rotary_int8_cache_write")(lambda draw: _in_int8(_rotary_cache_write(draw)))
-cases_of("int8_paged_attention")(lambda draw: _in_int8(_paged_attention(draw)))
+cases_of("int8_cache_write")(lambda draw: _with_int8_cache(_cache_write(draw)))
+cases_of("rotary_int8_cache_write")(lambda draw: _with_int8_cache(_rotary_cache_write(draw)))
+cases_of("int8_paged_attention")(lambda draw: _with_int8_cache(_paged_attention(draw)))
 
 
 @cases_of("span_attention")
 def _span_attention(draw: Draw) -> Case:
-    case = draw.choice([lambda each: each, _in_int8])(_paged_attention(draw))
+    case = draw.choice([lambda each: each, _with_int8_cache])(_paged_attention(draw))
     arguments = {
         k: v for k, v in case.arguments.items() if k not in ("alibi_slopes", "prefix_lens")
     }
@@ -144,9 +144,8 @@ def _latent_attention(draw: Draw) -> Case:
     table = draw.distinct(len(cache), len(cache)).view(len(lengths), -1)
     for blocks, length in zip(table, lengths, strict=True):
         positions = torch.arange(length)
-        cache[blocks[positions // block_size], 0, positions % block_size] = draw.normal(
-            length, width
-        )
+        rows = draw.normal(length, width)
+        cache[blocks[positions // block_size], 0, positions % block_size] = rows
     arguments |= {
         "query": draw.rows(tokens, draw.size(70) * width),
         "kv_cache": cache,
@@ -159,12 +158,10 @@ def _latent_attention(draw: Draw) -> Case:
 
 def _states(draw: Draw, *shape: int, dtype: torch.dtype) -> tuple[dict[str, Any], int]:
     arguments, lengths, tokens = _batch(draw, 9, 40)
-    slots, state = (
-        draw.distinct(6, len(lengths)),
-        torch.full((6, 2, *shape), torch.nan, dtype=dtype),
-    )
-    going_on = slots[arguments["seq_lens"] > arguments["query_starts"].diff()]
-    state[going_on, 1] = draw.normal(len(going_on), *shape, dtype=dtype)
+    slots = draw.distinct(6, len(lengths))
+    state = torch.full((6, 2, *shape), torch.nan, dtype=dtype)
+    continuing = slots[arguments["seq_lens"] > arguments["query_starts"].diff()]
+    state[continuing, 1] = draw.normal(len(continuing), *shape, dtype=dtype)
     return arguments | {"slots": slots.int(), "state": state[:, 1]}, tokens
 
 

@@ -40,12 +40,12 @@ def head_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     return rms_normalize(x.float(), weight, eps).flatten(1).to(x.dtype)
 
 
-def _joined(first: Tensor, second: Tensor | None) -> Tensor:
+def _joined_output(first: Tensor, second: Tensor | None) -> Tensor:
     size = first.shape[-1] + (0 if second is None else second.shape[-1])
     return first.new_empty(first.shape[0], first.shape[1:-1].numel() * size)
 
 
-@op(outputs=_joined)
+@op(outputs=_joined_output)
 def join_heads(first: Tensor, second: Tensor | None = None) -> Tensor:
     """Each head of `first`, followed by that of `second`, as [tokens, heads * both sizes]."""
     parts = [first] if second is None else [first, second.to(first.dtype)]

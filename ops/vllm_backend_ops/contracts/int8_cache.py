@@ -23,7 +23,7 @@ def _head_size(kv_cache: Tensor) -> int:
     return (kv_cache.shape[3] - SCALE_BYTES) // 2
 
 
-def _sides(kv_cache: Tensor) -> list[tuple[Tensor, Tensor]]:
+def _data_and_scales(kv_cache: Tensor) -> list[tuple[Tensor, Tensor]]:
     """Returns views of the keys and the values as `keys_and_values` does, each with its scales."""
     block_size = kv_cache.shape[2]
     data, scales = kv_cache.flatten(2).tensor_split([2 * _head_size(kv_cache) * block_size], dim=2)
@@ -35,7 +35,9 @@ def widened(kv_cache: Tensor) -> Tensor:
     """Returns the float32 cache that an int8 one stands for."""
     size = _head_size(kv_cache)
     floats = kv_cache.new_empty(*kv_cache.shape[:3], 2 * size, dtype=torch.float32)
-    for side, (data, scales) in zip(keys_and_values(floats), _sides(kv_cache), strict=True):
+    for side, (data, scales) in zip(
+        keys_and_values(floats), _data_and_scales(kv_cache), strict=True
+    ):
         side.copy_(rotate(data * scales[..., None], size & -size))
     return floats
 
@@ -45,7 +47,7 @@ def int8_cache_write(key: Tensor, value: Tensor, kv_cache: Tensor, slots: Tensor
     """`cache_write`, with each head going through `quantize`."""
     kept, size, (heads, block_size) = slots >= 0, _head_size(kv_cache), kv_cache.shape[1:3]
     where = slots[kept] // block_size, slots[kept] % block_size
-    for (data, scales), new in zip(_sides(kv_cache), (key, value), strict=True):
+    for (data, scales), new in zip(_data_and_scales(kv_cache), (key, value), strict=True):
         values, steps = quantize.reference(new[kept].reshape(-1, size), None, size & -size)
         data[where], scales[where] = values.view(-1, heads, size), steps.view(-1, heads)
 

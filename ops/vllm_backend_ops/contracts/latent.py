@@ -20,12 +20,12 @@ def latent_cache_write(x: Tensor, kv_cache: Tensor, slots: Tensor) -> None:
     kv_cache[slots[kept] // block_size, 0, slots[kept] % block_size] = x[kept].to(kv_cache.dtype)
 
 
-def _latents(query: Tensor, kv_cache: Tensor, latent_size: int, *_: Any) -> Tensor:
+def _output(query: Tensor, kv_cache: Tensor, latent_size: int, *_: Any) -> Tensor:
     heads = query.shape[-1] // max(kv_cache.shape[-1], 1)
     return query.new_empty(query.shape[0], heads * max(latent_size, 0))
 
 
-@op(outputs=_latents)
+@op(outputs=_output)
 def latent_attention(
     query: Tensor,
     kv_cache: Tensor,

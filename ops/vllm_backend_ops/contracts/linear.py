@@ -49,11 +49,11 @@ def weight_only_linear(
     return linear.reference(x, (groups * weight_scales[..., None]).flatten(1), bias, residual)
 
 
-def _packed(weight: Tensor) -> Tensor:
+def _packed_output(weight: Tensor) -> Tensor:
     raise NotImplementedError("The packed shape is the backend's own: pack before tracing.")
 
 
-@op(outputs=_packed)
+@op(outputs=_packed_output)
 def pack_int8_weight(weight: Tensor) -> Tensor:
     """Lays an int8 [outputs, inputs] weight out as this backend's `int8_linear` reads it."""
     return weight.clone()
@@ -83,12 +83,14 @@ def int8_linear(
     return with_addends(sums * x_scales[:, None] * weight_scales, bias, residual).to(out_dtype)
 
 
-def _rows(ids: Tensor, weight: Tensor, scales: Tensor, smooth: Tensor, *rest: Any) -> Tensor:
+def _embedding_output(
+    ids: Tensor, weight: Tensor, scales: Tensor, smooth: Tensor, *rest: Any
+) -> Tensor:
     out_dtype = rest[1] if len(rest) > 1 else torch.float32
     return ids.new_empty(ids.shape[0], smooth.shape[0], dtype=out_dtype)
 
 
-@op(outputs=_rows)
+@op(outputs=_embedding_output)
 def int8_embedding(
     token_ids: Tensor,
     weight: Tensor,

@@ -5,7 +5,7 @@ from vllm_backend_ops.contracts.quantize import quantize, quantized_like
 from vllm_backend_ops.op import like_first, op
 
 
-def _sum(x: Tensor, residual: Tensor | None) -> Tensor:
+def _add_residual(x: Tensor, residual: Tensor | None) -> Tensor:
     if residual is None:
         return x.float()
     total = x.float() + residual.float()
@@ -18,7 +18,7 @@ def rms_normalize(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     return normed if weight is None else normed * weight.float()
 
 
-def _standardize(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+def _layer_normalize(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
     normed = rms_normalize(x - x.mean(dim=-1, keepdim=True), weight, eps)
     return normed if bias is None else normed + bias.float()
 
@@ -28,7 +28,7 @@ def rms_norm(
     x: Tensor, weight: Tensor | None, eps: float, residual: Tensor | None = None
 ) -> Tensor:
     """RMSNorm of `x`, or of `x + residual`, which is then also stored in `residual`."""
-    return rms_normalize(_sum(x, residual), weight, eps).to(x.dtype)
+    return rms_normalize(_add_residual(x, residual), weight, eps).to(x.dtype)
 
 
 @op(outputs=like_first, mutates=("residual",))
@@ -40,7 +40,7 @@ def layer_norm(
     residual: Tensor | None = None,
 ) -> Tensor:
     """LayerNorm of `x`, or of `x + residual`, which is then also stored in `residual`."""
-    return _standardize(_sum(x, residual), weight, bias, eps).to(x.dtype)
+    return _layer_normalize(_add_residual(x, residual), weight, bias, eps).to(x.dtype)
 
 
 @op(outputs=quantized_like, mutates=("residual",))
@@ -53,7 +53,9 @@ def rms_norm_quant(
     rotation: int = 1,
 ) -> tuple[Tensor, Tensor]:
     """`rms_norm` and then `quantize`, in float32 between them."""
-    return quantize.reference(rms_normalize(_sum(x, residual), weight, eps), smooth, rotation)
+    return quantize.reference(
+        rms_normalize(_add_residual(x, residual), weight, eps), smooth, rotation
+    )
 
 
 @op(outputs=quantized_like, mutates=("residual",))
@@ -67,4 +69,6 @@ def layer_norm_quant(
     rotation: int = 1,
 ) -> tuple[Tensor, Tensor]:
     """`layer_norm` and then `quantize`, in float32 between them."""
-    return quantize.reference(_standardize(_sum(x, residual), weight, bias, eps), smooth, rotation)
+    return quantize.reference(
+        _layer_normalize(_add_residual(x, residual), weight, bias, eps), smooth, rotation
+    )

@@ -28,11 +28,11 @@ def require_slots(slots: Tensor, count: int) -> None:
             raise ValueError(f"slots holds {slot}, outside [0, {count})")
 
 
-def _grouped(x: Tensor, weight: Tensor, *_: Any) -> Tensor:
+def _grouped_output(x: Tensor, weight: Tensor, *_: Any) -> Tensor:
     return x.new_empty(x.shape[0], weight.shape[0] * weight.shape[-1])
 
 
-@op(outputs=_grouped)
+@op(outputs=_grouped_output)
 def grouped_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """A block-diagonal linear. `weight` is [blocks, inputs, outputs], `bias` [blocks, outputs]."""
     require_blocks(x, "the weight's", *weight.shape[:2])

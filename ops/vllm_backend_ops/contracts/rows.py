@@ -6,11 +6,11 @@ from torch import Tensor
 from vllm_backend_ops.op import like_first, op
 
 
-def _rows(token_ids: Tensor, weight: Tensor) -> Tensor:
+def _embedding_output(token_ids: Tensor, weight: Tensor) -> Tensor:
     return weight.new_empty(token_ids.shape[0], weight.shape[-1], dtype=torch.float32)
 
 
-@op(outputs=_rows)
+@op(outputs=_embedding_output)
 def embedding(token_ids: Tensor, weight: Tensor) -> Tensor:
     """The rows of `weight` [vocabulary, width] that the int32 `token_ids` name, in float32."""
     return weight.index_select(0, token_ids).float()

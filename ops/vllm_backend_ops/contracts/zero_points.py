@@ -9,12 +9,12 @@ from vllm_backend_ops.contracts.quantize import quantized_like, rotate
 from vllm_backend_ops.op import op
 
 
-def _with_zeros(x: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _affine_outputs(x: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
     values, scales = quantized_like(x)
     return values, scales, scales.new_empty(scales.shape)
 
 
-@op(outputs=_with_zeros)
+@op(outputs=_affine_outputs)
 def affine_quantize(
     x: Tensor, smooth: Tensor | None = None, rotation: int = 1, static_zero: int | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -36,11 +36,13 @@ def affine_quantize(
     return values.clamp(-128, 127).to(torch.int8), scales, zeros
 
 
-def _terms(x: Tensor, x_scales: Tensor, x_zeros: Any, weight_scales: Tensor, *_: Any) -> Tensor:
+def _terms_output(
+    x: Tensor, x_scales: Tensor, x_zeros: Any, weight_scales: Tensor, *_: Any
+) -> Tensor:
     return x_scales.new_empty(x.shape[0], weight_scales.shape[0])
 
 
-@op(outputs=_terms)
+@op(outputs=_terms_output)
 def zero_point_terms(
     x: Tensor,
     x_scales: Tensor,

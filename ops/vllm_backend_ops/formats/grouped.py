@@ -41,7 +41,7 @@ def _pack_part(rows: Tensor) -> Tensor:
     part = rows.new_zeros(_part_bytes(layout, len(rows)))
     part[:HEADER_BYTES] = layout.header()
     part[HEADER_BYTES:_LINE].view(torch.int64)[0] = len(rows)
-    places = (each.split(_PANELS_AT_ONCE) for each in _places(layout, part))
+    places = (each.split(_PANELS_AT_ONCE) for each in _field_views(layout, part))
     for some, *own in zip(rows.split(_PANELS_AT_ONCE * _PANEL), *places, strict=True):
         body = layout.body(functional.pad(some, (0, 0, 0, -len(some) % _PANEL)))
         pieces = body.unflatten(0, (-1, _PANEL)).split(layout.field_bytes, dim=3)
@@ -57,13 +57,15 @@ def _part_bytes(layout: Layout, outputs: int) -> int:
     return _LINE + size + -size % _LINE
 
 
-def _outputs(part: Tensor) -> int:
+def _output_count(part: Tensor) -> int:
     return int(part[HEADER_BYTES:_LINE].clone().view(torch.int64)[0])
 
 
-def _places(layout: Layout, part: Tensor) -> tuple[Tensor, ...]:
+def _field_views(layout: Layout, part: Tensor) -> tuple[Tensor, ...]:
     """Returns each field's bytes in a part, as [panels, blocks, bytes]."""
-    shape = torch.Size([-(-_outputs(part) // _PANEL), layout.blocks, _PANEL * layout.block_bytes])
+    shape = torch.Size(
+        [-(-_output_count(part) // _PANEL), layout.blocks, _PANEL * layout.block_bytes]
+    )
     blocks = part[_LINE : _LINE + shape.numel()].view(shape)
     return blocks.split([_PANEL * size for size in layout.field_bytes], dim=2)
 
@@ -72,33 +74,33 @@ def _parts(packed: Tensor) -> Iterator[tuple[Layout, Tensor]]:
     rest = packed.view(torch.uint8)
     while len(rest):
         layout = Layout.of(rest)
-        size = _part_bytes(layout, _outputs(rest))
+        size = _part_bytes(layout, _output_count(rest))
         yield layout, rest[:size]
         rest = rest[size:]
 
 
-def _weights(layout: Layout, part: Tensor, ids: Tensor) -> Tensor:
+def _dequantize(layout: Layout, part: Tensor, ids: Tensor) -> Tensor:
     panels, lanes = ids // _PANEL, ids % _PANEL
     pieces = [
         place.unflatten(2, (field.elements, _PANEL, -1))[panels, :, :, lanes].flatten(2)
-        for field, place in zip(layout.fields(), _places(layout, part), strict=True)
+        for field, place in zip(layout.fields(), _field_views(layout, part), strict=True)
     ]
     weights = decode(layout, torch.cat(pieces, dim=2))
     return weights[:, layout.first_input : layout.first_input + layout.inputs]
 
 
-def _rounded(x: Tensor, first_input: int) -> Tensor:
+def _fake_quantize(x: Tensor, first_input: int) -> Tensor:
     before = first_input % UNIT
     units = functional.pad(x, (before, -(before + x.shape[1]) % UNIT)).unflatten(1, (-1, UNIT))
     steps = (units.abs().amax(dim=2, keepdim=True) / 127).clamp(min=torch.finfo(x.dtype).tiny)
     return ((units / steps).round() * steps).flatten(1)[:, before : before + x.shape[1]]
 
 
-def _product(x: Tensor, _: Tensor, outputs: int, *rest: Any) -> Tensor:
+def _linear_output(x: Tensor, _: Tensor, outputs: int, *rest: Any) -> Tensor:
     return x.new_empty(x.shape[0], outputs)
 
 
-@op(outputs=_product)
+@op(outputs=_linear_output)
 def group_scaled_linear(
     x: Tensor,
     weight: Tensor,
@@ -115,23 +117,23 @@ def group_scaled_linear(
     """
     parts = list(_parts(weight))
     inputs = (x if input_order is None else x.index_select(1, input_order)).float()
-    inputs = _rounded(inputs if smooth is None else inputs * smooth, parts[0][0].first_input)
-    ids = (torch.arange(_outputs(part), device=x.device) for _, part in parts)
-    weights = torch.cat([_weights(*part, own) for part, own in zip(parts, ids, strict=True)])
+    inputs = _fake_quantize(inputs if smooth is None else inputs * smooth, parts[0][0].first_input)
+    ids = (torch.arange(_output_count(part), device=x.device) for _, part in parts)
+    weights = torch.cat([_dequantize(*part, own) for part, own in zip(parts, ids, strict=True)])
     return linear.reference(inputs, weights, bias, residual).to(x.dtype)
 
 
-def _rows(token_ids: Tensor, _: Tensor, width: int, *rest: Any) -> Tensor:
+def _embedding_output(token_ids: Tensor, _: Tensor, width: int, *rest: Any) -> Tensor:
     return token_ids.new_empty(token_ids.shape[0], width, dtype=rest[0] if rest else torch.float32)
 
 
-@op(outputs=_rows)
+@op(outputs=_embedding_output)
 def group_scaled_embedding(
     token_ids: Tensor, weight: Tensor, width: int, out_dtype: torch.dtype = torch.float32
 ) -> Tensor:
     """The rows that the int32 `token_ids` name. `weight` is from `pack_rows`, in one layout."""
     [(layout, part)] = _parts(weight)
-    return _weights(layout, part, token_ids).to(out_dtype).contiguous()
+    return _dequantize(layout, part, token_ids).to(out_dtype).contiguous()
 
 
 @dataclass(frozen=True)
@@ -160,7 +162,7 @@ class GroupedWeight(Weight):
 
     @classmethod
     def load(cls, tensors: Mapping[str, Tensor], inputs: range) -> Weight:
-        outputs = sum(_outputs(part) for _, part in _parts(tensors["qweight"]))
+        outputs = sum(_output_count(part) for _, part in _parts(tensors["qweight"]))
         optional = tensors.get("input_order"), tensors.get("smooth")
         return cls(tensors["qweight"], outputs, len(inputs), *optional)
 

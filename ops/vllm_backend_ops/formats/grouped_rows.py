@@ -67,10 +67,8 @@ class Layout:
 
     def fields(self) -> list[Field]:
         """Lists what a block holds, in order. Fine offsets come only with offsets."""
-        scale_type, fine = (
-            SCALE_TYPES[self.scale_type],
-            self.span // self.group if self.group else 0,
-        )
+        scale_type = SCALE_TYPES[self.scale_type]
+        fine = self.span // self.group if self.group else 0
         offsets = self.shift == Shift.OFFSETS
         every = [
             Field("scales", scale_type, 1),
@@ -124,7 +122,9 @@ def encode(
     kind, first_levels = SCALE_TYPES.index(scales.dtype), (*levels, *[0] * 16)[:16]
     layout = Layout(bits, span, group, kind, shift, blocks, 0, inputs, first_levels)
 
-    words = _words(functional.pad(codes, (0, -inputs % span)) if inputs % span else codes, bits)
+    words = _pack_codes(
+        functional.pad(codes, (0, -inputs % span)) if inputs % span else codes, bits
+    )
     values = {"scales": scales, "offsets": offsets, "zeros": zeros, "words": words}
     values |= {"fine_scales": fine_scales, "fine_offsets": fine_offsets}
     given = {name: value for name, value in values.items() if value is not None}
@@ -151,7 +151,7 @@ def decode(layout: Layout, body: Tensor) -> Tensor:
             return absent
         return value.float().repeat_interleave(layout.span // value.shape[2], dim=2)
 
-    codes = _codes(values["words"], layout.bits).int()
+    codes = _unpack_codes(values["words"], layout.bits).int()
     table = torch.tensor(layout.levels, device=body.device)
     levels = (table[codes] if layout.bits <= 4 else codes + layout.levels[0]).float()
     scaled = each("scales", 1) * each("fine_scales", 1) * (levels - each("zeros", 0))
@@ -170,18 +170,18 @@ def shard(rows: Tensor, own: range, all_inputs: int) -> Tensor:
     return torch.cat([part.header().expand(len(rows), -1), body.flatten(1)], dim=1)
 
 
-def _planes(bits: int) -> Iterator[tuple[int, int]]:
+def _bit_planes(bits: int) -> Iterator[tuple[int, int]]:
     """Yields the width and the lowest bit of each piece into which a code is cut."""
     for width in (8, 4, 2, 1):
         if bits & width:
             yield width, bits & ~(2 * width - 1)
 
 
-def _words(codes: Tensor, bits: int) -> Tensor:
+def _pack_codes(codes: Tensor, bits: int) -> Tensor:
     """Each byte of a word holds one plane's pieces of inputs that are four apart, lowest first."""
     steps = codes.flatten().contiguous().view(torch.int32).view(-1, UNIT // 4)
     planes = []
-    for width, lowest in _planes(bits):
+    for width, lowest in _bit_planes(bits):
         pieces = steps if width == bits else steps >> lowest & 0x01010101 * (2**width - 1)
         first, *others = pieces.unflatten(1, (width, -1)).unbind(2)
         for index, other in enumerate(others, 1):
@@ -190,10 +190,10 @@ def _words(codes: Tensor, bits: int) -> Tensor:
     return torch.cat(planes, dim=1).view(len(codes), -1)
 
 
-def _codes(words: Tensor, bits: int) -> Tensor:
+def _unpack_codes(words: Tensor, bits: int) -> Tensor:
     units = words.view(torch.uint8).unflatten(2, (-1, bits, 1, 4))
     codes = units.new_zeros(*units.shape[:3], UNIT)
-    for width, lowest in _planes(bits):
+    for width, lowest in _bit_planes(bits):
         shifts = torch.arange(0, 8, width, dtype=torch.uint8, device=words.device)[:, None]
         pieces = units[:, :, :, lowest : lowest + width] >> shifts & 2**width - 1
         codes |= pieces.flatten(3) << lowest

@@ -42,18 +42,18 @@ def pack_panels(qweight: Tensor) -> Tensor:
     return torch.cat([groups[..., 0].flatten(2), groups[..., 1:].flatten(2)], dim=2).flatten(1)
 
 
-def _levels(panels: Tensor, tables: Tensor) -> Tensor:
+def _unpack_levels(panels: Tensor, tables: Tensor) -> Tensor:
     blocks = panels.unflatten(1, (-1, _PANEL * _GROUP_BYTES)).int() & 255
     ids, pairs = blocks[..., :_PANEL, None], blocks[..., _PANEL:].unflatten(2, (_PANEL, -1))
     levels = tables.flatten()[ids * LEVELS + torch.cat([pairs & 15, pairs >> 4], dim=-1)]
     return levels.unflatten(2, (4, 4)).permute(0, 3, 2, 1, 4).flatten(3).flatten(0, 2)
 
 
-def _output(x: Tensor, _: Tensor, weight: Tensor, scales: Tensor, *rest: Any) -> Tensor:
+def _linear_output(x: Tensor, _: Tensor, weight: Tensor, scales: Tensor, *rest: Any) -> Tensor:
     return int8_linear.outputs(x, _, weight, scales, *rest[2:])
 
 
-@op(outputs=_output)
+@op(outputs=_linear_output)
 def int4_linear(
     x: Tensor,
     x_scales: Tensor,
@@ -72,18 +72,20 @@ def int4_linear(
     """
 
     def products(panels: Tensor, scales: Tensor) -> Tensor:
-        levels = _levels(panels, tables)[: len(scales), first_input : first_input + x.shape[1]]
+        levels = _unpack_levels(panels, tables)[
+            : len(scales), first_input : first_input + x.shape[1]
+        ]
         return int8_linear.reference(x, x_scales, levels, scales)
 
     parts = weight.split(_PANELS_AT_ONCE), weight_scales.split(_PANELS_AT_ONCE * _PANEL)
     return with_addends(torch.cat([*map(products, *parts)], dim=1), bias, residual).to(out_dtype)
 
 
-def _rows(ids: Tensor, weight: Tensor, scales: Tensor, _: Tensor, *rest: Any) -> Tensor:
+def _embedding_output(ids: Tensor, weight: Tensor, scales: Tensor, _: Tensor, *rest: Any) -> Tensor:
     return int8_embedding.outputs(ids, weight, scales, *rest)
 
 
-@op(outputs=_rows)
+@op(outputs=_embedding_output)
 def int4_embedding(
     token_ids: Tensor,
     weight: Tensor,
@@ -94,7 +96,7 @@ def int4_embedding(
     out_dtype: torch.dtype = torch.float32,
 ) -> Tensor:
     """`int8_embedding`, on a `weight` and `tables` as `int4_linear` takes them."""
-    levels = _levels(weight.index_select(0, token_ids // _PANEL), tables)[:, : len(smooth)]
+    levels = _unpack_levels(weight.index_select(0, token_ids // _PANEL), tables)[:, : len(smooth)]
     places = torch.arange(len(token_ids), device=token_ids.device) * _PANEL + token_ids % _PANEL
     scales = weight_scales.index_select(0, token_ids).repeat_interleave(_PANEL)
     return int8_embedding.reference(places, levels, scales, smooth, rotation, out_dtype)

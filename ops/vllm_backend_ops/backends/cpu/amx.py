@@ -15,7 +15,7 @@ AMX, _VNNI = "amx", "avx512-vnni"
 @functools.cache
 def checked_amx() -> str:
     """Returns the instruction set to use: AMX if it gives the very bits that VNNI does."""
-    if torch.equal(_product(_VNNI), _product(AMX)):
+    if torch.equal(_test_product(_VNNI), _test_product(AMX)):
         return AMX
     warnings.warn(
         f"AMX is turned off, because its product differs from that of {_VNNI}, which serves in "
@@ -25,7 +25,7 @@ def checked_amx() -> str:
     return _VNNI
 
 
-def _product(isa: str) -> Tensor:
+def _test_product(isa: str) -> Tensor:
     """Its sizes take whole tiles and partial ones, in each direction."""
     _native.use_isa(isa)
     values = torch.Generator().manual_seed(0)

@@ -45,36 +45,36 @@ class Recorder:
     def record(self, function: Callable[[], object]) -> Graph:
         """Runs the function, and returns a graph of the kernels that it called."""
         blocks = self._blocks.copy()  # The pool grows only for a graph that can be replayed.
-        native, watcher = _native.Graph(), _Watcher(blocks)
+        native, mode = _native.Graph(), _RecordingMode(blocks)
         inputs: list[Tensor] = []
 
         def keep_inputs(*args: Any, **kwargs: Any) -> None:
-            if watcher.obstacle:
+            if mode.obstacle:
                 return
             own = set(map(_address, blocks))
             tensors = (each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor))
             inputs.extend(each.detach() for each in tensors if _address(each) not in own)
 
         def pause(work: Callable[..., object], tensors: tuple[Tensor, ...]) -> None:
-            with _disable_current_modes(), _pausing(None):
+            with _disable_current_modes(), _pause_handler(None):
                 known = len(inputs)
-                native.call_between(partial(work, *map(watcher.without_loan, tensors)))
+                native.call_between(partial(work, *map(mode.pool_alias, tensors)))
                 del inputs[known:]  # The ops that the work calls are not in the graph.
 
         with ExitStack() as stack:
-            stack.enter_context(_pausing(pause))
+            stack.enter_context(_pause_handler(pause))
             for op in OPS.values():
                 stack.enter_context(op.observed(keep_inputs))
-            with watcher:
+            with mode:
                 native.record(function)
-        if watcher.obstacle:
-            return Graph(_native.Graph(), (), watcher.obstacle)
+        if mode.obstacle:
+            return Graph(_native.Graph(), (), mode.obstacle)
         self._blocks = blocks
         return Graph(native, inputs + blocks, None)
 
 
 @contextmanager
-def _pausing(pause: Pause | None) -> Iterator[None]:
+def _pause_handler(pause: Pause | None) -> Iterator[None]:
     before = recording_pause.set(pause)
     try:
         yield
@@ -82,7 +82,7 @@ def _pausing(pause: Pause | None) -> Iterator[None]:
         recording_pause.reset(before)
 
 
-class _Watcher(TorchDispatchMode):
+class _RecordingMode(TorchDispatchMode):
     """Serves torch's allocations from `blocks`, and notices any work that torch does itself."""
 
     def __init__(self, blocks: list[Tensor]) -> None:
@@ -106,7 +106,7 @@ class _Watcher(TorchDispatchMode):
             self.obstacle = str(func)
         return result
 
-    def without_loan(self, tensor: Tensor) -> Tensor:
+    def pool_alias(self, tensor: Tensor) -> Tensor:
         """Returns the same memory, in a tensor that does not keep later kernels from using it."""
         for block in self._blocks:
             if _address(block) == _address(tensor):
