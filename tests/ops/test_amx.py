@@ -51,7 +51,7 @@ def test_the_same_bits_as_vnni_in_8_and_in_4_bits(tokens, outputs, inputs, use):
 
 
 def test_tiles_that_differ_are_turned_off_with_a_warning(use, monkeypatch):
-    product = amx._product
-    monkeypatch.setattr(amx, "_product", lambda isa: product(isa) + (isa == "amx"))
+    product = amx._test_product
+    monkeypatch.setattr(amx, "_test_product", lambda isa: product(isa) + (isa == "amx"))
     with pytest.warns(UserWarning, match="AMX is turned off"):
         assert use("amx").device.description == "avx512-vnni"
