@@ -1,6 +1,7 @@
-"""The exception that means a refusal.
+"""The exception for errors that the user must fix.
 
-It stands apart because all three packages raise it, and the command line needs it without torch.
+It has a package of its own because the other three all raise it, and the command line must import
+it without torch.
 """
 
 __all__ = ["RefusalError"]

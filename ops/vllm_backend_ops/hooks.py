@@ -1,4 +1,4 @@
-"""What a backend implements. It is a pluggy plugin, named by its entry point."""
+"""The hooks that a backend implements. A backend is a pluggy plugin, named by its entry point."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -23,6 +23,8 @@ class BackendError(RefusalError, RuntimeError):
 
 @dataclass(frozen=True)
 class Device:
+    """The device that a backend computes on."""
+
     description: str
     """One line for the start-up log."""
     type: str = "cpu"
@@ -30,16 +32,18 @@ class Device:
 
 
 class Graph(Protocol):
-    """The kernels that a function called, on the memory that it called them with."""
+    """A recording of a function's kernel calls, tied to the memory that they used."""
 
     @property
     def obstacle(self) -> str | None:
-        """What the function did beside calling kernels. If set, the graph cannot be replayed."""
+        """Work outside the kernels that prevents a replay, or None if there was none."""
 
     def replay(self) -> None: ...
 
 
 class Recorder(Protocol):
+    """Records graphs, as CUDA graph capture does."""
+
     def record(self, function: Callable[[], object]) -> Graph:
         """Runs the function, and records its kernels."""
 

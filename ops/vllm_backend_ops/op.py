@@ -1,4 +1,4 @@
-"""An op: a typed contract, its PyTorch reference, and the kernel that serves it."""
+"""The `Op` class, and the decorator that declares an op from its PyTorch reference."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -15,13 +15,15 @@ OPS: dict[str, "Op[Any, Any]"] = {}
 
 
 class Op(Generic[P, R]):
+    """A callable op: its PyTorch reference, its output allocator, and the kernel bound to it."""
+
     def __init__(self, reference: Callable[P, R], outputs: Callable[..., Any]) -> None:
         self.name = reference.__name__
         self.__doc__ = reference.__doc__
         self.reference, self.outputs = reference, outputs
         self.kernel: Callable[P, R] = self._select_backend_and_run
         self.has_kernel = False
-        """Tells whether the selected backend serves it, and not the reference."""
+        """True if the selected backend has a kernel for it; False if the reference runs."""
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.kernel(*args, **kwargs)
@@ -34,7 +36,7 @@ class Op(Generic[P, R]):
 
     @contextmanager
     def replaced(self, kernel: Callable[P, R]) -> Iterator[None]:
-        """Gives each call to `kernel` instead. A backend must have been selected."""
+        """Runs `kernel` in place of this op, within the context. Select a backend first."""
         own, self.kernel = self.kernel, kernel
         try:
             yield
@@ -42,7 +44,7 @@ class Op(Generic[P, R]):
             self.kernel = own
 
     def observed(self, observer: Callable[..., None]) -> AbstractContextManager[None]:
-        """Shows `observer` the arguments of each call. A backend must have been selected."""
+        """Calls `observer` with each call's arguments, in the context. Select a backend first."""
         kernel = self.kernel
 
         def observe_and_run(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -55,10 +57,10 @@ class Op(Generic[P, R]):
 def op(
     outputs: Callable[..., Any], mutates: tuple[str, ...] = ()
 ) -> Callable[[Callable[P, R]], Op[P, R]]:
-    """Declares an op by its reference.
+    """Declares the decorated reference as an op, and registers it with torch.
 
-    `outputs` takes the op's arguments, and allocates what it returns. It serves both the `cpu`
-    backend and torch's tracing.
+    `outputs` takes the op's arguments, and allocates what it returns. Both the `cpu` backend and
+    torch's tracing use it. `mutates` names the arguments that the op writes to.
     """
 
     def declare(reference: Callable[P, R]) -> Op[P, R]:

@@ -26,5 +26,5 @@ from vllm_backend_ops.formats.experts import *
 from vllm_backend_ops.op import OPS
 
 for _format in _pkgutil.iter_modules(_formats.__path__, f"{_formats.__name__}."):
-    __import__(_format.name)  # It may declare ops of its own.
+    __import__(_format.name)  # A format may declare ops of its own.
 globals().update(OPS, __all__=sorted(OPS))  # mypy would take a plain `__all__` to export nothing.

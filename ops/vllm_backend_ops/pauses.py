@@ -1,4 +1,4 @@
-"""Lets a recorded step hold work that is no kernel, such as a sum over the network."""
+"""Lets a recorded step pause for Python work between kernels, such as a gloo all-reduce."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -8,13 +8,13 @@ from torch import Tensor
 Pause = Callable[[Callable[..., object], tuple[Tensor, ...]], None]
 
 recording_pause: ContextVar[Pause | None] = ContextVar("recording_pause", default=None)
-"""A recorder that can replay in pieces sets it. To any other, the work is an obstacle."""
+"""Set by a recorder that supports pauses. For other recorders, such work prevents a replay."""
 
 
 def between_kernels(work: Callable[..., object], *tensors: Tensor) -> None:
-    """Calls `work(*tensors)` now, and at this place in each replay.
+    """Calls `work(*tensors)` now, and again at this point of each replay.
 
-    It may leave its results only in those tensors.
+    `work` must write its results into those tensors, and nowhere else.
     """
     if pause := recording_pause.get():
         pause(work, tensors)

@@ -35,6 +35,8 @@ class _UnavailableError(BackendError):
 
 @dataclass(frozen=True)
 class Backend:
+    """A loaded backend, whose kernels' signatures have been checked."""
+
     name: str
     device: Device
     kernels: Kernels
@@ -73,6 +75,7 @@ def select_backend(name: str | None = None) -> Backend:
 
 
 def load_backend(name: str | None = None) -> Backend:
+    """Loads and checks a backend, without binding its kernels to the ops."""
     name = name or requested_backend()
     installed = _installed()
     if name == "auto":
@@ -97,7 +100,7 @@ def _installed() -> dict[str, EntryPoint]:
 
 
 def _load_automatically(installed: dict[str, EntryPoint]) -> Backend:
-    """The vendor's backend that can run here, else `cpu` or `triton`; never the reference."""
+    """Loads the one vendor's backend that can run here, or else `cpu` or `triton`."""
     usable = []
     for entry in installed.values():
         if entry not in _BUILT_IN:

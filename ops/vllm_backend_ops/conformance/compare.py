@@ -1,4 +1,4 @@
-"""Whether two results differ by more than their arithmetic explains."""
+"""Compares a kernel's result with the reference's, within the rounding error of the case."""
 
 import torch
 from torch import Tensor
@@ -13,7 +13,11 @@ _MAX_OFF_BY_ONE_FRACTION = 0.05
 def difference(
     actual: Tensor, expected: Tensor, case: Case, poisoned_row: int | None, scales: Tensor | None
 ) -> str | None:
-    """`scales` are those of the rows of `expected`, if that is int8 that the op has rounded."""
+    """Describes how `actual` differs from `expected`, or returns None if they agree.
+
+    `poisoned_row` is an input row with a NaN or an infinity. `scales` are the row scales of
+    `expected`, if it is an int8 output.
+    """
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return (
             f"is {actual.dtype} {list(actual.shape)}, not {expected.dtype} {list(expected.shape)}"

@@ -1,4 +1,4 @@
-"""What a case is, and the random choices from which cases are made."""
+"""The `Case` type, and the seeded random generator from which cases are built."""
 
 import random
 from collections.abc import Callable, Sequence
@@ -11,11 +11,11 @@ from torch import Tensor
 T = TypeVar("T")
 FLOATS = torch.float32, torch.bfloat16, torch.float16
 STEP_ROUNDINGS = 2 / 127 / torch.finfo(torch.float32).eps
-"""An input that lies between two int8 steps may round either way, and move others by a step too."""
+"""The tolerance of ops that quantize inside: a value may round to either int8 step."""
 BFLOAT16_ROUNDINGS = torch.finfo(torch.bfloat16).eps / 2 / torch.finfo(torch.float32).eps
-"""A linear on bfloat16 weights may round each input once, to that type."""
+"""The tolerance of a linear on bfloat16 weights, which may round each input to that type."""
 ADDENDS = 10
-"""No bias and residual, which are normal, come to more."""
+"""A bound on the size of a bias plus a residual, which are drawn from a normal distribution."""
 
 
 @dataclass(frozen=True)
@@ -27,16 +27,20 @@ class Unpacked:
 
 @dataclass(frozen=True)
 class Case:
+    """The arguments of one call, and the tolerance of its results."""
+
     arguments: dict[str, Any]
     roundings: float = 0
-    """How many times float32's epsilon, of `magnitude`, the two sides may differ by."""
+    """The tolerance, as a multiple of `magnitude` times float32's epsilon."""
     magnitude: Tensor | float | None = None
     """The size of the terms that make each output. By default, its row's largest value."""
     dequantize_cache: Callable[[Tensor], Tensor] | None = None
-    """If set, the `kv_cache` is compared by the floats that this makes of it, to within a step."""
+    """If set, `kv_cache` is dequantized with this, and compared to within an int8 step."""
 
 
 class Draw:
+    """A seeded source of random sizes and tensors. The seed also picks the float dtype."""
+
     def __init__(self, seed: int) -> None:
         self._choices, self._values = random.Random(seed), torch.Generator().manual_seed(seed)
         self.seed, self.dtype = seed, FLOATS[seed % len(FLOATS)]
@@ -74,7 +78,7 @@ class Draw:
         return self.apart(self.normal(*shape, scale=scale, dtype=dtype))
 
     def apart(self, x: Tensor) -> Tensor:
-        """Returns the same values, often in rows that lie apart and start off alignment."""
+        """Returns a copy that often has gaps between its rows, and a misaligned start."""
         gap = self.choice([0, 3])
         return x.new_zeros(*x.shape[:-1], x.shape[-1] + gap)[..., gap:].copy_(x)
 
@@ -96,7 +100,7 @@ class Draw:
         return x
 
     def int8(self, *shape: int) -> Tensor:
-        """Often only the ends of the range, on which narrow sums saturate."""
+        """Draws int8 values. Odd seeds give only -128 and 127, which saturate narrow sums."""
         values = self.integers(-128, 128, *shape, dtype=torch.int8)
         return torch.where(values < 0, -128, 127).to(torch.int8) if self.seed % 2 else values
 
@@ -106,6 +110,8 @@ MAKERS: dict[str, Maker] = {}
 
 
 def cases_of(name: str) -> Callable[[Maker], Maker]:
+    """Registers the decorated function as the maker of an op's cases."""
+
     def register(maker: Maker) -> Maker:
         MAKERS[name] = maker
         return maker
@@ -114,5 +120,5 @@ def cases_of(name: str) -> Callable[[Maker], Maker]:
 
 
 def sum_roundings(terms: int) -> float:
-    """The roundings of a sum grow as a random walk. Both sides have them, and a few more."""
+    """The tolerance of a float32 sum. Its error grows as a random walk, on both sides."""
     return 2 * terms**0.5 + 8

@@ -1,4 +1,4 @@
-"""The formats whose scales change along a row: grouped integers, and fp8."""
+"""Conformance cases for the grouped and fp8 formats."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,11 +12,11 @@ from vllm_backend_ops.formats.grouped import pack_rows
 from vllm_backend_ops.formats.grouped_rows import BITS, encode, shard
 
 _LARGEST = 1 / 8
-"""No weight is larger, nor is any term of one."""
+"""A bound on the size of any weight, and of each of its terms."""
 
 
 def _rows_maker(draw: Draw, inputs: int, first: int = 0) -> Callable[[int], Tensor]:
-    """Draws a layout, and returns what draws a number of rows in it."""
+    """Draws a layout, and returns a function that draws a given number of rows in it."""
     bits, span, dtype = draw.choice(BITS), draw.choice([32, 64, 256]), draw.choice(FLOATS)
     group, shift = draw.choice([0, 16, 32]), draw.choice([None, "offsets", "zeros"])
     lowest = -(2**bits) // 2 if bits == 8 else draw.choice([0, -(2**bits) // 2])

@@ -1,4 +1,4 @@
-"""Linears and experts."""
+"""Conformance cases for linears, embeddings, routers and experts."""
 
 from dataclasses import replace
 from typing import Any
@@ -180,7 +180,7 @@ def _moe_arguments(draw: Draw) -> tuple[dict[str, Any], int, int, int]:
 
 
 def _float_experts(draw: Draw) -> Case:
-    """Nothing is rounded to int8 here, so the tolerance is far tighter than the other formats'."""
+    """Draws float experts. Nothing is rounded to int8, so the tolerance is far tighter."""
     arguments, experts, width, inner = _moe_arguments(draw)
     for name, outputs, inputs in (("gate_up", 2 * inner, width), ("down", width, inner)):
         arguments[f"{name}_format"] = "float"

@@ -1,4 +1,4 @@
-"""Norms, activations, quantization and sampling."""
+"""Conformance cases for norms, activations, quantization, sampling and collectives."""
 
 from functools import partial
 from typing import Any
@@ -157,7 +157,7 @@ def _join_heads(draw: Draw) -> Case:
 @cases_of("sum_ranks")
 @cases_of("gather_ranks")
 def _over_ranks(draw: Draw) -> Case:
-    """The other ranks have posted already. Turns may wrap round."""
+    """Draws an exchange to which the other ranks have already posted. Turns may wrap round."""
     x, ranks = draw.rows(draw.tokens(), draw.size(300)), draw.size(5)
     terms = draw.normal(ranks, 2, x.shape[1] * draw.size(20) + draw.size(9), dtype=torch.float32)
     rank, turn = draw.choice(range(ranks)), draw.choice([0, 7, -3, 2**31 - 2])

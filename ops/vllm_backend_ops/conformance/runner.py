@@ -23,17 +23,22 @@ OP_NAMES = tuple(sorted(OPS))
 
 @dataclass(frozen=True)
 class Result:
+    """The outcome of checking one op."""
+
     op: str
     status: Literal["pass", "fail", "falls back"]
     failure: str | None = None
     """The first case that failed, by its seed, and how."""
     seconds: float = 0.0
     reference_seconds: float = 0.0
-    """Over all the cases, which are small: these show overheads, not peak rates."""
+    """Both times are totals over small cases, so they show overheads, not peak rates."""
 
 
 def check(backend: str | Backend, op: str, cases: int = 30, timed: bool = False) -> Result:
-    """Checks the backend's ops. With `timed`, each case first runs untimed, to compile it."""
+    """Checks one op of a backend against its reference, on `cases` random calls.
+
+    With `timed`, each case first runs once untimed, so that compilation is not counted.
+    """
     if op not in OP_NAMES or cases < 1:
         raise RefusalError(
             f"Ask for at least one case, of one of these ops: {', '.join(OP_NAMES)}."
@@ -85,7 +90,7 @@ def _differences(
 
 
 def _run(kernels: Kernels, device: str, op: str, case: Case) -> tuple[dict[str, Tensor], float]:
-    """Returns the op's outputs, and its arguments as it has left them."""
+    """Runs a case on copies. Returns its outputs and tensor arguments by name, and the seconds."""
     with ExitStack() as stack:
         for name, declared in OPS.items():
             stack.enter_context(declared.replaced(kernels.get(name, declared.reference)))
@@ -102,6 +107,7 @@ def _run(kernels: Kernels, device: str, op: str, case: Case) -> tuple[dict[str, 
 
 
 def _copy_to(value: Any, device: str) -> Any:
+    """Copies an argument to the device, with its strides. An `Unpacked` weight is also packed."""
     if isinstance(value, Unpacked):
         weight, pack = value.weight.to(device), ops.pack_int8_weight
         return pack(weight) if weight.ndim == 2 else torch.stack([pack(each) for each in weight])

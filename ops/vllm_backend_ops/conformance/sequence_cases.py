@@ -1,4 +1,4 @@
-"""Attention, its cache, and the recurrent ops. What no token has written is NaN."""
+"""Conformance cases for attention, its caches and recurrent ops. Unwritten memory holds NaN."""
 
 from dataclasses import replace
 from itertools import accumulate
@@ -17,7 +17,7 @@ def _int32(values: Any) -> Tensor:
 
 
 def _batch(draw: Draw, longest: int, most: int = 20) -> tuple[dict[str, Any], list[int], int]:
-    """Prefills, decodes and absent sequences together. Also gives their lengths, and the tokens."""
+    """Draws prefills, decodes and empty sequences. Also returns their lengths and token count."""
     most = draw.tokens(most)
     counts = [draw.choice([0, 1, draw.size(most)]) if most else 0 for _ in range(draw.size(4))]
     counts[0] = most
@@ -95,7 +95,7 @@ def _paged_attention(draw: Draw) -> Case:
 
 
 def _with_int8_cache(case: Case) -> Case:
-    """Gives a case an int8 cache with the same tokens. Bytes of -1 make scales of NaN."""
+    """Converts a case's cache to int8. Unwritten bytes are -1, which makes their scales NaN."""
     floats = case.arguments["kv_cache"]
     cache = torch.full((*floats.shape[:3], floats.shape[3] + SCALE_BYTES), -1, dtype=torch.int8)
     keys, values = (each.flatten(0, 1) for each in keys_and_values(floats))

@@ -1,3 +1,5 @@
+"""Activation functions: plain or gated, and optionally fused with int8 quantization."""
+
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -26,7 +28,7 @@ def _activate(x: Tensor, name: str) -> Tensor:
 
 @op(outputs=like_first)
 def activation(x: Tensor, activation: str) -> Tensor:
-    """`activation` is silu, gelu, gelu_tanh or quick_gelu, which is x * sigmoid(1.702 x)."""
+    """Applies silu, gelu, gelu_tanh or quick_gelu, which is x * sigmoid(1.702 x)."""
     return _activate(x.float(), activation).to(x.dtype)
 
 

@@ -1,3 +1,5 @@
+"""Attention over the paged KV cache."""
+
 from itertools import pairwise
 
 import torch

@@ -18,7 +18,7 @@ from vllm_backend_ops.op import nothing, op
 
 
 def keys_and_values(kv_cache: Tensor) -> tuple[Tensor, Tensor]:
-    """Two views of the cache, each [blocks, block size, KV heads, head size]."""
+    """Returns views of the keys and the values, each [blocks, block size, KV heads, head size]."""
     blocks, heads, block_size, width = kv_cache.shape
     keys, values = kv_cache.view(blocks, heads, 2, block_size * width // 2).unbind(2)
     return (
@@ -62,9 +62,9 @@ def rotary_cache_write(
     norm_eps: float = 0.0,
     norm_after_rotary: bool = False,
 ) -> Tensor:
-    """Rotates queries and keys by their int64 positions, does `cache_write`, returns the queries.
+    """Applies rotary embedding, caches the keys and values, and returns the rotated queries.
 
-    They are returned as [tokens, heads * head size].
+    `positions` and `slots` are int64. The result is [tokens, heads * head size].
 
     Row p of the float32 `cos_sin` holds position p's cosines and then its sines. Its width is
     how much of each head is rotated: in pairs of neighbours if `interleaved`, else of halves.

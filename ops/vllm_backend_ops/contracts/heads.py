@@ -1,4 +1,4 @@
-"""Ops on each head of each token. They take [tokens, heads, size], whose heads may lie apart."""
+"""Per-head ops. They take [tokens, heads, size] tensors, whose heads need not be adjacent."""
 
 from collections.abc import Callable
 from functools import partial
@@ -47,6 +47,6 @@ def _joined_output(first: Tensor, second: Tensor | None) -> Tensor:
 
 @op(outputs=_joined_output)
 def join_heads(first: Tensor, second: Tensor | None = None) -> Tensor:
-    """Each head of `first`, followed by that of `second`, as [tokens, heads * both sizes]."""
+    """Concatenates each head of `first` with that of `second`, as [tokens, heads * both sizes]."""
     parts = [first] if second is None else [first, second.to(first.dtype)]
     return torch.cat(parts, dim=2).flatten(1)

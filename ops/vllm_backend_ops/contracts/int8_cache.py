@@ -1,4 +1,4 @@
-"""The paged KV cache in int8, and its forms of the cache's three ops.
+"""The int8 paged KV cache, with its versions of the cache writes and of attention.
 
 It is [blocks, KV heads, block size, 2 * head size + 8]. Each head of each block holds its keys and
 values as a float cache does, and then each key's float32 scale and each value's. Keys have outlier
@@ -24,7 +24,7 @@ def _head_size(kv_cache: Tensor) -> int:
 
 
 def _data_and_scales(kv_cache: Tensor) -> list[tuple[Tensor, Tensor]]:
-    """Returns views of the keys and the values as `keys_and_values` does, each with its scales."""
+    """Returns (int8 data, scales) views for the keys and the values, as `keys_and_values` does."""
     block_size = kv_cache.shape[2]
     data, scales = kv_cache.flatten(2).tensor_split([2 * _head_size(kv_cache) * block_size], dim=2)
     by_side = scales.view(torch.float32).unflatten(2, (2, block_size)).permute(2, 0, 3, 1)
@@ -32,7 +32,7 @@ def _data_and_scales(kv_cache: Tensor) -> list[tuple[Tensor, Tensor]]:
 
 
 def widened(kv_cache: Tensor) -> Tensor:
-    """Returns the float32 cache that an int8 one stands for."""
+    """Dequantizes an int8 cache to a float32 one."""
     size = _head_size(kv_cache)
     floats = kv_cache.new_empty(*kv_cache.shape[:3], 2 * size, dtype=torch.float32)
     for side, (data, scales) in zip(
@@ -44,7 +44,7 @@ def widened(kv_cache: Tensor) -> Tensor:
 
 @op(outputs=nothing, mutates=("kv_cache",))
 def int8_cache_write(key: Tensor, value: Tensor, kv_cache: Tensor, slots: Tensor) -> None:
-    """`cache_write`, with each head going through `quantize`."""
+    """`cache_write` for an int8 cache. Each head goes through `quantize`."""
     kept, size, (heads, block_size) = slots >= 0, _head_size(kv_cache), kv_cache.shape[1:3]
     where = slots[kept] // block_size, slots[kept] % block_size
     for (data, scales), new in zip(_data_and_scales(kv_cache), (key, value), strict=True):
@@ -67,7 +67,7 @@ def rotary_int8_cache_write(
     norm_eps: float = 0.0,
     norm_after_rotary: bool = False,
 ) -> Tensor:
-    """`rotary_cache_write`, with `int8_cache_write`."""
+    """`rotary_cache_write` for an int8 cache."""
 
     def embed(x: Tensor, norm: Tensor | None) -> Tensor:
         no_cache = None, None, kv_cache[..., SCALE_BYTES:], slots, positions, cos_sin
@@ -95,7 +95,7 @@ def int8_paged_attention(
     alibi_slopes: Tensor | None = None,
     prefix_lens: Tensor | None = None,
 ) -> Tensor:
-    """`paged_attention`, on the keys and values that the cache stands for."""
+    """`paged_attention` on the dequantized keys and values of an int8 cache."""
     table = block_table[:, : -(-int(seq_lens.max()) // kv_cache.shape[2]) if len(seq_lens) else 0]
     used, places = table.clamp(0, len(kv_cache) - 1).unique(return_inverse=True)
     options = scale, window, soft_cap, sinks, alibi_slopes, prefix_lens
@@ -114,5 +114,8 @@ _INT8_OPS = CacheOps(int8_cache_write, rotary_int8_cache_write, int8_paged_atten
 
 
 def cache_ops(kv_cache: Tensor) -> CacheOps:
-    """The int8 ones are ops of their own, so a backend without them runs their references."""
+    """Returns the write and attention ops for this cache's dtype.
+
+    The int8 ones are separate ops, so that a backend which lacks them falls back to the references.
+    """
     return _INT8_OPS if kv_cache.dtype == torch.int8 else _FLOAT_OPS

@@ -1,3 +1,5 @@
+"""Linears on float and int8 weights, and the int8 embedding."""
+
 from typing import Any
 
 import torch
@@ -99,7 +101,7 @@ def int8_embedding(
     rotation: int = 1,
     out_dtype: torch.dtype = torch.float32,
 ) -> Tensor:
-    """The rows that the int32 `token_ids` name, as they were before smoothing and rotation.
+    """Looks up and dequantizes the rows of int32 `token_ids`, undoing smoothing and rotation.
 
     `weight` comes from `pack_int8_weight`, and `weight_scales` and `smooth` are float32.
     """

@@ -1,3 +1,5 @@
+"""RMSNorm and LayerNorm, optionally fused with the residual add and int8 quantization."""
+
 import torch
 from torch import Tensor
 

@@ -1,3 +1,5 @@
+"""Dynamic per-token int8 quantization, with smoothing and a Hadamard rotation."""
+
 from typing import Any
 
 import torch

@@ -1,4 +1,4 @@
-"""Sums and gathers over the ranks of one host, through memory that they all map.
+"""All-reduce and all-gather between the ranks of one host, through shared memory.
 
 `terms` is float32 [ranks, 2, capacity], and `turns` is int32 [ranks, 16], a cache line for each
 rank. Both start as zeros. For as many rows of x as fit, a rank writes them to its term number
@@ -23,7 +23,7 @@ _NAP_SECONDS = 0.0002
 
 @op(outputs=like_first, mutates=("terms", "turns"))
 def sum_ranks(x: Tensor, terms: Tensor, turns: Tensor, rank: int, timeout_seconds: float) -> Tensor:
-    """The sum of every rank's x, added in float32 from rank 0 up."""
+    """All-reduce: the sum of every rank's x, added in float32 from rank 0 up."""
     each = _exchanges(x, terms, turns, rank, timeout_seconds)
     sums = (functools.reduce(torch.add, rows).to(x.dtype, copy=True) for rows in each)
     return torch.cat([x[:0], *sums])
@@ -37,7 +37,7 @@ def _side_by_side(x: Tensor, terms: Tensor, *_: Any) -> Tensor:
 def gather_ranks(
     x: Tensor, terms: Tensor, turns: Tensor, rank: int, timeout_seconds: float
 ) -> Tensor:
-    """Every rank's x side by side, as [rows, ranks * width]."""
+    """All-gather: every rank's x side by side, as [rows, ranks * width]."""
     each = _exchanges(x, terms, turns, rank, timeout_seconds)
     joined = (torch.cat([*rows], dim=1).to(x.dtype) for rows in each)
     return torch.cat([_side_by_side(x[:0], terms), *joined])
@@ -46,7 +46,7 @@ def gather_ranks(
 def _exchanges(
     x: Tensor, terms: Tensor, turns: Tensor, rank: int, timeout_seconds: float
 ) -> Iterator[Tensor]:
-    """Yields [ranks, rows, width] for each turn, which lasts until the next."""
+    """Exchanges x in chunks of rows. Yields each as [ranks, rows, width], valid until the next."""
     for rows in x.split(terms.shape[2] // x.shape[1]) if len(x) else ():
         turn, naps = turns[rank, 0] + 1, timeout_seconds / _NAP_SECONDS
         posted = terms[:, int(turn) % 2, : rows.numel()].unflatten(1, rows.shape)

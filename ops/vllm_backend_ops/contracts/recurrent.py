@@ -43,7 +43,7 @@ def grouped_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Ten
 def sequences_in(
     state: Tensor, shape: tuple[int, ...], slots: Tensor, query_starts: Tensor, seq_lens: Tensor
 ) -> Iterator[tuple[slice, Tensor, bool]]:
-    """The rows and the state of each sequence that has tokens, and whether it begins with them."""
+    """Yields (rows, state, whether it starts in this call) for each sequence that has tokens."""
     if state.shape[1:] != shape:
         sizes = ", ".join(map(str, shape))
         raise ValueError(f"state must have shape [any, {sizes}], not {list(state.shape)}")
@@ -64,9 +64,10 @@ def causal_conv(
     query_starts: Tensor,
     seq_lens: Tensor,
 ) -> Tensor:
-    """A depthwise convolution over time. The last row of `weight` [taps, width] is for the token.
+    """A causal depthwise convolution over time.
 
-    `state` [slots, taps - 1, width] holds each sequence's latest inputs, the oldest first.
+    `weight` is [taps, width], and its last row multiplies the current token. `state` [slots, taps -
+    1, width] holds each sequence's latest inputs, the oldest first.
     """
     y, shape = torch.empty_like(x, dtype=torch.float32), (len(weight) - 1, x.shape[1])
     for rows, earlier, begins in sequences_in(state, shape, slots, query_starts, seq_lens):
@@ -95,12 +96,14 @@ def rg_lru(
     output_gate: Tensor | None = None,
     output_bias: Tensor | None = None,
 ) -> Tensor:
-    """Each token's h = a * h + sqrt(1 - a²) * i * x, times gelu_tanh(output_gate + output_bias).
+    """Griffin's real-gated linear recurrent unit (RG-LRU).
 
-    Here i = sigmoid(input_gate + input_bias), and a = exp(-decay_rates * sigmoid(recurrent_gate +
-    recurrent_bias)). A sequence's first h is i * x. Those two gates are [tokens, blocks, size],
-    and may be views of one fused `grouped_linear`'s output. `state` [slots, width] and
-    `decay_rates` [width], which is 8 softplus(Λ), are float32.
+    Each token sets h = a * h + sqrt(1 - a²) * i * x, and outputs h times gelu_tanh(output_gate +
+    output_bias). Here i = sigmoid(input_gate + input_bias), and a = exp(-decay_rates *
+    sigmoid(recurrent_gate + recurrent_bias)). A sequence's first h is i * x.
+
+    Those two gates are [tokens, blocks, size], and may be views of one fused `grouped_linear`'s
+    output. `state` [slots, width] and `decay_rates` [width], which is 8 softplus(Λ), are float32.
     """
     require_blocks(x, "the gates'", *input_gate.shape[1:])
     gated = x.float() * _biased(input_gate, input_bias).sigmoid()

@@ -15,7 +15,7 @@ def _choices(logits: Tensor, top_k: int, *_: Any) -> tuple[Tensor, Tensor]:
 
 @op(outputs=_choices)
 def route(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
-    """Each token's `top_k` best experts in int32, best first, and their float32 weights.
+    """Returns each token's `top_k` int32 expert ids, best first, and their float32 weights.
 
     A tie goes to the lower index. The weights are a softmax over all the experts' `logits`, or
     with `renormalize` over the chosen ones'.
@@ -38,7 +38,7 @@ def grouped_route(
     top_groups: int = 1,
     scales: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`route`, by scores that are a softmax or a sigmoid of the logits, as `scoring` says.
+    """DeepSeek's grouped top-k routing. `scoring` is softmax or sigmoid, applied to the logits.
 
     Experts are chosen by their scores plus `bias`, within the `top_groups` best of `groups` equal
     groups. A group counts as its best expert, or with a bias as the sum of its best two. The

@@ -1,4 +1,4 @@
-"""The ops that only gather or add rows."""
+"""The float embedding, and scaled addition."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""Ops on float32 logits, [rows, vocabulary]. Their other arguments have an entry for each row."""
+"""Sampling ops on float32 [rows, vocabulary] logits. Other arguments have an entry per row."""
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ def filter_logits(
     top_p: Tensor | None = None,
     min_p: Tensor | None = None,
 ) -> None:
-    """Sets to -inf what `min_p`, then the int32 `top_k`, then `top_p` rule out.
+    """Applies `min_p`, then the int32 `top_k`, then `top_p`, by setting logits to -inf.
 
     Tokens tied with the last one kept are kept too. A `top_k` of 0 keeps all.
     """

@@ -1,4 +1,4 @@
-"""The scans whose state is a matrix for each head: gated delta nets' and Mamba2's.
+"""The gated delta rule and Mamba2's selective scan, which keep a state matrix for each head.
 
 They take packed sequences, as the ops in `recurrent` do. Each key head serves a group of value
 heads, so `query` and `key` are [tokens, key heads, key size], `value` is [tokens, key heads,
@@ -34,7 +34,10 @@ def _scan(
     state: Tensor,
     *sequences: Tensor,
 ) -> Tensor:
-    """`written` takes a token and what the state recalls for its key, and returns what is added."""
+    """Runs the recurrence that both scans share, one token at a time.
+
+    `written(token, Sᵀk)` returns the value to add to the state under that token's key.
+    """
     heads = decays.shape[1]
     query, key = (each.repeat_interleave(heads // key.shape[1], dim=1) for each in (query, key))
     y = decays.new_empty(len(decays), heads, size)
@@ -69,7 +72,7 @@ def gated_delta_rule(
     write_gates: Tensor,
     most_written: float = 1.0,
 ) -> Tensor:
-    """S += k (β (v - Sᵀk))ᵀ, and then y = Sᵀq / sqrt(key size).
+    """The gated delta rule: S += k (β (v - Sᵀk))ᵀ, and then y = Sᵀq / sqrt(key size).
 
     Here β = most_written * sigmoid(write_gates), which has the shape of `time_steps`. Queries and
     keys are first divided by sqrt(their sum of squares + 1e-6).
@@ -100,9 +103,10 @@ def selective_scan(
     seq_lens: Tensor,
     skip: Tensor,
 ) -> Tensor:
-    """S += k (step * v)ᵀ, and then y = Sᵀq + skip * v, with a float32 `skip` for each value head.
+    """Mamba2's selective scan: S += k (step * v)ᵀ, and then y = Sᵀq + skip * v.
 
-    Mamba2 calls the query C, the key B, the value x, and the skip D.
+    `skip` is float32, with one for each value head. Mamba2 calls the query C, the key B, the value
+    x, and the skip D.
     """
     steps, values = _steps_and_values(value, time_steps, step_bias)
     stepped = steps[..., None] * values

@@ -1,4 +1,4 @@
-"""Attention in which some tokens see a little way ahead, as those of an image do in Gemma3."""
+"""Attention that is bidirectional within spans of tokens, such as Gemma3's images."""
 
 import torch
 from torch import Tensor
@@ -20,15 +20,16 @@ def span_attention(
     soft_cap: float = 0.0,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """`paged_attention` on a float or an int8 cache, where token t also sees `lookaheads[t]` more.
+    """`paged_attention` in which token t also sees the next `lookaheads[t]` tokens.
 
-    Those are int32. No token may see past its sequence's end, or further than the next one does.
+    The cache is float or int8, and `lookaheads` is int32. No token may see past its sequence's end,
+    or further than the next token does.
     """
     attend = cache_ops(kv_cache).attend.reference
     output, one = torch.empty_like(query), query_starts.new_tensor([0, 1])
     for sequence, end in enumerate(query_starts[1:].tolist()):
         for token in range(int(query_starts[sequence]), end):
-            # It sees what the last of its keys would, through a window that is as much wider.
+            # Attend from the last visible position, with the window widened to match.
             ahead, row = int(lookaheads[token]), slice(token, token + 1)
             length = seq_lens[sequence, None] - (end - 1 - token) + ahead
             scoring = scale, window and window + ahead, soft_cap, sinks

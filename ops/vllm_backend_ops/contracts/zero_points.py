@@ -1,4 +1,4 @@
-"""What static and asymmetric int8 need beside `int8_linear`."""
+"""Quantization and zero-point corrections for static and asymmetric int8."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ def _affine_outputs(x: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
 def affine_quantize(
     x: Tensor, smooth: Tensor | None = None, rotation: int = 1, static_zero: int | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`quantize` over all of -128 to 127, which also returns each token's float32 zero point.
+    """Asymmetric `quantize` to -128..127. Returns values, scales and float32 zero points.
 
     With `static_zero`, `smooth` already measures x in steps: the scales are 1, and what lies
     outside the range is clamped. Without it, each token's own range, with 0 in it, is used.
@@ -52,9 +52,10 @@ def zero_point_terms(
     weight_sums: Tensor,
     residual: Tensor | None = None,
 ) -> Tensor:
-    """The float32 residual that makes `int8_linear` multiply x - x_zeros by weight - weight_zeros.
+    """Returns the float32 zero-point correction to pass to `int8_linear` as its residual.
 
-    `weight_sums` is the sum of each output's int8 weights. All the vectors are float32.
+    The linear then computes the product of x - x_zeros and weight - weight_zeros. `weight_sums` is
+    the sum of each output's int8 weights. All the vectors are float32.
     """
     zeros = torch.zeros_like(x_scales) if x_zeros is None else x_zeros
     sums = x.sum(dim=-1) - zeros * x.shape[1]

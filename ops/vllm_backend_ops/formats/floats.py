@@ -1,4 +1,4 @@
-"""The formats whose inputs stay in float: float weights, and int8 ones that are widened."""
+"""The formats that take float inputs: float weights, and weight-only int8."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -23,6 +23,8 @@ class FloatWeight(Weight):
 
 @dataclass(frozen=True)
 class WeightOnly(Weight):
+    """An int8 weight with scales in groups, dequantized as it multiplies float inputs (W8A16)."""
+
     format = "weight_only"
     stored: ClassVar = {
         "qweight": Stored(torch.int8, ("outputs", "inputs"), optional=False),

@@ -1,4 +1,4 @@
-"""The format with e4m3 weights, which are widened as they meet their float inputs."""
+"""The fp8 format: e4m3 weights, dequantized as they multiply float inputs."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -47,6 +47,8 @@ def fp8_linear(
 
 @dataclass(frozen=True)
 class Fp8Weight(Weight):
+    """An e4m3 weight, with a scale for each output and each group of inputs."""
+
     format = "fp8"
     stored: ClassVar = {
         "qweight": Stored(torch.uint8, ("outputs", "inputs"), optional=False),

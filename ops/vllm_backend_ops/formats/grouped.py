@@ -1,6 +1,7 @@
-"""The format for other tools' integer weights, whose scales change along a row.
+"""The grouped format: integer weights with block scales, as in GPTQ, AWQ and GGUF.
 
-They are not rotated, so the inputs too get a scale for each 32. `grouped_rows` has the arithmetic.
+The weights are not rotated, so the inputs are quantized with a scale for each 32 values.
+`grouped_rows` defines the encoding.
 """
 
 from collections.abc import Iterator, Mapping
@@ -23,7 +24,7 @@ _PANELS_AT_ONCE = 32  # Its working copies then stay in the processor's cache.
 
 
 def pack_rows(rows: Tensor) -> Tensor:
-    """Turns rows into the flat int8 bytes that every backend reads: a part for each layout.
+    """Packs encoded rows into flat int8 bytes, with one part for each run of rows of one layout.
 
     A part is a line of 64 bytes with the header and the int64 count of its outputs, then panels of
     16 outputs, then zeros to the end of a line. In a panel, each element of each field of each
@@ -71,6 +72,7 @@ def _field_views(layout: Layout, part: Tensor) -> tuple[Tensor, ...]:
 
 
 def _parts(packed: Tensor) -> Iterator[tuple[Layout, Tensor]]:
+    """Yields the layout and the bytes of each part of a packed weight."""
     rest = packed.view(torch.uint8)
     while len(rest):
         layout = Layout.of(rest)
@@ -80,6 +82,7 @@ def _parts(packed: Tensor) -> Iterator[tuple[Layout, Tensor]]:
 
 
 def _dequantize(layout: Layout, part: Tensor, ids: Tensor) -> Tensor:
+    """Returns the float32 weights of the outputs `ids` of a part."""
     panels, lanes = ids // _PANEL, ids % _PANEL
     pieces = [
         place.unflatten(2, (field.elements, _PANEL, -1))[panels, :, :, lanes].flatten(2)
@@ -90,6 +93,7 @@ def _dequantize(layout: Layout, part: Tensor, ids: Tensor) -> Tensor:
 
 
 def _fake_quantize(x: Tensor, first_input: int) -> Tensor:
+    """Rounds each unit of 32 inputs to int8 and back, as the kernels quantize them."""
     before = first_input % UNIT
     units = functional.pad(x, (before, -(before + x.shape[1]) % UNIT)).unflatten(1, (-1, UNIT))
     steps = (units.abs().amax(dim=2, keepdim=True) / 127).clamp(min=torch.finfo(x.dtype).tiny)
@@ -113,7 +117,7 @@ def group_scaled_linear(
     """`linear`, on a `weight` from `pack_rows` that has this many `outputs`.
 
     The weight's inputs are the columns of `x` that the int32 `input_order` names, times the float32
-    `smooth`. Those that meet the same 32 of a block are rounded to int8, with one scale.
+    `smooth`. They are rounded to int8 in units of 32, aligned with the blocks, with a scale each.
     """
     parts = list(_parts(weight))
     inputs = (x if input_order is None else x.index_select(1, input_order)).float()
@@ -138,6 +142,8 @@ def group_scaled_embedding(
 
 @dataclass(frozen=True)
 class GroupedWeight(Weight):
+    """A weight in the grouped format. `input_order` permutes the inputs, as GPTQ's act-order."""
+
     format = "grouped"
     stored: ClassVar = {
         "qweight": Stored(torch.uint8, ("outputs", "inputs"), optional=False, shard=shard),

@@ -1,4 +1,4 @@
-"""The rows of bytes into which other tools' integer weights are repacked, with nothing rounded.
+"""The grouped format's row encoding, into which other tools' weights are repacked losslessly.
 
 A row describes itself, so it may be split off, reordered or joined to rows of another layout. It
 is a header, and then blocks of `span` inputs. Each weight is
@@ -22,7 +22,7 @@ from torch.nn import functional
 from vllm_backend_errors import RefusalError
 
 UNIT = 32
-"""This many inputs share an activation scale, and their codes share words."""
+"""The number of inputs that share an activation scale, and whose codes are packed together."""
 BITS = 2, 3, 4, 5, 6, 8
 SCALE_TYPES = torch.float32, torch.bfloat16, torch.float16
 _HEADER = struct.Struct("8i16b")
@@ -46,15 +46,15 @@ class Layout:
     bits: int
     span: int
     group: int
-    """It is 0 without fine factors."""
+    """The number of inputs that share a fine factor, or 0 if there are none."""
     scale_type: int
     shift: int
     blocks: int
     first_input: int
-    """A tensor-parallel rank's inputs may begin inside a block."""
+    """The offset of the first input in its block. A tensor-parallel shard may begin inside one."""
     inputs: int
     levels: tuple[int, ...]
-    """The levels of the first 16 codes. With more than 4 bits, they count up."""
+    """The levels of the first 16 codes. With more than 4 bits, all levels are consecutive."""
 
     @classmethod
     def of(cls, row: Tensor) -> Self:
@@ -105,7 +105,7 @@ def encode(
     fine_scales: Tensor | None = None,
     fine_offsets: Tensor | None = None,
 ) -> Tensor:
-    """Returns uint8 rows for uint8 `codes` of [outputs, inputs], which index int8 `levels`.
+    """Encodes uint8 `codes` [outputs, inputs], which index the int8 `levels`, as uint8 rows.
 
     `scales`, and `offsets` of their dtype or int8 `zeros`, are [outputs, blocks]. The last block
     may be partly used. The fine factors are int8, with one for each 16 or 32 inputs.
@@ -139,7 +139,7 @@ def encode(
 
 
 def decode(layout: Layout, body: Tensor) -> Tensor:
-    """Returns the float32 weights of `Layout.body`, with those before `first_input` too."""
+    """Dequantizes the result of `Layout.body` to float32, including inputs before `first_input`."""
     pieces = zip(layout.fields(), body.split(layout.field_bytes, 2), strict=True)
     values = {
         field.name: piece.flatten().clone().view(field.dtype).view(*body.shape[:2], field.elements)
@@ -171,14 +171,17 @@ def shard(rows: Tensor, own: range, all_inputs: int) -> Tensor:
 
 
 def _bit_planes(bits: int) -> Iterator[tuple[int, int]]:
-    """Yields the width and the lowest bit of each piece into which a code is cut."""
+    """Yields the width and the lowest bit of each bit plane into which a code is split."""
     for width in (8, 4, 2, 1):
         if bits & width:
             yield width, bits & ~(2 * width - 1)
 
 
 def _pack_codes(codes: Tensor, bits: int) -> Tensor:
-    """Each byte of a word holds one plane's pieces of inputs that are four apart, lowest first."""
+    """Packs codes into int32 words, one bit plane after another.
+
+    Each byte holds that plane's bits of inputs that are four apart, the lowest first.
+    """
     steps = codes.flatten().contiguous().view(torch.int32).view(-1, UNIT // 4)
     planes = []
     for width, lowest in _bit_planes(bits):

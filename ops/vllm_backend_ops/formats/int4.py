@@ -25,7 +25,7 @@ _PANELS_AT_ONCE = 256  # A whole head would expand to gigabytes.
 
 
 def stored_groups(table_ids: Tensor, codes: Tensor) -> Tensor:
-    """Returns a checkpoint's bytes for [outputs, groups] ids and [outputs, groups, 32] codes."""
+    """Encodes [outputs, groups] table ids and [outputs, groups, 32] codes as checkpoint bytes."""
     pairs = codes[..., : GROUP // 2] | codes[..., GROUP // 2 :] << 4
     return torch.cat([table_ids[..., None], pairs], dim=-1).to(torch.uint8).flatten(1)
 
@@ -43,6 +43,7 @@ def pack_panels(qweight: Tensor) -> Tensor:
 
 
 def _unpack_levels(panels: Tensor, tables: Tensor) -> Tensor:
+    """Expands packed panels to the int8 [outputs, inputs] matrix that they encode."""
     blocks = panels.unflatten(1, (-1, _PANEL * _GROUP_BYTES)).int() & 255
     ids, pairs = blocks[..., :_PANEL, None], blocks[..., _PANEL:].unflatten(2, (_PANEL, -1))
     levels = tables.flatten()[ids * LEVELS + torch.cat([pairs & 15, pairs >> 4], dim=-1)]
@@ -104,6 +105,8 @@ def int4_embedding(
 
 @dataclass(frozen=True)
 class Int4Weight(Weight):
+    """A 4-bit weight whose inputs are quantized to int8, with a scale for each token (W4A8)."""
+
     format = "int4"
     stored: ClassVar = {
         "qweight": Stored(torch.uint8, ("outputs", "inputs"), False, (GROUP, _GROUP_BYTES)),

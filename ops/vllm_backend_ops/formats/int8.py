@@ -17,6 +17,7 @@ from vllm_backend_ops.formats.weight import Int8Input, Stored, Weight
 
 
 def checked_rotation(tensors: Mapping[str, Tensor], inputs: int) -> int:
+    """Returns the checkpoint's Hadamard block size, which must divide this rank's inputs."""
     rotation = int(tensors.get("rotation_block", 1))
     if rotation < 1 or rotation.bit_count() > 1 or inputs % rotation:
         raise RefusalError(
@@ -51,7 +52,7 @@ class Int8Weight(Weight):
     rotation: int
     zeros: Tensor | None = None
     sums: Tensor | None = None
-    """With `zeros`, what `zero_point_terms` takes. They are None if no side has a zero point."""
+    """Each output's sum of weights. This and `zeros` are None if neither side has a zero point."""
 
     @classmethod
     def pack(cls, qweight: Tensor) -> Tensor:
@@ -99,7 +100,11 @@ class Int8Weight(Weight):
 
     @cached_property
     def _table(self) -> Tensor:
-        """A backend may pack in its own way, and not look rows up. Its linear then unpacks them."""
+        """The weight in the layout that `int8_embedding` reads.
+
+        A backend may have its own packing but no embedding kernel. The reference then needs the
+        plain matrix, which a product with the identity recovers.
+        """
         if int8_embedding.has_kernel or not pack_int8_weight.has_kernel:
             return self.packed
         unit = torch.ones_like(self.scales)
@@ -112,7 +117,7 @@ class Int8Weight(Weight):
 
 @dataclass(frozen=True)
 class AffineInt8Weight(Int8Weight):
-    """An int8 weight whose inputs are static, if the checkpoint has their step, or asymmetric."""
+    """An int8 weight whose inputs have a static scale, or are quantized asymmetrically."""
 
     format = "affine_int8"
 
@@ -135,7 +140,10 @@ class AffineInt8Weight(Int8Weight):
 
 @dataclass(frozen=True)
 class CentredWeight(Weight):
-    """Subtracts the input's mean before it is rounded, and adds the mean's exact product after."""
+    """Wraps a quantized weight so that its inputs are centred, which lowers rounding error.
+
+    The mean input is subtracted before quantization, and its exact product is added afterwards.
+    """
 
     inner: Weight
     mean_input: Tensor

@@ -1,4 +1,4 @@
-"""What every weight format provides."""
+"""The base class of the weight formats, and the stacking of experts' weights."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -19,13 +19,16 @@ class Stored(NamedTuple):
     """Each is `outputs`, `inputs` or `groups`. With none, every rank holds it whole."""
     optional: bool = True
     block: tuple[int, int] = 1, 1
-    """This many neighbouring inputs take this many elements. Without `dims`, there is one block."""
+    """(inputs, elements): that many adjacent inputs are stored in that many elements.
+
+    A tensor without `dims` is one block.
+    """
     shard: Callable[[Tensor, range, int], Tensor] | None = None
-    """For rows that tell their own width, this checks them and keeps a rank's range of inputs."""
+    """Checks and shards self-describing rows, given a rank's range of inputs and their total."""
 
 
 class Int8Input(NamedTuple):
-    """How an input is smoothed and rotated as it is quantized: the last arguments of those ops."""
+    """The `smooth` and `rotation` arguments with which a linear's input must be quantized."""
 
     smooth: Tensor
     rotation: int
@@ -36,9 +39,9 @@ class Weight(ABC):
     """A linear's weight. The fields of a format are tensors, integers or None."""
 
     format: ClassVar[str] = ""
-    """Its name in the experts op. A wrapper around another weight has none."""
+    """The format's name in the experts op. It is empty for a wrapper around another weight."""
     stored: ClassVar[Mapping[str, Stored]] = {}
-    """The tensors from which `load` makes it. The one called `qweight` goes through `pack`."""
+    """The checkpoint tensors that `load` takes. The one called `qweight` goes through `pack`."""
 
     def __init_subclass__(cls) -> None:
         if cls.format:
@@ -46,7 +49,7 @@ class Weight(ABC):
 
     @classmethod
     def sample(cls) -> Tensor:
-        """Returns a `qweight` whose packed bytes differ between any two ways of packing."""
+        """Returns a test `qweight`. Its packed bytes identify the packing, for the weight cache."""
         stored = cls.stored["qweight"]
         values = torch.arange(256 * 256 * stored.block[1], device="cpu") % 251
         return values.to(stored.dtype).view(256, -1)
@@ -58,9 +61,9 @@ class Weight(ABC):
 
     @classmethod
     def load(cls, tensors: Mapping[str, Tensor], inputs: range) -> "Weight":
-        """Makes the weight of a checkpoint's tensors, of which this rank has these `inputs`.
+        """Builds the weight from a checkpoint's tensors. `inputs` is this rank's range of inputs.
 
-        A ValueError begins with a tensor's name.
+        The message of any ValueError begins with the name of the faulty tensor.
         """
         raise NotImplementedError
 
@@ -73,10 +76,13 @@ class Weight(ABC):
     def linear(
         self, x: Tensor, x_scales: Tensor | None, bias: Tensor | None, residual: Tensor | None
     ) -> Tensor:
-        """Returns x · weightᵀ + bias + residual. With `x_scales`, `x` is as `int8_input` asks."""
+        """Returns x · weightᵀ + bias + residual.
+
+        With `x_scales`, `x` is already quantized as `int8_input` specifies.
+        """
 
     def rows(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
-        """Returns the rows that int32 `ids` name, in a format that can serve as an embedding."""
+        """Looks up the rows of int32 `ids`. Only formats that serve as embeddings have it."""
         raise NotImplementedError
 
     @classmethod
@@ -102,7 +108,10 @@ def stack(weights: Sequence[Weight]) -> list[Tensor | None]:
 
 
 def stack_field(values: Sequence[Any]) -> Tensor | None:
-    """Makes tensors into views of the result. Those that are mapped from a file stay there."""
+    """Stacks one field of the experts' weights, and makes the originals views of the result.
+
+    Tensors that already lie evenly spaced in one storage, such as a mapped file, are not copied.
+    """
     if not isinstance(values[0], Tensor):
         return None if values[0] is None else torch.tensor(values, dtype=torch.int32)
     first = values[0].data

@@ -1,4 +1,4 @@
-"""Tries the AMX kernel before it serves, since it has been tested only on a model of the tiles."""
+"""A start-up check of the AMX kernel, which has been tested only on a software model of AMX."""
 
 import functools
 import warnings
@@ -14,7 +14,7 @@ AMX, _VNNI = "amx", "avx512-vnni"
 
 @functools.cache
 def checked_amx() -> str:
-    """Returns the instruction set to use: AMX if it gives the very bits that VNNI does."""
+    """Returns AMX if its test product is bit-identical to VNNI's. Else warns, and returns VNNI."""
     if torch.equal(_test_product(_VNNI), _test_product(AMX)):
         return AMX
     warnings.warn(
@@ -26,7 +26,7 @@ def checked_amx() -> str:
 
 
 def _test_product(isa: str) -> Tensor:
-    """Its sizes take whole tiles and partial ones, in each direction."""
+    """Runs a fixed int8 linear that has both whole and partial tiles in each dimension."""
     _native.use_isa(isa)
     values = torch.Generator().manual_seed(0)
     # With this many outputs, each thread's largest task has several panels.

@@ -1,4 +1,4 @@
-"""Records the kernels that a function calls on the `cpu` backend, to run them again without it."""
+"""Graph mode for the `cpu` backend: records a function's kernel calls, and replays them."""
 
 import math
 import weakref
@@ -22,13 +22,13 @@ _ALLOCATIONS = torch.ops.aten.empty.memory_format, torch.ops.aten.new_empty.defa
 
 @dataclass(frozen=True)
 class Graph:
-    """Reads its inputs where they were, and leaves its results where they were."""
+    """Recorded kernel calls. A replay reads and writes the same addresses as the recording."""
 
     native: Any
     memory: Sequence[Tensor]
-    """All that the kernels point to."""
+    """Keeps alive every tensor that the calls point to."""
     obstacle: str | None
-    """If set, the function also did this, which a replay would leave out, so the graph is empty."""
+    """The torch op that prevents a replay, if the function called one. The graph is then empty."""
 
     def replay(self) -> None:
         if self.obstacle:
@@ -37,7 +37,7 @@ class Graph:
 
 
 class Recorder:
-    """Its graphs share their working memory, so each one's results last until another runs."""
+    """Records graphs that share one memory pool, so a graph's results last until another runs."""
 
     def __init__(self) -> None:
         self._blocks: list[Tensor] = []
@@ -83,7 +83,7 @@ def _pause_handler(pause: Pause | None) -> Iterator[None]:
 
 
 class _RecordingMode(TorchDispatchMode):
-    """Serves torch's allocations from `blocks`, and notices any work that torch does itself."""
+    """Serves torch's allocations from the pool `blocks`, and detects any computation by torch."""
 
     def __init__(self, blocks: list[Tensor]) -> None:
         super().__init__()
@@ -107,7 +107,7 @@ class _RecordingMode(TorchDispatchMode):
         return result
 
     def pool_alias(self, tensor: Tensor) -> Tensor:
-        """Returns the same memory, in a tensor that does not keep later kernels from using it."""
+        """Returns a view of the same memory that does not stop the pool from reusing its block."""
         for block in self._blocks:
             if _address(block) == _address(tensor):
                 place = tensor.shape, tensor.stride(), tensor.storage_offset()
@@ -115,6 +115,7 @@ class _RecordingMode(TorchDispatchMode):
         return tensor
 
     def _borrow(self, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        """Returns a tensor in a free block of the pool, which grows if it has none of that size."""
         count = math.prod(shape)
         size = 1 << (count * dtype.itemsize - 1).bit_length()  # few sizes, so that graphs share
         free = (i for i, b in enumerate(self._blocks) if len(b) == size and not self._on_loan(i))

@@ -1,4 +1,4 @@
-"""Makes a kernel of each C++ function that has an op's name. The C++ checks every argument."""
+"""Wraps each C++ function that has an op's name as a kernel. The C++ checks every argument."""
 
 import functools
 import inspect
@@ -21,7 +21,7 @@ def kernels() -> Kernels:
 
 
 def _kernel(op: Op[Any, Any]) -> Callable[..., Any]:
-    """Allocates the outputs that the op declares, and passes them on before its arguments."""
+    """Wraps an op's C++ function, which takes preallocated outputs before the op's arguments."""
     native, allocate = getattr(_native, op.name), op.outputs
     signature = inspect.signature(op.reference)
     defaults = tuple(each.default for each in signature.parameters.values())
@@ -42,6 +42,7 @@ def _kernel(op: Op[Any, Any]) -> Callable[..., Any]:
 
 
 def pack_int8_weight(weight: Tensor) -> Tensor:
+    """Packs a weight into the active instruction set's panels, after a header with the layout."""
     if weight.dtype != torch.int8 or weight.ndim != 2:
         raise ValueError("weight must have dtype int8 and shape [outputs, inputs]")
     width, step, unsigned = _native.int8_layout()
