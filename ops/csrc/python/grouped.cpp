@@ -38,7 +38,7 @@ std::vector<Part> parts_of(const Matrix& packed, int64_t outputs = kAny) {
   int64_t found = 0;
   for (int64_t at = 0; at < packed.cols || parts.empty(); at = round_up(at, kScratchAlignment)) {
     const int8_t* header = packed.row<int8_t>(0) + at;
-    Part& part = parts.emplace_back(GroupedLayout{}, header + sizeof(GroupedLayout));
+    Part& part = parts.emplace_back(Part{{}, header + sizeof(GroupedLayout)});
     GroupedLayout& layout = part.layout;
     at += sizeof layout;
     if (at <= packed.cols) std::memcpy(&layout, header, sizeof layout);
