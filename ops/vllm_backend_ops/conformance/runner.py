@@ -76,11 +76,8 @@ def _differences(
         bounds = (
             case if is_output or name in ("state", "kv_cache") else Case({}, name == "residual")
         )
-        if name == "kv_cache" and case.dequantize_cache:
-            actual[name], tensor = (
-                case.dequantize_cache(actual[name]),
-                case.dequantize_cache(tensor),
-            )
+        if name == "kv_cache" and (dequantize := case.dequantize_cache):
+            actual[name], tensor = dequantize(actual[name]), dequantize(tensor)
             bounds = Case({}, STEP_ROUNDINGS, tensor.nan_to_num().abs().amax())
         scales = expected.get("output 1") if is_output and tensor.dtype == torch.int8 else None
         if fault := difference(

@@ -66,8 +66,8 @@ def causal_conv(
 ) -> Tensor:
     """A causal depthwise convolution over time.
 
-    `weight` is [taps, width], and its last row multiplies the current token. `state` [slots, taps -
-    1, width] holds each sequence's latest inputs, the oldest first.
+    `weight` is [taps, width], and its last row multiplies the current token.
+    `state` [slots, taps - 1, width] holds each sequence's latest inputs, the oldest first.
     """
     y, shape = torch.empty_like(x, dtype=torch.float32), (len(weight) - 1, x.shape[1])
     for rows, earlier, begins in sequences_in(state, shape, slots, query_starts, seq_lens):
@@ -96,13 +96,14 @@ def rg_lru(
     output_gate: Tensor | None = None,
     output_bias: Tensor | None = None,
 ) -> Tensor:
-    """Griffin's real-gated linear recurrent unit (RG-LRU).
+    """Griffin's real-gated linear recurrent unit (RG-LRU). For each token it computes y:
 
-    Each token sets h = a * h + sqrt(1 - a²) * i * x, and outputs h times gelu_tanh(output_gate +
-    output_bias). Here i = sigmoid(input_gate + input_bias), and a = exp(-decay_rates *
-    sigmoid(recurrent_gate + recurrent_bias)). A sequence's first h is i * x.
+        i = sigmoid(input_gate + input_bias)
+        a = exp(-decay_rates * sigmoid(recurrent_gate + recurrent_bias))
+        h = a * h + sqrt(1 - a²) * i * x, or i * x for a sequence's first token
+        y = h * gelu_tanh(output_gate + output_bias)
 
-    Those two gates are [tokens, blocks, size], and may be views of one fused `grouped_linear`'s
+    The first two gates are [tokens, blocks, size], and may be views of one fused `grouped_linear`'s
     output. `state` [slots, width] and `decay_rates` [width], which is 8 softplus(Λ), are float32.
     """
     require_blocks(x, "the gates'", *input_gate.shape[1:])
