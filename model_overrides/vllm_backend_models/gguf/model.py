@@ -26,6 +26,10 @@ class GgufModel:
     def path(self) -> Path:
         return self.parts[0]
 
+    @property
+    def architecture(self) -> str:
+        return self.setting("general.architecture", str)
+
     def setting(self, key: str, kind: type[T], default: T | None = None) -> T:
         """Without a `default`, the file must have it."""
         value = self.metadata.get(key, default)

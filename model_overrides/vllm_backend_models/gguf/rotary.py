@@ -1,13 +1,12 @@
 """Gives the `rope_parameters` that turn positions as a GGUF model's settings and tensors do."""
 
 import math
-from typing import Any
 
 from vllm_backend_errors import RefusalError
 from vllm_backend_models.gguf.header import DamagedFileError
 from vllm_backend_models.gguf.model import GgufModel
 from vllm_backend_models.gguf.parameters import read_rows
-from vllm_backend_models.gguf.settings import ModelSettings
+from vllm_backend_models.gguf.settings import Config, ModelSettings
 
 ROTARY_FACTORS = {f"rope_{kind}.weight" for kind in ("freqs", "factors_long", "factors_short")}
 
@@ -16,9 +15,9 @@ def rotary_base(settings: ModelSettings, ending: str = "", default: float = 10_0
     return settings.above(1, f"rope.freq_base{ending}", default)
 
 
-def rope_parameters(settings: ModelSettings, head_size: int) -> dict[str, Any]:
+def rope_parameters(settings: ModelSettings, head_size: int) -> Config:
     context = settings.size("context_length")
-    rotary: dict[str, Any] = {"rope_theta": rotary_base(settings)}
+    rotary: Config = {"rope_theta": rotary_base(settings)}
     if (width := settings.at_most(head_size, "rope.dimension_count", head_size)) % 2:
         raise settings.invalid("rope.dimension_count", "even")
     if width != head_size:
@@ -68,9 +67,7 @@ def frequency_factors(model: GgufModel, name: str, count: int) -> list[float]:
     return factors
 
 
-def _by_frequency(
-    settings: ModelSettings, frequencies: int, trained: int, context: int
-) -> dict[str, Any]:
+def _by_frequency(settings: ModelSettings, frequencies: int, trained: int, context: int) -> Config:
     """LongRoPE divides each frequency by a factor, so it also expresses Llama 3's scaling."""
     # vLLM takes no other magnitude than the one that LongRoPE derives from the two contexts.
     magnitude = settings.take("rope.scaling.attn_factor", float, 1.0)
@@ -81,10 +78,6 @@ def _by_frequency(
         "rope_type": "longrope",
         "original_max_position_embeddings": trained,
         "factor": context / trained,
-        **{
-            f"{x}_factor": frequency_factors(
-                settings.model, f"rope_factors_{x}.weight", frequencies
-            )
-            for x in ("short", "long")
-        },
+        "short_factor": frequency_factors(settings.model, "rope_factors_short.weight", frequencies),
+        "long_factor": frequency_factors(settings.model, "rope_factors_long.weight", frequencies),
     }

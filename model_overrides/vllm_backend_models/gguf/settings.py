@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -10,6 +10,10 @@ from vllm_backend_errors import RefusalError
 from vllm_backend_models.gguf.model import GgufModel
 
 T = TypeVar("T")
+Config = dict[str, Any]
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+KV_HEADS = "attention.head_count_kv"
 
 # These repeat what the tensors say, or tell only how the model was made.
 _IDLE = {"vocab_size", "attention.value_length", "rope.scaling.finetuned", "tensor_data_layout"}
@@ -20,7 +24,7 @@ class ModelSettings:
     def __init__(self, model: GgufModel) -> None:
         self.model, self._taken = model, set(_IDLE)
         self.assumptions: list[str] = []
-        self._prefix = model.setting("general.architecture", str) + "."
+        self._prefix = f"{model.architecture}."
 
     def has(self, key: str) -> bool:
         return self._prefix + key in self.model.metadata
@@ -81,10 +85,8 @@ class ModelSettings:
     def require_all_taken(self) -> None:
         """A zero turns a feature off, so it needs no reader."""
         for name, value in self.model.metadata.items():
-            key, is_zero = (
-                name.removeprefix(self._prefix),
-                isinstance(value, int | float) and not value,
-            )
+            key = name.removeprefix(self._prefix)
+            is_zero = isinstance(value, int | float) and not value
             if name.startswith(self._prefix) and key not in self._taken and not is_zero:
                 raise self.refusal(key)
 

@@ -6,21 +6,11 @@ import torch
 from gguf import ExpertGatingFuncType
 from torch import Tensor
 
-from vllm_backend_models.gguf.architecture import (
-    ATTENTION,
-    EXPERTS,
-    KV_HEADS,
-    MLP,
-    NORMS,
-    Architecture,
-    Config,
-    base_config,
-    expert_counts,
-    mlp_names,
-)
+from vllm_backend_models.gguf.architecture import Architecture, base_config, expert_counts
 from vllm_backend_models.gguf.parameters import Parameter, Parameters, misfit
 from vllm_backend_models.gguf.rotary import rope_parameters
-from vllm_backend_models.gguf.settings import ModelSettings
+from vllm_backend_models.gguf.settings import KV_HEADS, Config, ModelSettings
+from vllm_backend_models.gguf.tensor_names import ATTENTION, EXPERTS, MLP, NORMS, mlp_names
 
 _SHARED, _CHOICE_BIAS = "mlp.shared_experts", "mlp.gate.e_score_correction_bias"
 FEED_FORWARD = MLP | EXPERTS | mlp_names(_SHARED, "_shexp") | {"exp_probs_b.bias": _CHOICE_BIAS}

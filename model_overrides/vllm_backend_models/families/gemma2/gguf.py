@@ -1,15 +1,9 @@
 """The `gemma2` architecture."""
 
-from vllm_backend_models.gguf.architecture import (
-    ATTENTION,
-    MLP,
-    NEWER_NORMS,
-    Architecture,
-    Config,
-    usual_config,
-)
+from vllm_backend_models.gguf.architecture import Architecture, usual_config
 from vllm_backend_models.gguf.parameters import Parameters
-from vllm_backend_models.gguf.settings import ModelSettings
+from vllm_backend_models.gguf.settings import Config, ModelSettings
+from vllm_backend_models.gguf.tensor_names import ATTENTION, MLP, NEWER_NORMS
 
 FOUR_NORMS = NEWER_NORMS | {
     "ffn_norm": "pre_feedforward_layernorm",

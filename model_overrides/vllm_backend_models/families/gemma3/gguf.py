@@ -2,16 +2,13 @@
 
 from vllm_backend_models.families.gemma2.gguf import FOUR_NORMS, query_scalar, restore_norms
 from vllm_backend_models.gguf.architecture import (
-    ATTENTION,
-    HEAD_NORMS,
-    MLP,
     Architecture,
-    Config,
     rotary_by_kind,
     usual_config,
     window_config,
 )
-from vllm_backend_models.gguf.settings import ModelSettings
+from vllm_backend_models.gguf.settings import Config, ModelSettings
+from vllm_backend_models.gguf.tensor_names import ATTENTION, HEAD_NORMS, MLP
 
 
 def _config(settings: ModelSettings) -> Config:

@@ -3,25 +3,23 @@
 from vllm_backend_errors import RefusalError
 from vllm_backend_models.families.gemma2.gguf import FOUR_NORMS
 from vllm_backend_models.gguf.architecture import (
-    ATTENTION,
-    EMBEDDING,
-    FULL,
-    HEAD_NORMS,
-    KV_HEADS,
-    MLP,
-    OUTER,
-    SLIDING,
     Architecture,
-    Config,
     base_config,
     layer_count,
-    mlp_names,
     rotary_by_kind,
     window_config,
 )
 from vllm_backend_models.gguf.parameters import Parameters
 from vllm_backend_models.gguf.rotary import frequency_factors, rotary_base
-from vllm_backend_models.gguf.settings import ModelSettings
+from vllm_backend_models.gguf.settings import FULL, KV_HEADS, SLIDING, Config, ModelSettings
+from vllm_backend_models.gguf.tensor_names import (
+    ATTENTION,
+    EMBEDDING,
+    HEAD_NORMS,
+    MLP,
+    OUTER,
+    mlp_names,
+)
 
 _LAYER_TABLE = "model.embed_tokens_per_layer"
 _OUTER = OUTER | {

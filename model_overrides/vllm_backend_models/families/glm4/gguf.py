@@ -1,15 +1,9 @@
 """The `glm4` architecture."""
 
 from vllm_backend_models.families.phi3.gguf import FUSED_MLP
-from vllm_backend_models.gguf.architecture import (
-    ATTENTION,
-    NORMS,
-    Architecture,
-    Config,
-    has_bias,
-    usual_config,
-)
-from vllm_backend_models.gguf.settings import ModelSettings
+from vllm_backend_models.gguf.architecture import Architecture, has_bias, usual_config
+from vllm_backend_models.gguf.settings import Config, ModelSettings
+from vllm_backend_models.gguf.tensor_names import ATTENTION, NORMS
 
 _FOUR_NORMS = NORMS | {
     "post_attention_norm": "post_self_attn_layernorm",

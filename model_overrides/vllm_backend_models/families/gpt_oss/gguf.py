@@ -1,15 +1,8 @@
 """The `gpt-oss` architecture."""
 
-from vllm_backend_models.gguf.architecture import (
-    ATTENTION,
-    EXPERTS,
-    NEWER_NORMS,
-    Architecture,
-    Config,
-    expert_counts,
-    usual_config,
-)
-from vllm_backend_models.gguf.settings import ModelSettings
+from vllm_backend_models.gguf.architecture import Architecture, expert_counts, usual_config
+from vllm_backend_models.gguf.settings import Config, ModelSettings
+from vllm_backend_models.gguf.tensor_names import ATTENTION, EXPERTS, NEWER_NORMS
 
 _OWN_NAMES = {"attn_sinks.weight": "self_attn.sinks", "ffn_gate_inp": "mlp.router"}
 

@@ -1,8 +1,8 @@
 """The `granite` architecture."""
 
 from vllm_backend_models.families.llama.gguf import NAMES, llama_config, restore_rotary_order
-from vllm_backend_models.gguf.architecture import KV_HEADS, Architecture, Config, layer_count
-from vllm_backend_models.gguf.settings import ModelSettings
+from vllm_backend_models.gguf.architecture import Architecture, layer_count
+from vllm_backend_models.gguf.settings import KV_HEADS, Config, ModelSettings
 
 MAMBA_SIZES = {
     "mamba_d_conv": "ssm.conv_kernel",

@@ -8,18 +8,11 @@ from vllm_backend_models.families.granite.gguf import (
 )
 from vllm_backend_models.families.granite_moe.gguf import MOE_NAMES, SAVED_AS
 from vllm_backend_models.families.llama.gguf import restore_rotary_order
-from vllm_backend_models.gguf.architecture import (
-    KV_HEADS,
-    Architecture,
-    Config,
-    expert_counts,
-    has_bias,
-    layer_count,
-    mlp_names,
-)
+from vllm_backend_models.gguf.architecture import Architecture, expert_counts, has_bias, layer_count
 from vllm_backend_models.gguf.parameters import Parameter, Parameters
 from vllm_backend_models.gguf.recurrent import restore_convolutions, restore_decays
-from vllm_backend_models.gguf.settings import ModelSettings
+from vllm_backend_models.gguf.settings import KV_HEADS, Config, ModelSettings
+from vllm_backend_models.gguf.tensor_names import mlp_names
 
 _SHARED_PARTS = "gate_proj", "up_proj", "output_linear"
 _NAMES = {
@@ -38,10 +31,8 @@ _NAMES = {
 
 def _config(settings: ModelSettings) -> Config:
     config = granite_config(settings) | {key: settings.size(x) for key, x in MAMBA_SIZES.items()}
-    inner, kv_heads = (
-        settings.size("ssm.inner_size"),
-        settings.by_layer(KV_HEADS, layer_count(settings)),
-    )
+    inner = settings.size("ssm.inner_size")
+    kv_heads = settings.by_layer(KV_HEADS, layer_count(settings))
     if inner % config["hidden_size"] or inner % config["mamba_n_heads"]:
         raise settings.refusal("ssm.inner_size")
     if not (has_rotary := settings.take(HAS_ROTARY, bool, True)):

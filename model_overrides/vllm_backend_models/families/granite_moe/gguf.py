@@ -2,13 +2,8 @@
 
 from vllm_backend_models.families.granite.gguf import attention_only
 from vllm_backend_models.families.llama.gguf import restore_rotary_order
-from vllm_backend_models.gguf.architecture import (
-    ATTENTION,
-    NORMS,
-    Architecture,
-    expert_counts,
-    mlp_names,
-)
+from vllm_backend_models.gguf.architecture import Architecture, expert_counts
+from vllm_backend_models.gguf.tensor_names import ATTENTION, NORMS, mlp_names
 
 _EXPERTS, _ROUTER = "block_sparse_moe.experts", "block_sparse_moe.router.layer"
 MOE_NAMES = NORMS | ATTENTION | mlp_names(_EXPERTS, "_exps") | {"ffn_gate_inp": _ROUTER}

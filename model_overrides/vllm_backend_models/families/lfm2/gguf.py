@@ -1,18 +1,9 @@
 """The `lfm2` architecture, most of whose layers have a short convolution."""
 
-from vllm_backend_models.gguf.architecture import (
-    ATTENTION,
-    FULL,
-    KV_HEADS,
-    TABLES,
-    Architecture,
-    Config,
-    layer_count,
-    mlp_names,
-    usual_config,
-)
+from vllm_backend_models.gguf.architecture import Architecture, layer_count, usual_config
 from vllm_backend_models.gguf.recurrent import restore_convolutions
-from vllm_backend_models.gguf.settings import ModelSettings
+from vllm_backend_models.gguf.settings import FULL, KV_HEADS, Config, ModelSettings
+from vllm_backend_models.gguf.tensor_names import ATTENTION, TABLES, mlp_names
 
 _NAMES = {
     "attn_norm": "operator_norm",

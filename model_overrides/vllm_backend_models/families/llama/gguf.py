@@ -3,19 +3,15 @@
 from torch import Tensor
 
 from vllm_backend_models.gguf.architecture import (
-    ATTENTION,
-    MLP,
-    NORMS,
     Architecture,
-    Config,
     expert_counts,
     has_bias,
-    mlp_names,
     usual_config,
     without_window,
 )
 from vllm_backend_models.gguf.parameters import Parameters
-from vllm_backend_models.gguf.settings import ModelSettings
+from vllm_backend_models.gguf.settings import Config, ModelSettings
+from vllm_backend_models.gguf.tensor_names import ATTENTION, MLP, NORMS, mlp_names
 
 NAMES = NORMS | ATTENTION | MLP
 

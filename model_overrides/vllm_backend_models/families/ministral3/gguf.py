@@ -6,8 +6,8 @@ from vllm_backend_models.families.llama.gguf import (
     mistral_window,
     restore_rotary_order,
 )
-from vllm_backend_models.gguf.architecture import Architecture, Config
-from vllm_backend_models.gguf.settings import ModelSettings
+from vllm_backend_models.gguf.architecture import Architecture
+from vllm_backend_models.gguf.settings import Config, ModelSettings
 
 
 def _config(settings: ModelSettings) -> Config:

@@ -1,17 +1,14 @@
 """The `olmo2` architecture. With sliding windows, it is OLMo 3."""
 
 from vllm_backend_models.gguf.architecture import (
-    ATTENTION,
-    HEAD_NORMS,
-    MLP,
     Architecture,
-    Config,
     has_bias,
     rotary_by_kind,
     usual_config,
     window_config,
 )
-from vllm_backend_models.gguf.settings import ModelSettings
+from vllm_backend_models.gguf.settings import Config, ModelSettings
+from vllm_backend_models.gguf.tensor_names import ATTENTION, HEAD_NORMS, MLP
 
 _OUTPUT_NORMS = {
     "post_attention_norm": "post_attention_layernorm",

@@ -1,7 +1,8 @@
 """The `phi3` architecture, whose projections are fused in the file as in the checkpoint."""
 
-from vllm_backend_models.gguf.architecture import NORMS, Architecture, Config, usual_config
-from vllm_backend_models.gguf.settings import ModelSettings
+from vllm_backend_models.gguf.architecture import Architecture, usual_config
+from vllm_backend_models.gguf.settings import Config, ModelSettings
+from vllm_backend_models.gguf.tensor_names import NORMS
 
 FUSED_MLP = {"ffn_up": "mlp.gate_up_proj", "ffn_down": "mlp.down_proj"}
 

@@ -1,15 +1,8 @@
 """The `qwen2` architecture."""
 
-from vllm_backend_models.gguf.architecture import (
-    ATTENTION,
-    MLP,
-    NORMS,
-    Architecture,
-    Config,
-    usual_config,
-    without_window,
-)
-from vllm_backend_models.gguf.settings import ModelSettings
+from vllm_backend_models.gguf.architecture import Architecture, usual_config, without_window
+from vllm_backend_models.gguf.settings import Config, ModelSettings
+from vllm_backend_models.gguf.tensor_names import ATTENTION, MLP, NORMS
 
 
 def qwen_config(settings: ModelSettings) -> Config:

@@ -1,7 +1,8 @@
 """The `qwen3` architecture."""
 
 from vllm_backend_models.families.qwen2.gguf import qwen_config
-from vllm_backend_models.gguf.architecture import ATTENTION, HEAD_NORMS, MLP, NORMS, Architecture
+from vllm_backend_models.gguf.architecture import Architecture
+from vllm_backend_models.gguf.tensor_names import ATTENTION, HEAD_NORMS, MLP, NORMS
 
 ARCHITECTURES = {
     "qwen3": Architecture(

@@ -16,9 +16,10 @@ from vllm_backend_models.families.qwen3_next.gguf import (
     restore_mixers,
     sparse_config,
 )
-from vllm_backend_models.gguf.architecture import MLP, Architecture, Config
+from vllm_backend_models.gguf.architecture import Architecture
 from vllm_backend_models.gguf.parameters import Parameter, Parameters
-from vllm_backend_models.gguf.settings import ModelSettings
+from vllm_backend_models.gguf.settings import Config, ModelSettings
+from vllm_backend_models.gguf.tensor_names import MLP
 
 
 def _dense_config(settings: ModelSettings) -> Config:

@@ -1,16 +1,9 @@
 """The `qwen3moe` architecture."""
 
 from vllm_backend_models.families.qwen2.gguf import qwen_config
-from vllm_backend_models.gguf.architecture import (
-    ATTENTION,
-    EXPERTS,
-    HEAD_NORMS,
-    NORMS,
-    Architecture,
-    Config,
-    expert_counts,
-)
-from vllm_backend_models.gguf.settings import ModelSettings
+from vllm_backend_models.gguf.architecture import Architecture, expert_counts
+from vllm_backend_models.gguf.settings import Config, ModelSettings
+from vllm_backend_models.gguf.tensor_names import ATTENTION, EXPERTS, HEAD_NORMS, NORMS
 
 
 def experts_config(settings: ModelSettings) -> Config:

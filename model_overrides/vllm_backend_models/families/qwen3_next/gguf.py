@@ -4,21 +4,17 @@ import torch
 from torch import Tensor
 
 from vllm_backend_models.families.qwen3_moe.gguf import experts_config
-from vllm_backend_models.gguf.architecture import (
-    ATTENTION,
-    EXPERTS,
-    FULL,
-    HEAD_NORMS,
-    NEWER_NORMS,
-    Architecture,
-    Config,
-    attention_config,
-    layer_count,
-    mlp_names,
-)
+from vllm_backend_models.gguf.architecture import Architecture, attention_config, layer_count
 from vllm_backend_models.gguf.parameters import Parameter, Parameters, joined_rows
 from vllm_backend_models.gguf.recurrent import restore_convolutions, restore_decays
-from vllm_backend_models.gguf.settings import ModelSettings
+from vllm_backend_models.gguf.settings import FULL, Config, ModelSettings
+from vllm_backend_models.gguf.tensor_names import (
+    ATTENTION,
+    EXPERTS,
+    HEAD_NORMS,
+    NEWER_NORMS,
+    mlp_names,
+)
 
 _DELTA_NET = {
     "attn_qkv": "in_proj_qkv",
@@ -54,9 +50,8 @@ def delta_net_sizes(settings: ModelSettings) -> Config:
 
 def delta_net_widths(config: Config) -> tuple[int, int]:
     """Returns the total width of the keys' heads, and that of the values' heads."""
-    keys, values = (
-        config[f"linear_num_{x}_heads"] * config[f"linear_{x}_head_dim"] for x in ("key", "value")
-    )
+    keys = config["linear_num_key_heads"] * config["linear_key_head_dim"]
+    values = config["linear_num_value_heads"] * config["linear_value_head_dim"]
     return keys, values
 
 

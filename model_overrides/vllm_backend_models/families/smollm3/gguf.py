@@ -1,8 +1,8 @@
 """The `smollm3` architecture."""
 
 from vllm_backend_models.families.llama.gguf import NAMES, llama_config, restore_rotary_order
-from vllm_backend_models.gguf.architecture import Architecture, Config, layer_count, without_window
-from vllm_backend_models.gguf.settings import ModelSettings
+from vllm_backend_models.gguf.architecture import Architecture, layer_count, without_window
+from vllm_backend_models.gguf.settings import Config, ModelSettings
 
 
 def _config(settings: ModelSettings) -> Config:

@@ -18,7 +18,7 @@ ARCHITECTURES: dict[str, Architecture] = {
 
 
 def architecture_of(model: GgufModel) -> Architecture:
-    name = model.setting("general.architecture", str)
+    name = model.architecture
     if (kind := model.setting("general.type", str, "model")) != "model":
         raise RefusalError(f"{model.path} is no model: its type is {kind}. Name the model's file.")
     if name not in ARCHITECTURES:

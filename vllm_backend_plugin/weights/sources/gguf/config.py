@@ -8,12 +8,13 @@ from typing import Any
 from vllm.logger import init_logger
 
 from vllm_backend_errors import RefusalError
-from vllm_backend_models.gguf.architecture import EMBEDDING, HEAD, Config, layer_count
+from vllm_backend_models.gguf.architecture import layer_count
 from vllm_backend_models.gguf.blocks import QUANTIZED_TYPES
 from vllm_backend_models.gguf.header import DamagedFileError
 from vllm_backend_models.gguf.model import GgufModel
 from vllm_backend_models.gguf.parameters import Parameters
-from vllm_backend_models.gguf.settings import ModelSettings
+from vllm_backend_models.gguf.settings import Config, ModelSettings
+from vllm_backend_models.gguf.tensor_names import EMBEDDING, HEAD
 from vllm_backend_plugin.weights.sources.gguf.architectures import architecture_of
 from vllm_backend_plugin.weights.sources.gguf.sampling import sampling_defaults
 from vllm_backend_plugin.weights.sources.gguf.shapes import shape_fault

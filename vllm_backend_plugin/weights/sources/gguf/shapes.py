@@ -8,9 +8,11 @@ from tempfile import TemporaryDirectory
 import torch
 import transformers
 
-from vllm_backend_models.gguf.architecture import HEAD, Architecture, Config
+from vllm_backend_models.gguf.architecture import Architecture
 from vllm_backend_models.gguf.model import GgufModel
 from vllm_backend_models.gguf.parameters import Shape
+from vllm_backend_models.gguf.settings import Config
+from vllm_backend_models.gguf.tensor_names import HEAD
 from vllm_backend_plugin.weights.sources.gguf.architectures import architecture_of
 from vllm_backend_plugin.weights.sources.gguf.tensors import original_parameters
 

@@ -47,7 +47,7 @@ def write_tokenizer(model: GgufModel, folder: Path) -> None:
     if steps := _normalizers(model):
         own = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
         tokenizer.normalizer = normalizers.Sequence(steps + own)
-    tokenizer.add_tokens(_whole_tokens(entries, kind == "llama" and _is_phi3(model)))
+    tokenizer.add_tokens(_whole_tokens(entries, kind == "llama" and model.architecture == "phi3"))
 
     # Gemma4 cannot do without its BOS, whatever its early files say.
     adds_bos = model.setting(f"{PREFIX}add_bos_token", bool, adds_bos) or kind == "gemma4"
@@ -81,7 +81,7 @@ def _byte_level(model: GgufModel, entries: Entries) -> tuple[Tokenizer, bool]:
         raise _refusal(model, f"the pre-tokenizer {name}")
     merges = _merges(model, vocabulary := _ids(entries))
     # SmolLM3 prefers whole words, though the converter gives it the name of one that does not.
-    whole = splitting.prefers_whole_words or model.setting("general.architecture", str) == "smollm3"
+    whole = splitting.prefers_whole_words or model.architecture == "smollm3"
     tokenizer = Tokenizer(BPE(vocabulary, merges, ignore_merges=whole))
     if splitting.composes_unicode and f"{PREFIX}normalizer.nfc" not in model.metadata:
         tokenizer.normalizer = normalizers.NFC()
@@ -94,11 +94,10 @@ def _byte_level(model: GgufModel, entries: Entries) -> tuple[Tokenizer, bool]:
 
 def _is_misnamed_granite(model: GgufModel) -> bool:
     """Granite 3.1 to 3.3, known by their long context, do not cut digits off as `refact` does."""
-    architecture = model.setting("general.architecture", str)
     return (
-        architecture in ("granite", "granitemoe")
+        model.architecture in ("granite", "granitemoe")
         and model.setting(f"{PREFIX}pre", str, "") == "refact"
-        and model.setting(f"{architecture}.context_length", int) >= 1 << 17
+        and model.setting(f"{model.architecture}.context_length", int) >= 1 << 17
     )
 
 
@@ -143,7 +142,8 @@ def _on_characters(
         BPE(_ids(entries), merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     )
     has_prefix = model.setting(f"{PREFIX}add_space_prefix", bool, usual_prefix)
-    if has_prefix and _is_phi3(model):  # Each stretch of its text gets one, even before a space.
+    if has_prefix and model.architecture == "phi3":
+        # Each stretch of its text gets a prefix, even before a space.
         steps = [normalizers.Prepend(_SPACE), normalizers.Replace(" ", _SPACE)]
         tokenizer.normalizer = normalizers.Sequence(steps)
     else:
@@ -183,10 +183,6 @@ def _whole_tokens(entries: Entries, take_following_space: bool) -> list[AddedTok
         for token, kind in entries
         if kind in (*_SPECIAL, TokenType.USER_DEFINED)
     ]
-
-
-def _is_phi3(model: GgufModel) -> bool:
-    return model.setting("general.architecture", str) == "phi3"
 
 
 def _refusal(model: GgufModel, what: str) -> RefusalError:
