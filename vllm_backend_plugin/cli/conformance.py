@@ -35,9 +35,8 @@ def run(args: argparse.Namespace) -> int:
         results.append(result := conformance.check(backend, op, args.cases, args.time))
         line = f"  {op:<24}{result.status:<12}{result.failure or ''}"
         if args.time and result.status == "pass":
-            line += (
-                f"{1e3 * result.seconds:8.1f} ms, {result.reference_seconds / result.seconds:.2g}x"
-            )
+            speed_up = result.reference_seconds / result.seconds
+            line += f"{1e3 * result.seconds:8.1f} ms, {speed_up:.2g}x"
         print(line.rstrip(), flush=True)
     if args.json:
         report = {"backend": backend.name, "device": backend.device.description}
@@ -50,13 +49,11 @@ def run(args: argparse.Namespace) -> int:
 def _junit(backend: str, results: list["Result"]) -> ElementTree.ElementTree:
     statuses = [result.status for result in results]
     counts = {
-        "tests": len(results),
-        "failures": statuses.count("fail"),
-        "skipped": statuses.count("falls back"),
+        "tests": str(len(results)),
+        "failures": str(statuses.count("fail")),
+        "skipped": str(statuses.count("falls back")),
     }
-    suite = ElementTree.Element(
-        "testsuite", {key: str(n) for key, n in counts.items()}, name=backend
-    )
+    suite = ElementTree.Element("testsuite", counts, name=backend)
     for result in results:
         case = ElementTree.SubElement(
             suite, "testcase", classname=backend, name=result.op, time=f"{result.seconds:.6f}"

@@ -32,9 +32,8 @@ def run(args: argparse.Namespace) -> int:
     report = _examine(args)
     if args.json:
         fields = asdict(report)
-        print(
-            json.dumps({"ready": not report.errors, **fields.pop("sections"), **fields}, indent=2)
-        )
+        result = {"ready": not report.errors, **fields.pop("sections"), **fields}
+        print(json.dumps(result, indent=2))
     else:
         _print(report, args.verbose)
     return 1 if report.errors else 0

@@ -50,9 +50,8 @@ def _added_kl(llm: LLM, windows: list[list[int]], head: Any, transform: InputTra
     log_probabilities = _log_probabilities(model_of(llm))
     exact = inexact = head_inputs()
     if not isinstance(head, ParallelLMHead):
-        with _rounded_rows(
-            table, torch.tensor([t for w in windows for t in w]).unique(), transform
-        ):
+        used = torch.tensor([token for window in windows for token in window]).unique()
+        with _rounded_rows(table, used, transform):
             inexact = head_inputs()
 
     tops = (log_probabilities(ops.linear(x, table)).topk(_LIKELY_TOKENS).indices for x in exact)

@@ -39,9 +39,8 @@ class Accuracy(NamedTuple):
         limit, falls = _MEASURES[self.field][1][bits], self.field == "least_cosine"
         if self.value >= limit if falls else self.value <= limit:
             return None
-        wider, options = (
-            ("float", "--alpha search, --keep-float") if bits == 8 else ("int8", "--keep-int8")
-        )
+        wider = "float" if bits == 8 else "int8"
+        options = "--alpha search, --keep-float" if bits == 8 else "--keep-int8"
         return (
             f"{model} is hard to quantize in this way: its {self}, and "
             f"{'below' if falls else 'above'} {limit} answers may suffer. Serve it in {wider}, or "

@@ -13,8 +13,7 @@ from vllm_backend_models.families import transcribes
 from vllm_backend_models.families.whisper.prompt import english_opening
 from vllm_backend_models.towers import Tower
 from vllm_backend_plugin.conversion import pictures
-from vllm_backend_plugin.conversion.evaluation.media import MediaWindow
-from vllm_backend_plugin.conversion.evaluation.scoring import prompt_windows
+from vllm_backend_plugin.conversion.evaluation.scoring import MediaWindow, prompt_windows
 from vllm_backend_plugin.conversion.evaluation.texts import Text
 from vllm_backend_plugin.conversion.recipe import CALIBRATION_TEXT, Recipe
 

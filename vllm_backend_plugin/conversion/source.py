@@ -44,6 +44,5 @@ class Source:
             "load_format": load.load_format,
             "download_dir": load.download_dir,
         }
-        return cls(
-            **{f.name: getattr(model, f.name) for f in fields(cls) if f.name not in own}, **own
-        )
+        same = {f.name: getattr(model, f.name) for f in fields(cls) if f.name not in own}
+        return cls(**same, **own)

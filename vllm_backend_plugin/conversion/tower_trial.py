@@ -41,8 +41,7 @@ def fit(
 
 
 def _fused(llm: LLM, tower: Tower) -> FusedTower:
-    model = model_of(llm)
-    return bind_tower(tower, model, llm.model_config.hf_config, Settings().mlp_chunk_tokens)
+    return bind_tower(tower, model_of(llm), llm.model_config.hf_config, Settings().mlp_chunk_tokens)
 
 
 def _can_be_fused(llm: LLM, tower: Tower) -> bool:

@@ -22,10 +22,8 @@ class DeltaNet:
         block = claim_stateful(binder, layer, self.path)
         if block.activation not in ("silu", "swish"):
             raise NotExpressibleError(f"its convolution ends in {block.activation}")
-        key_heads, group = (
-            block.num_k_heads // block.tp_size,
-            block.num_v_heads // block.num_k_heads,
-        )
+        key_heads = block.num_k_heads // block.tp_size
+        group = block.num_v_heads // block.num_k_heads
         sections = key_heads if block.gqa_interleaved_layout else 1
         sizes = block.head_k_dim, block.head_k_dim, group * block.head_v_dim
         widths = tuple(key_heads * size // sections for size in sizes)

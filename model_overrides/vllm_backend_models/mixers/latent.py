@@ -12,12 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from vllm_backend_models.batch import Batch
-from vllm_backend_models.blocks.linear import (
-    Linear,
-    column_linear,
-    replicated_linear,
-    row_linear,
-)
+from vllm_backend_models.blocks.linear import Linear, column_linear, replicated_linear, row_linear
 from vllm_backend_models.blocks.norm import Norm, norm
 from vllm_backend_models.mixers.rotary import Rotary, bind_rotary
 from vllm_backend_models.roles import Binder, NotExpressibleError, without_lora
@@ -40,10 +35,8 @@ class LatentAttention:
             return binder.claim(block, name)
 
         if block.q_a_layernorm is None:
-            first, query = (
-                replicated_linear(role("kv_a_proj_with_mqa")),
-                column_linear(role("q_proj")),
-            )
+            first = replicated_linear(role("kv_a_proj_with_mqa"))
+            query = column_linear(role("q_proj"))
             query_norm = None
         else:
             first, query = column_linear(role("fused_qkv_a_proj")), column_linear(role("q_b_proj"))

@@ -67,13 +67,8 @@ class FusedMamba2:
         x = ops.activation(self.convolution(x, recent_inputs, pages), "silu")
         parts = *x.split_with_sizes((width, keys, keys), dim=1), steps
         value, key, query, steps = map(self._by_group, parts)
-        scan: Any = (
-            self.step_bias,
-            self.decay_rates,
-            matrices(state),
-            *pages.state_sequences,
-            self.skip,
-        )
+        scan: Any = self.step_bias, self.decay_rates, matrices(state), *pages.state_sequences
+        scan += (self.skip,)
         y = ops.selective_scan(query, key, value, steps, *scan)
         return self.output(self._gated_norm(y, gates), None, residual)
 

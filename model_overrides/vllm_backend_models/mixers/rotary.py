@@ -100,10 +100,8 @@ def _of_vllm(module: Any, binder: Binder) -> Rotary:
         return module.bind_rotary(binder)
     # The tables that these modules keep are rounded to the model's dtype.
     if isinstance(module, Phi3LongRoPEScaledRotaryEmbedding):
-        long, short = (
-            (module.long_factor, module.long_mscale),
-            (module.short_factor, module.short_mscale),
-        )
+        long = module.long_factor, module.long_mscale
+        short = module.short_factor, module.short_mscale
         factors = long if module.use_long_rope else short
         return Rotary(module._compute_cos_sin_cache(binder.max_positions, *factors))
     sections = isinstance(module, MRotaryEmbedding)

@@ -6,9 +6,7 @@ import torch
 from torch import nn
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.mamba.abstract import MambaBase
-from vllm.v1.attention.backend import (
-    AttentionBackend,
-)
+from vllm.v1.attention.backend import AttentionBackend
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 
 from vllm_backend_models.batch import Pages, PagesBuilder

@@ -47,10 +47,8 @@ def attend_to_all(
 ) -> Tensor:
     """Attends from [tokens, heads, head size] to [tokens, heads * head size]."""
     pages, blocks = lay_out(query_starts, key_starts)
-    ops.cache_write(
-        key, value, cache := empty_cache(key, blocks, *key.shape[1:]), pages.slot_mapping
-    )
+    cache = empty_cache(key, blocks, *key.shape[1:])
+    ops.cache_write(key, value, cache, pages.slot_mapping)
     pages = looking_ahead(pages, window) if window else pages
-    return Scoring(scale, window, 0, None, None).attend(
-        query.flatten(1), cache, pages, pages.seq_lens
-    )
+    scoring = Scoring(scale, window, 0, None, None)
+    return scoring.attend(query.flatten(1), cache, pages, pages.seq_lens)

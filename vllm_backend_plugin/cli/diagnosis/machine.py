@@ -93,11 +93,8 @@ def _examine_environment(report: Report) -> None:
         entry_points.register()
     except RefusalError as error:
         report.errors.append(str(error))
-    if (
-        not report.errors
-        and requested_backend() == "auto"
-        and entry_points.detect_platform() is None
-    ):
+    is_automatic = not report.errors and requested_backend() == "auto"
+    if is_automatic and entry_points.detect_platform() is None:
         report.warnings.append(
             "vLLM has another device, and will use it. Set VBP_BACKEND=cpu to serve on the CPU."
         )

@@ -1,8 +1,8 @@
 """Measures how far one engine's embeddings or scores are from another's."""
 
 from collections.abc import Generator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Self
 
 import torch
 from torch import Tensor
@@ -37,14 +37,11 @@ class ScoreComparison:
     largest_change: float
 
 
-class PooledReference:
+class PooledReference(AbstractContextManager["PooledReference"]):
     def __init__(self, llm: LLM, passages: list[list[int]]) -> None:
         self._passages = passages
         self._expected = torch.cat([*pool_each(llm, passages, "Scoring the reference")])
         self.is_finite = bool(self._expected.isfinite().all())
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         return None

@@ -2,10 +2,10 @@
 
 import os
 from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 from tempfile import TemporaryFile, gettempdir
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +17,6 @@ from vllm.tokenizers import cached_tokenizer_from_config
 from vllm_backend_errors import RefusalError
 from vllm_backend_models.families import find_family, transcribes
 from vllm_backend_ops import ops
-from vllm_backend_plugin.conversion.evaluation.media import prompt_of
 from vllm_backend_plugin.conversion.evaluation.pooling import (
     EmbeddingComparison,
     PooledReference,
@@ -28,6 +27,14 @@ from vllm_backend_plugin.conversion.evaluation.texts import Text
 from vllm_backend_plugin.conversion.evaluation.window_executor import WindowExecutor
 
 _ROWS_AT_A_TIME = 32
+
+
+class MediaWindow(list[int]):
+    """The tokens of a window with an image or audio. The engine is given `prompt` in its place."""
+
+    def __init__(self, tokens: list[int], prompt: dict[str, Any]) -> None:
+        super().__init__(tokens)
+        self.prompt = prompt
 
 
 @contextmanager
@@ -95,7 +102,9 @@ def prefill_each(
     params = SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=0, detokenize=False)
     with tqdm(desc=title, total=sum(map(len, windows)), unit="token", smoothing=0) as progress:
         for tokens in windows:
-            llm.generate(prompt_of(tokens), params, use_tqdm=False)
+            plain = {"prompt_token_ids": tokens}
+            prompt = tokens.prompt if isinstance(tokens, MediaWindow) else plain
+            llm.generate(prompt, params, use_tqdm=False)
             progress.update(len(tokens))
             yield tokens
 
@@ -120,7 +129,7 @@ class Comparison:
 AnyComparison = Comparison | EmbeddingComparison | ScoreComparison
 
 
-class Reference:
+class Reference(AbstractContextManager["Reference"]):
     """Keeps a model's logits on disk, so that the two models are never in memory together.
 
     Their file has no name, so it goes with the process, however that ends.
@@ -135,9 +144,6 @@ class Reference:
                 self._reserve(sum(map(len, windows)) * window_logits[0].nbytes)
             self.is_finite &= bool(window_logits.amax(dim=1).isfinite().all())
             self._file.write(window_logits.numpy().data)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self._file.close()

@@ -4,7 +4,7 @@ import io
 import json
 import math
 import re
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import chain
@@ -37,12 +37,12 @@ class Text:
         with closing(_blocks(path)) as rest:
             first = next(rest, "")
             blocks = chain([first], rest)
-            is_json = path.suffix.lower() in _JSON_SUFFIXES or _JSON_START.match(first)
-            for record in (
-                json_records(path, blocks)
-                if is_json
-                else [_passage(blocks, wanted, keep_blank_lines)]
-            ):
+            found: Iterable[Record]
+            if path.suffix.lower() in _JSON_SUFFIXES or _JSON_START.match(first):
+                found = json_records(path, blocks)
+            else:
+                found = [_passage(blocks, wanted, keep_blank_lines)]
+            for record in found:
                 if characters := len(_without_roles(record).strip()):
                     records.append(record)
                     wanted -= max(characters, _MOST_CHARACTERS_A_TOKEN)
@@ -63,9 +63,8 @@ class Text:
             first = tokens[:1] if tokens[:1] == [tokenizer.bos_token_id] and length > 1 else []
             for start in range(len(first), len(tokens), length - len(first)):
                 if most_tokens:
-                    windows.append(
-                        (first + tokens[start : start + length])[: min(length, most_tokens)]
-                    )
+                    window = first + tokens[start : start + length]
+                    windows.append(window[: min(length, most_tokens)])
                     most_tokens -= len(windows[-1])
         return windows
 

@@ -62,15 +62,12 @@ class DraftSteps:
         """Makes a cache with the served model's blocks, and the buffers that graphs read."""
         for name, spec in self.specs().items():
             shape = torch.Size([blocks, spec.num_heads, block_size, spec.state_content_size_bytes])
-            self._layers[name].kv_cache = (
-                untouched_memory(shape.numel()).view(shape).view(spec.dtype)
-            )
+            memory = untouched_memory(shape.numel())
+            self._layers[name].kv_cache = memory.view(shape).view(spec.dtype)
         for name, owner in get_shared_kv_cache_layers(self.config).items():
             self._layers[name].kv_cache = self._layers[owner].kv_cache
-        self._block_size, width = (
-            block_size,
-            -(-self.config.model_config.max_model_len // block_size),
-        )
+        self._block_size = block_size
+        width = -(-self.config.model_config.max_model_len // block_size)
         self._held = np.zeros((blocks, block_size), np.int64)
         self._multipliers = np.random.default_rng(0).integers(2**62, size=width * block_size)
         self._tokens = np.zeros(self.most_tokens, np.int32)

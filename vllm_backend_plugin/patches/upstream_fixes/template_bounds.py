@@ -41,10 +41,8 @@ class _Budget:
         self._room = _CHARACTERS + _CHARACTERS_PER_CHARACTER * sum(sizes)
         self._usual = _USUAL_CHARACTERS + _USUAL_PER_CHARACTER * sum(sizes)
         seconds = _SECONDS + _SECONDS_PER_ITEM * len(sizes)
-        self._deadline, self._cpu_deadline = (
-            time.monotonic() + seconds,
-            time.thread_time() + seconds,
-        )
+        self._deadline = time.monotonic() + seconds
+        self._cpu_deadline = time.thread_time() + seconds
         self.overrun: str | None = None
 
     def require(self, size: int) -> None:

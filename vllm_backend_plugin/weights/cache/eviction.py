@@ -51,12 +51,14 @@ def supersede(root: Path, newest: Record) -> None:
     """Takes the source of `newest` from its entries of other contents, or made by other code."""
     for entry in entries_in(root):
         record = records.read_record(entry)
-        if record and record.kind == newest.kind and _version(record) != _version(newest):
-            others = [source for source in record.sources if source not in newest.sources]
-            if others != record.sources:
-                record.sources = others
-                with suppress(OSError):
-                    records.write_record(entry, record)
+        if not record or record.kind != newest.kind:
+            continue
+        others = [source for source in record.sources if source not in newest.sources]
+        is_outdated = (record.contents, record.code) != (newest.contents, newest.code)
+        if is_outdated and others != record.sources:
+            record.sources = others
+            with suppress(OSError):
+                records.write_record(entry, record)
 
 
 def drop_unwanted(root: Path) -> None:
@@ -108,10 +110,6 @@ def _is_conversion(entry: Path) -> bool:
 def _worth(entry: Path) -> tuple[bool, bool, float]:
     record = records.read_record(entry)
     return bool(record and record.sources), _is_conversion(entry), records.last_used(entry)
-
-
-def _version(record: Record) -> tuple[str, str]:
-    return record.contents, record.code
 
 
 def _drop(entry: Path, reason: str) -> bool:

@@ -1,6 +1,6 @@
 """AWQ in the layout called GEMM, which is what AutoAWQ writes by default."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -10,7 +10,6 @@ from torch import Tensor
 from vllm_backend_plugin.weights.schemes.config import UnsupportedSchemeError
 from vllm_backend_plugin.weights.schemes.inferred import InferredConfig
 from vllm_backend_plugin.weights.schemes.integers import PIECE, Integers, IntegerStorage, matrix
-from vllm_backend_plugin.weights.schemes.storage import Storage
 from vllm_backend_plugin.weights.sources.files import Headers
 
 # A word holds eight neighbouring outputs, the even ones in its lower half.
@@ -19,9 +18,7 @@ _SHIFTS = 0, 16, 4, 20, 8, 24, 12, 28
 
 @dataclass(frozen=True)
 class AwqStorage(IntegerStorage):
-    @property
-    def packed_parts(self) -> Collection[str]:
-        return "qweight", "qzeros", "scales"
+    packed_parts = "qweight", "qzeros", "scales"
 
     def read(self, parts: Mapping[str, Tensor]) -> Integers:
         words, zeros = (matrix(parts, part, torch.int32).T for part in ("qweight", "qzeros"))
@@ -39,10 +36,6 @@ class AwqConfig(InferredConfig):
     flags = "awq", "awq_marlin", "auto_awq", "moe_wna16"
     weight_bits = 4
 
-    def __init__(self, storage: AwqStorage) -> None:
-        super().__init__()
-        self._storage = storage
-
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         for key in ("version", "format", "checkpoint_format"):
@@ -58,6 +51,3 @@ class AwqConfig(InferredConfig):
         if scaled := next((name for name in headers if name.endswith(".act.scales")), None):
             raise UnsupportedSchemeError(f"AWQ's scaled activation functions, such as {scaled}")
         super().examine(headers)
-
-    def storage_of(self, module: str) -> Storage:
-        return self._storage

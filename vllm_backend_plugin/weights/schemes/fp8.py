@@ -25,6 +25,8 @@ UNUSED_PARTS = frozenset(
 
 @dataclass(frozen=True)
 class Fp8Storage(Storage):
+    packed_parts = ("weight",)
+
     block: tuple[int, ...] | None = None
     """The outputs and inputs that share a scale, unless whole rows do."""
 
@@ -38,10 +40,6 @@ class Fp8Storage(Storage):
             return Scheme(Fp8Weight)
         outputs, inputs = self.block
         return Scheme(Fp8Weight, frozenset(["group_size"]), inputs, padding=outputs)
-
-    @property
-    def packed_parts(self) -> Collection[str]:
-        return ["weight"]
 
     def qweight(self, parts: Mapping[str, Tensor]) -> Tensor:
         if (weight := parts["weight"]).dtype != torch.float8_e4m3fn:
@@ -67,10 +65,6 @@ class Fp8Storage(Storage):
 class Fp8Config(InferredConfig):
     flags = ("fp8",)
 
-    def __init__(self, storage: Fp8Storage) -> None:
-        super().__init__()
-        self._storage = storage
-
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         if "weight_scale_semantics" in config:  # Its tensors have the usual names.
@@ -80,9 +74,6 @@ class Fp8Config(InferredConfig):
                 raise UnsupportedSchemeError(f"fp8 with {key} {config[key]!r}")
         block = config.get("weight_block_size")
         return cls(Fp8Storage(None if block is None else tuple(block)))
-
-    def storage_of(self, module: str) -> Storage:
-        return self._storage
 
     def translated(self, name: str, tensor: Tensor) -> tuple[str, Tensor] | None:
         return None if name.rpartition(".")[2] in UNUSED_PARTS else (name, tensor)

@@ -30,9 +30,8 @@ class GgufConfig(QuantizedConfig):
     def scheme_of(self, name: str, is_head: bool, fused_name: str | None = None) -> Scheme | None:
         if (module := _stored_name(name)) not in self._quantized:
             return None
-        return Scheme(
-            GroupedWeight, frozenset(["input_order"] if module in self._reordered else [])
-        )
+        tensors = ["input_order"] if module in self._reordered else []
+        return Scheme(GroupedWeight, frozenset(tensors))
 
     def parts_of(self, prefix: str) -> list[str]:
         """Names those that are stored. GLM-4's are fused already, and Gemma4 may lack one."""

@@ -1,7 +1,7 @@
 """GPTQ, as AutoGPTQ, GPTQModel and transformers write it."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -27,11 +27,9 @@ _ONE_IN_EACH_CODE = {4: 0x11111111, 8: 0x01010101}
 class GptqStorage(IntegerStorage):
     """Its tensors are transposed. Weights share words along the inputs, and zeros along outputs."""
 
-    version: int = 1
+    packed_parts = "qweight", "qzeros", "scales"
 
-    @property
-    def packed_parts(self) -> Collection[str]:
-        return "qweight", "qzeros", "scales"
+    version: int = 1
 
     def read(self, parts: Mapping[str, Tensor]) -> Integers:
         words, zeros = (matrix(parts, part, torch.int32) for part in ("qweight", "qzeros"))
@@ -46,10 +44,10 @@ class GptqStorage(IntegerStorage):
 class GptqConfig(InferredConfig):
     flags = "gptq", "gptq_marlin", "auto_gptq", "moe_wna16"
 
-    def __init__(self, usual: GptqStorage, rules: dict[re.Pattern[str], Storage | None]) -> None:
+    def __init__(self, default: GptqStorage, rules: dict[re.Pattern[str], Storage | None]) -> None:
         """The first of the `rules` that fits the start of a module's name applies to it."""
-        super().__init__()
-        self.weight_bits, self._usual, self._rules = usual.bits, usual, rules
+        super().__init__(default)
+        self.weight_bits, self._rules = default.bits, rules
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
@@ -64,7 +62,7 @@ class GptqConfig(InferredConfig):
 
     def storage_of(self, module: str) -> Storage | None:
         fitting = (storage for pattern, storage in self._rules.items() if pattern.match(module))
-        return next(fitting, self._usual)
+        return next(fitting, self._storage)
 
 
 def _storage(settings: dict[str, Any]) -> GptqStorage:

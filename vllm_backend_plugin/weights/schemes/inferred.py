@@ -4,15 +4,20 @@ from typing import Any
 
 from vllm_backend_plugin.weights.schemes.config import QuantizedConfig, with_vllm_names
 from vllm_backend_plugin.weights.schemes.parameters import Scheme
+from vllm_backend_plugin.weights.schemes.storage import Storage
 from vllm_backend_plugin.weights.sources.files import Headers
 
 
 class InferredConfig(QuantizedConfig):
     """Goes by the stored tensors, since tools leave heads and encoders in float without a word."""
 
-    def __init__(self) -> None:
+    def __init__(self, storage: Storage) -> None:
         super().__init__()
+        self._storage = storage
         self._schemes: dict[str, Scheme | None] = {}
+
+    def storage_of(self, module: str) -> Storage | None:
+        return self._storage
 
     def examine(self, headers: Headers) -> None:
         super().examine(headers)

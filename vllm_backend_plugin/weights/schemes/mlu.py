@@ -78,8 +78,7 @@ class WeightOnlyConfig(QuantizedConfig):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         bits = config.get("bits") or 8
-        if config.get("weight_precision") not in (None, f"int{bits}"):
-            precision = config["weight_precision"]
+        if (precision := config.get("weight_precision")) not in (None, f"int{bits}"):
             raise UnsupportedSchemeError(
                 f"{bits}-bit WeightOnly with weight_precision {precision!r}"
             )

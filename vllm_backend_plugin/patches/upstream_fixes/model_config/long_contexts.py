@@ -29,9 +29,8 @@ def within_memory(model: ModelConfig, length: int, asked_for: bool) -> int:
         for rotary in rotaries:
             if rotary["rope_type"] == "longrope":
                 rotary[_TRAINED] = positions
-    if (
-        rows := max((_table_rows(each, positions) for each in rotaries), default=0)
-    ) > _MOST_POSITIONS:
+    rows = max((_table_rows(each, positions) for each in rotaries), default=0)
+    if rows > _MOST_POSITIONS:
         raise RefusalError(
             f"The rotary's table would have {rows:.3g} positions, which is more than memory holds. "
             "Lower --max-model-len, or correct max_position_embeddings and the rope_parameters "

@@ -50,7 +50,5 @@ class PairTokenizer:
             return first
         if second <= room // 2:
             return room - second
-        is_longer = estimate_tokens(self.tokenizer, query) > estimate_tokens(
-            self.tokenizer, document
-        )
-        return (room + is_longer) // 2
+        lengths = [estimate_tokens(self.tokenizer, text) for text in (query, document)]
+        return (room + (lengths[0] > lengths[1])) // 2

@@ -102,14 +102,11 @@ async def _check_speech(
     if transcribes(self.model_config.hf_config):
         words = "word" in getattr(request, "timestamp_granularities", ())
         written = "en" if self.task_type == "translate" else request.language
+        other_language = request.to_language not in (None, "", written)
         for name, ignored, remedy in (
             ("timestamp_granularities", words, "Ask for the times of segments."),
             ("hotwords", request.hotwords, "Put them in the prompt."),
-            (
-                "to_language",
-                request.to_language not in (None, "", written),
-                "Translate to English.",
-            ),
+            ("to_language", other_language, "Translate to English."),
         ):
             if ignored:
                 raise VLLMValidationError(f"Whisper cannot obey it. {remedy}", parameter=name)

@@ -30,9 +30,8 @@ def _reduce_image(original: Method, image: Image.Image) -> Image.Image:
 @DEPTH_PATCHES.wraps("vllm.multimodal.parse.MultiModalDataParser._parse_image_data")
 def _reduce_arrays(original: Method, self: Any, data: Any) -> Any:
     def reduced(item: Any) -> Any:
-        return (
-            _to_8_bits(item) if isinstance(item, np.ndarray) and item.dtype == np.uint16 else item
-        )
+        is_deep = isinstance(item, np.ndarray) and item.dtype == np.uint16
+        return _to_8_bits(item) if is_deep else item
 
     return original(self, list(map(reduced, data)) if isinstance(data, list) else reduced(data))
 

@@ -67,24 +67,18 @@ def _from_hub(repo: str, tag: str, download: bool, options: dict[str, Any]) -> P
 
 def _from_hub_listing(repo: str, tag: str, download: bool, options: dict[str, Any]) -> Path:
     # The gguf package takes a while to import, which other starts should not pay for.
-    from vllm_backend_plugin.weights.sources.gguf.download import (
-        check_headers,
-        download_parts,
-        is_downloaded,
-        list_files,
-    )
+    from vllm_backend_plugin.weights.sources.gguf import download as hub
 
-    files = list_files(repo, options)
+    files = hub.list_files(repo, options)
     parts = parts_of(_choose(repo, files, tag))
     if missing := [part for part in parts if part not in files]:
         raise RefusalError(f"{repo} lacks {missing[0]}. Serve another of its models.")
-    if not is_downloaded(repo, parts, options):
-        check_headers(repo, parts, options)
+    if not hub.is_downloaded(repo, parts, options):
+        hub.check_headers(repo, parts, options)
         if not download:
             raise NotDownloadedError(f"Only the header of {repo}/{parts[0]} has been checked.")
-    return download_parts(
-        repo, parts, options if download else options | {"local_files_only": True}
-    )[0]
+    options = options if download else options | {"local_files_only": True}
+    return hub.download_parts(repo, parts, options)[0]
 
 
 def _cached_snapshot(repo: str, options: dict[str, Any]) -> Path | None:

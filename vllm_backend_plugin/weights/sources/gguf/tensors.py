@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from torch import Tensor
 
@@ -69,15 +70,12 @@ class _Slice:
         return self.parameter.read(self.expert)
 
 
-class GgufShard:
+class GgufShard(AbstractContextManager["GgufShard"]):
     """One of a model's files, with the methods that the loaders use of a safetensors file."""
 
     def __init__(self, path: Path) -> None:
         slices = _slices(open_model(path))
         self._slices = {name: each for name, each in slices if each.parameter.stored.path == path}
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: Any) -> None:
         """Does nothing, since each read opens the file."""
