@@ -73,7 +73,8 @@ def _print(report: Report, verbose: bool) -> None:
             _print_grouped(facts, "{}: " if title == "ops" else "{}\n    ")
         else:
             for name, value in facts.items():
-                print(f"  {name.removesuffix('_bytes').replace('_', ' '):<21}{_shown(name, value)}")
+                label = name.removesuffix("_bytes").replace("_", " ")
+                print(f"  {label:<21}{_format_value(name, value)}")
 
 
 def _print_grouped(facts: dict[str, str], heading: str) -> None:
@@ -84,7 +85,7 @@ def _print_grouped(facts: dict[str, str], heading: str) -> None:
         print(f"  {heading.format(value)}{', '.join(names)}")
 
 
-def _shown(name: str, value: Any) -> str:
+def _format_value(name: str, value: Any) -> str:
     if value is None:
         return "none"
     return in_gib(value) if name.endswith("_bytes") else str(value)

@@ -1,4 +1,4 @@
-"""What the commands share."""
+"""Command-line arguments that several commands share."""
 
 import argparse
 

@@ -37,10 +37,11 @@ _LEAST_ROWS_FOR_INT8 = 128
 def calibrate(
     llm: LLM, layers: Mapping[str, Any], windows: list[list[int]], recipe: Recipe, folder: Path
 ) -> dict[str, InputTransform]:
-    """The inputs of the linears that get 4 bits wait in `folder` until those are rounded.
+    """Runs the windows through the float model, and returns each linear's input transform.
 
-    Once such a linear has seen some, an int8 copy stands in for it. That is over twice as fast, and
-    its noise is a twentieth of what 4 bits will add.
+    The inputs of the linears that get 4 bits wait in `folder` until those are rounded. Once such a
+    linear has seen some, an int8 copy stands in for it. That is over twice as fast, and its noise
+    is a twentieth of what 4 bits will add.
     """
     inputs: dict[str, Channels] = {}
     kept: dict[str, list[Tensor]] = {name: [] for name in layers_in_4_bits(layers, recipe)}
@@ -87,6 +88,7 @@ def calibrate(
 
 
 def _role(name: str) -> str:
+    """Drops the last index from a name, so that a layer's experts share one."""
     return re.sub(r"\d+(\D*)$", r"\1", name)
 
 
@@ -99,7 +101,7 @@ def _candidates(
             f"{name}, or its input during calibration, is too large to quantize. Check the "
             "checkpoint; if it is float16, try --dtype bfloat16."
         )
-    rotation = _rotation(layer, recipe)
+    rotation = _rotation_block(layer, recipe)
     if inputs is None or inputs.rows < _LEAST_ROWS_TO_SMOOTH or recipe.alpha == "off":
         ones = torch.ones(weight.shape[1], dtype=torch.float32)
         return [InputTransform(ones, rotation, inputs.mean if inputs else None)]
@@ -111,8 +113,8 @@ def _candidates(
     return [InputTransform(each, rotation, inputs.mean) for each in factors]
 
 
-def _rotation(layer: Any, recipe: Recipe) -> int:
-    """After attention or an activation, a token's energy lies in few places, and must go far."""
+def _rotation_block(layer: Any, recipe: Recipe) -> int:
+    """Chooses a layer's rotation block. Row-parallel inputs are spiky, so theirs may be wider."""
     if isinstance(layer, RowParallelLinear):
         return math.gcd(recipe.largest_rotation, layer.weight.shape[1] // recipe.ranks)
     return math.gcd(recipe.largest_rotation, USUAL_ROTATION, layer.weight.shape[1])

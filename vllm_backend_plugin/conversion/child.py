@@ -1,4 +1,4 @@
-"""Runs a conversion in a process of its own, so that its memory goes with it."""
+"""Runs a conversion in a child process, so that all its memory is freed when it ends."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Error feedback: how a weight's later inputs' rounding errors are best offset in earlier ones.
+"""Error feedback, which offsets the rounding errors of a weight's later columns in earlier ones.
 
 It comes from the Cholesky factor of the inputs' second moments, as in GPTQ and LDLQ. The large
 products go through int8, whose noise the damping hides.
@@ -17,7 +17,7 @@ from vllm_backend_ops.contracts.quantize import rotate
 from vllm_backend_ops.formats.int4 import GROUP
 
 BLOCK = 8 * GROUP
-"""The inputs whose feedback from all later blocks is one product."""
+"""How many inputs get their feedback from all later blocks in one matrix product."""
 
 _WIDEST_SPAN = 8 * BLOCK
 """Wider inputs are cut into spans that offset only their own errors. The work for a span grows with
@@ -25,16 +25,16 @@ the cube of its width."""
 _MOMENTS_BLOCK = 2 * BLOCK
 _TOKENS_AT_A_TIME = 8192
 _DAMPING = 2.0
-"""In units of the mean second moment. With less, feedback fits the calibration text alone."""
-_HUGE_ENERGY = 10
-"""A token with this many times the median's is one of the few that a model makes huge."""
+"""The damping, in mean second moments. With less, feedback overfits the calibration text."""
+_OUTLIER_ENERGY = 10
+"""A token with this many times the median energy is an outlier, and is kept in float."""
 
 
 class BlockFeedback(NamedTuple):
-    """Errors E are offset by adding E · F. These are the parts of F that reach one block."""
+    """One block's part of the feedback matrix F. Errors E are offset by adding E · F."""
 
     within: Tensor
-    """[block, block], of which a group uses only the rows of later groups."""
+    """Feedback inside the block, [block, block]. A group uses only the rows of later groups."""
     from_later: tuple[Tensor, Tensor] | None
     """The packed weight and the scales of an int8 linear on the later blocks' errors."""
     later_inputs: int
@@ -46,16 +46,16 @@ class _Tokens(NamedTuple):
 
     values: Tensor
     steps: Tensor
-    """Those of the int8 `values`. A huge token's is 0."""
-    huge: Tensor
-    """The huge tokens, in float."""
+    """Each token's quantization step in `values`. An outlier's is 0."""
+    outliers: Tensor
+    """The outlier tokens, in float."""
     damping: Tensor
 
 
 def feedback_of(
     inputs: Sequence[Tensor], smooth: Tensor, rotation: int
 ) -> list[BlockFeedback] | None:
-    """Returns that of each block of inputs. Too few tokens tell nothing of those, and give None."""
+    """Returns each block's feedback, or None if there are too few tokens to estimate it."""
     width = len(smooth)
     span = BLOCK * math.ceil(width / BLOCK / math.ceil(width / _WIDEST_SPAN))
     if 2 * sum(map(len, inputs)) < min(width, span):
@@ -68,7 +68,7 @@ def feedback_of(
 
 
 def _factor_block(matrix: Tensor, start: int) -> BlockFeedback:
-    """Turns a block of columns into the Cholesky factor's, as the earlier ones already are."""
+    """Computes one block of the Cholesky factor's columns in place, and returns its feedback."""
     columns, done = matrix[start:, start : start + BLOCK], matrix[start:, :start]
     size = columns.shape[1]
     if start:
@@ -97,16 +97,16 @@ def _tokens(inputs: Sequence[Tensor], smooth: Tensor, rotation: int) -> _Tokens:
     values = functional.pad(values, padding) if padding[1] else values
     norms = [torch.linalg.vector_norm(rows.float(), dim=1) for rows in values.split(BLOCK)]
     energies = (torch.cat(norms) * steps).square()
-    is_huge = energies > _HUGE_ENERGY * energies.median()
-    huge = functional.pad(rotate(x[is_huge].float() * smooth, rotation), padding)
-    # The damping follows the usual tokens, or a few huge ones would drown all the others in it.
-    damping = torch.maximum(_DAMPING * energies[~is_huge].sum(), 0.01 * energies.sum())
-    return _Tokens(values, steps.masked_fill(is_huge, 0), huge, damping / values.shape[1])
+    is_outlier = energies > _OUTLIER_ENERGY * energies.median()
+    outliers = functional.pad(rotate(x[is_outlier].float() * smooth, rotation), padding)
+    # The damping follows the usual tokens, or a few outliers would drown all the others in it.
+    damping = torch.maximum(_DAMPING * energies[~is_outlier].sum(), 0.01 * energies.sum())
+    return _Tokens(values, steps.masked_fill(is_outlier, 0), outliers, damping / values.shape[1])
 
 
 def _damped_moments(tokens: _Tokens, span: slice) -> Tensor:
-    """Fills only the lower half."""
-    moments = tokens.huge[:, span].T @ tokens.huge[:, span]
+    """Returns the damped second moments of a span of inputs. Only the lower half is filled."""
+    moments = tokens.outliers[:, span].T @ tokens.outliers[:, span]
     for first in range(0, len(tokens.steps), _TOKENS_AT_A_TIME):
         rows = slice(first, first + _TOKENS_AT_A_TIME)
         _add_moments(moments, tokens.values[rows, span], tokens.steps[rows])
@@ -115,7 +115,7 @@ def _damped_moments(tokens: _Tokens, span: slice) -> Tensor:
 
 
 def _add_moments(moments: Tensor, values: Tensor, token_steps: Tensor) -> None:
-    """The tokens are the depth of this product, so each input is rounded again with one step."""
+    """Adds XᵀX to `moments` in int8. It sums over tokens, so X is requantized per channel."""
     blocks = [
         ops.quantize(each.contiguous().T.contiguous().bfloat16(), token_steps)
         for each in values.split(_MOMENTS_BLOCK, dim=1)

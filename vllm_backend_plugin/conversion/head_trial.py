@@ -22,12 +22,12 @@ from vllm_backend_plugin.conversion.transform import InputTransform
 logger = init_logger(f"vllm.{__name__}")
 
 _MOST_KL = 0.01
-"""It is the most that a whole model usually loses in int8."""
+"""The KL that a 4-bit head may add: the most that a whole model usually loses in int8."""
 _LEAST_POSITIONS, _LIKELY_TOKENS, _ROWS_AT_A_TIME = 256, 32, 32
 
 
 def passes(llm: LLM, heads: Mapping[str, Any], transforms: Mapping[str, InputTransform]) -> bool:
-    """A head has no inputs in its transform if it must keep 8 bits, or if it never ran."""
+    """Tells whether the head may have 4 bits. One that must keep 8, or never ran, has no inputs."""
     if len(heads) != 1 or not transforms[name := next(iter(heads))].inputs:
         return False
     windows = samples.held_out_windows(llm.model_config)
@@ -39,7 +39,7 @@ def passes(llm: LLM, heads: Mapping[str, Any], transforms: Mapping[str, InputTra
 
 
 def _added_kl(llm: LLM, windows: list[list[int]], head: Any, transform: InputTransform) -> float:
-    """Only the rows of the text's tokens and of likely ones are rounded. Others hardly count."""
+    """Estimates the KL that 4 bits add. Only the rows of seen and likely tokens are rounded."""
 
     def head_inputs() -> tuple[Tensor, ...]:
         seen: list[Tensor] = []
@@ -65,7 +65,7 @@ def _added_kl(llm: LLM, windows: list[list[int]], head: Any, transform: InputTra
 
 
 def _log_probabilities(model: Any) -> Callable[[Tensor], Tensor]:
-    """Returns what the model makes of the head's products."""
+    """Returns a function from the head's raw outputs to log-probabilities."""
     processor = next((x for x in model.modules() if isinstance(x, LogitsProcessor)), None)
     cap, scale = (processor.soft_cap, processor.scale) if processor else (None, 1)
     bias = next((x.bias for x in model.modules() if isinstance(x, ParallelLMHead)), None)

@@ -25,7 +25,10 @@ def observe_inputs(
     observer: Callable[[str, Tensor], None],
     stand_ins: Mapping[str, Weight] = MappingProxyType({}),
 ) -> None:
-    """A layer that has one of the `stand_ins` multiplies by that. The observer may add to them."""
+    """Runs the windows, and calls `observer` with each of the `layers`' names and inputs.
+
+    A layer that is in `stand_ins` multiplies by that weight instead. The observer may add to them.
+    """
     names = {layer.weight.data_ptr(): name for name, layer in layers.items()}
     faults: list[tuple[str, Tensor]] = []
     float_linear = ops.linear.kernel
@@ -69,7 +72,7 @@ def observe_inputs(
 
 
 def _why_not_finite(llm: LLM, tokens: list[int], name: str, finite_rows: Tensor) -> str:
-    """The loader has checked the weights, so the fault is in what the float model computes."""
+    """Explains non-finite activations. The loader has checked the weights, so those are fine."""
     fault = (
         f"During calibration, {llm.model_config.model} computes values that are not "
         f"finite, first in the input of {name.removesuffix('.weight')}"

@@ -9,7 +9,7 @@ _SIDE = 768
 
 
 def scene(seed: int) -> Image.Image:
-    """Shapes that hide each other, with sizes by a power law, have a photograph's statistics."""
+    """Draws overlapping shapes with power-law sizes, which have a photograph's statistics."""
     choose = random.Random(seed)
     image = Image.linear_gradient("L").resize((_SIDE, _SIDE)).convert("RGB")
     draw = ImageDraw.Draw(image)

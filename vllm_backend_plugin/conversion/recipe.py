@@ -29,17 +29,17 @@ class Recipe:
 
     @property
     def built_in_texts(self) -> list[Path]:
-        """Error feedback needs several times the tokens that smoothing does."""
+        """The default calibration texts. Error feedback, in 4 bits, needs several times more."""
         return [CALIBRATION_TEXT, *([_MORE_TEXT] if self.bits == 4 else [])]
 
     @property
     def centred_head(self) -> bool:
-        """Without the rotation it is plain SmoothQuant, which has no such thing."""
+        """Whether the head's input is mean-centred, which plain SmoothQuant never does."""
         return self.largest_rotation > 1 and not self.mlu_layout
 
     @property
     def quantizes_towers(self) -> bool:
-        """A few pictures or sounds cannot fix one step for all inputs."""
+        """Whether image and audio encoders are quantized. Our few samples give no static scale."""
         return self.activations == "per_token" and not self.mlu_layout
 
     def config(

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 STORED_PREFIX = "measured_"
-"""With a comparison's field, it makes a key of the checkpoint's `quantization_config`."""
+"""Prefixes a comparison's field to make its key in the checkpoint's `quantization_config`."""
 
 # By that field: what it is called, and its worst usual value in 8 and in 4 bits.
 _MEASURES = {

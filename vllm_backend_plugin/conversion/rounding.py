@@ -16,19 +16,19 @@ from vllm_backend_plugin.conversion.feedback import BLOCK, BlockFeedback
 
 TABLES_FILE = Path(__file__).with_name("tables.json")
 
-_REACH = 160
-"""Values are counted in half steps, up to this many. Feedback may push one past the top level."""
+_HALF_STEPS = 160
+"""The look-up tables' range, in half steps. Feedback may push a value past the top level."""
 _WEIGHTS_AT_A_TIME = 1 << 22
 _TINY = torch.finfo(torch.float32).tiny
 _ERROR_STEP = 1 / 8
-"""In levels. Errors are about one level, and reach later blocks as int8 with this step."""
+"""The int8 step, in levels, with which errors reach later blocks. An error is about one level."""
 
 
 class Tables:
     def __init__(self, levels: Tensor) -> None:
         self.levels = levels
         # Whole levels change places at half steps, so the middle of one stands for all of it.
-        middles = (torch.arange(-_REACH, _REACH) + 0.5) / 2
+        middles = (torch.arange(-_HALF_STEPS, _HALF_STEPS) + 0.5) / 2
         self._errors, codes = (middles[:, None, None] - levels).square().min(dim=2)
         self._codes = codes.T.contiguous().to(torch.uint8)
         self._rounded = levels.gather(1, codes.T)
@@ -36,11 +36,11 @@ class Tables:
 
     def nearest(self, groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Returns each group's table with the least squared error, its codes, and their levels."""
-        bins = (2 * groups).floor_().clamp_(-_REACH, _REACH - 1).add_(_REACH).long()
+        bins = (2 * groups).floor_().clamp_(-_HALF_STEPS, _HALF_STEPS - 1).add_(_HALF_STEPS).long()
         errors = functional.embedding_bag(bins, self._errors, mode="sum").view(torch.int32)
         # argmin is 15 times as slow as amin, so each error carries its table in its lowest bits.
         table_ids = errors.bitwise_and_(-TABLES).bitwise_or_(self._ids).amin(dim=1) % TABLES
-        places = bins.add_(2 * _REACH * table_ids[:, None])
+        places = bins.add_(2 * _HALF_STEPS * table_ids[:, None])
         return table_ids.to(torch.uint8), self._codes.take(places), self._rounded.take(places)
 
 
@@ -57,23 +57,23 @@ def round_weight(
     # The factors are shortened before the weights are rounded, so their 16 bits lose nothing.
     smooth = smooth.bfloat16()
     for rows in weight.split(max(1, _WEIGHTS_AT_A_TIME // weight.shape[1])):
-        turned = _turned(rows, 1 / smooth.float(), rotation)
-        peaks = torch.maximum(turned.amax(dim=1), -turned.amin(dim=1))
+        rotated = _smooth_and_rotate(rows, 1 / smooth.float(), rotation)
+        peaks = torch.maximum(rotated.amax(dim=1), -rotated.amin(dim=1))
         steps = (peaks / TOP_LEVEL).clamp(min=_TINY).bfloat16()
-        stored.append(_round_rows(turned.div_(steps[:, None]), tables, feedback))
+        stored.append(_round_rows(rotated.div_(steps[:, None]), tables, feedback))
         scales.append(steps)
     tensors = {"qweight": torch.cat(stored), "per_channel_scale": torch.cat(scales)}
     return tensors | {"smooth": smooth, "tables": tables.levels.to(torch.int8)}
 
 
-def _turned(rows: Tensor, factors: Tensor, rotation: int) -> Tensor:
+def _smooth_and_rotate(rows: Tensor, factors: Tensor, rotation: int) -> Tensor:
     """Smooths and rotates the rows, and pads them to whole groups."""
-    turned = rotate(rows * factors, rotation)
-    return functional.pad(turned, (0, padding)) if (padding := -len(factors) % GROUP) else turned
+    rotated = rotate(rows * factors, rotation)
+    return functional.pad(rotated, (0, padding)) if (padding := -len(factors) % GROUP) else rotated
 
 
 def _round_rows(rows: Tensor, tables: Tables, feedback: Sequence[BlockFeedback] | None) -> Tensor:
-    """Goes from the last block of inputs to the first."""
+    """Rounds the rows block by block, from the last inputs to the first."""
     errors = torch.empty(rows.shape, dtype=torch.int8)
     steps, stored = rows.new_full([len(rows)], _ERROR_STEP), []
     for start in reversed(range(0, rows.shape[1], BLOCK)):
@@ -88,7 +88,7 @@ def _round_rows(rows: Tensor, tables: Tables, feedback: Sequence[BlockFeedback] 
 
 
 def _round_block(block: Tensor, wanted: Tensor, tables: Tables, feedback: Tensor | None) -> Tensor:
-    """Goes from the last group to the first, and leaves each one's error in its place."""
+    """Rounds a block's groups from last to first, and leaves the rounding errors in `block`."""
     chosen = []
     for start in reversed(range(0, block.shape[1], GROUP)):
         own, later = slice(start, start + GROUP), slice(start + GROUP, None)

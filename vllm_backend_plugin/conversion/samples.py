@@ -1,4 +1,4 @@
-"""What a conversion runs through the model: text, and pictures or speech for a tower."""
+"""The samples that a conversion calibrates and measures on: text, pictures and speech."""
 
 import json
 from pathlib import Path
@@ -49,7 +49,7 @@ def picture_windows(llm: LLM, tower: Tower, held_out: bool) -> list[list[int]]:
 
 
 def _speech(model: ModelConfig, held_out: bool) -> list[list[int]]:
-    """Each window is a sound's transcript, as the decoder would write it."""
+    """Returns a window for each built-in recording, with the transcript as the decoder's tokens."""
     tokenizer, opening = cached_tokenizer_from_config(model), english_opening(model.hf_config)
     windows: list[list[int]] = []
     for file in sorted(SPEECH.glob("held_out*.ogg" if held_out else "calibration*.ogg")):

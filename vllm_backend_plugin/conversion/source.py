@@ -10,7 +10,7 @@ from vllm_backend_errors import RefusalError
 
 @dataclass(frozen=True)
 class Source:
-    """Arguments of `vllm.LLM`, under its names."""
+    """The `vllm.LLM` arguments that load the float model."""
 
     model: str
     revision: str | None = None
@@ -21,7 +21,7 @@ class Source:
     trust_remote_code: bool = False
     dtype: str = "auto"
     max_model_len: int | None = None
-    """Only where it changes the maths, as it does by choosing LongRoPE's factors."""
+    """Set only where it changes the maths, as it does by choosing LongRoPE's factors."""
     runner: str = "auto"
     convert: str = "auto"
     model_impl: str = "auto"

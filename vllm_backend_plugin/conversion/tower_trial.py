@@ -73,7 +73,7 @@ def _cosine_in_int8(
 
 
 @dataclass(frozen=True)
-class _Rounded:
+class _TrialMethod:
     weight: Weight
 
     def loaded_weight(self) -> Weight:
@@ -85,7 +85,7 @@ def _in_int8(layers: Mapping[str, Any], transforms: Mapping[str, InputTransform]
     methods = {layer: layer.quant_method for layer in layers.values()}
     try:
         for name, layer in layers.items():
-            layer.quant_method = _Rounded(transforms[name].int8_weight(layer.weight))
+            layer.quant_method = _TrialMethod(transforms[name].int8_weight(layer.weight))
         yield
     finally:
         for layer, method in methods.items():

@@ -18,15 +18,15 @@ from vllm_backend_plugin.weights.on_disk import DiskMemory
 
 @dataclass(frozen=True, eq=False)
 class InputTransform:
-    """Holds what a layer does to its input before rounding it. The weights get the inverse."""
+    """The smoothing and rotation of a linear's input before rounding. Weights get the inverse."""
 
     smooth: Tensor
     rotation: int
     mean: Tensor | None = None
-    """If set, it is subtracted first."""
+    """The input's mean, if that is subtracted first."""
     static_step: float | None = None
     inputs: Sequence[Tensor] | None = None
-    """If set, the weights get 4 bits, and are rounded so as to serve these rows well."""
+    """Calibration inputs. If set, the weights get 4 bits, with error feedback from these."""
 
     def quantize(self, weight: Tensor) -> dict[str, Tensor]:
         """Returns the checkpoint's tensors for an [outputs, inputs] weight."""
@@ -57,7 +57,7 @@ class InputTransform:
         return Int8Weight.load(tensors, range(weight.shape[1]))
 
     def steps(self, x: Tensor) -> Tensor:
-        """Returns the step to which each row is rounded, if it has one of its own."""
+        """Returns the quantization step of each row of `x`, under per-token scaling."""
         centred = x if self.mean is None else x - self.mean
         return ops.quantize(centred, self.smooth, self.rotation)[1]
 
@@ -77,7 +77,7 @@ forget_feedback = _feedback.cache_clear
 
 
 class Channels:
-    """Measures how large each column gets, over all the rows that it observes."""
+    """Running statistics of each channel (column), over all the rows that it observes."""
 
     def __init__(self, x: Tensor) -> None:
         self._lowest = self._highest = x[0].float()
@@ -95,7 +95,7 @@ class Channels:
         self.rows += len(x)
 
     def centre(self) -> None:
-        """From now on, sizes are measured from each column's mean."""
+        """Makes later statistics relative to each channel's mean."""
         self.mean = (self._sums / self.rows).float()
 
     @property
@@ -109,7 +109,7 @@ class Channels:
         return (self._squares - of_mean).clamp(min=0).float()
 
     def sizes(self, mixed: bool) -> Tensor:
-        """A step must span the peak; but once channels are `mixed`, their energy sets that."""
+        """Returns each channel's peak, or its RMS if a rotation has `mixed` the channels."""
         return _floored((self.squares / self.rows).sqrt() if mixed else self.peaks)
 
 
@@ -124,7 +124,7 @@ def with_random_signs(factors: Tensor) -> Tensor:
 
 
 def _floored(sizes: Tensor) -> Tensor:
-    """A channel that was all but silent would get a factor that makes it an outlier later."""
+    """Raises tiny sizes, or a nearly silent channel's factor would make it an outlier later."""
     return sizes.clamp(min=max(sizes.median().item() / 100, 1e-8))
 
 

@@ -26,7 +26,7 @@ class Cause(NamedTuple):
 
 
 def is_shown_briefly(error: BaseException | None) -> bool:
-    """A refusal is shown without its traceback, unless vLLM logs at DEBUG."""
+    """Tells whether to omit the traceback, as for a refusal unless vLLM logs at DEBUG."""
     debugging = logging.getLogger("vllm").isEnabledFor(logging.DEBUG)
     return isinstance(error, RefusalError) and not debugging
 
@@ -57,7 +57,7 @@ def causes_from_children() -> Iterator[None]:
 
 
 def report_to_parent(error: BaseException) -> None:
-    """Does nothing after `stop_reporting`, or once the parent has finished starting."""
+    """Sends an error to the starting parent, unless reporting has stopped or the start is over."""
     refused = isinstance(error, RefusalError)
     line = json.dumps(Cause(refused, str(error) if refused else f"{type(error).__name__}: {error}"))
     with suppress(OSError):

@@ -28,7 +28,7 @@ def locked(folder: Path, on_wait: Callable[[], None]) -> Iterator[None]:
 
 
 def write_whole(folder: Path, fill: Callable[[Path], T], replace: bool = False) -> T:
-    """Hold `locked` around it. Without `replace`, it fails if `folder` has anything in it."""
+    """Writes `folder` atomically, under `locked`. Without `replace`, it must be absent or empty."""
     partial = _beside(folder, "partial")
     try:
         partial.mkdir()
@@ -47,7 +47,7 @@ def write_whole(folder: Path, fill: Callable[[Path], T], replace: bool = False) 
 
 
 def unfinished(parent: Path) -> list[Path]:
-    """The folders that are being written there, or whose writer was killed."""
+    """Lists the folders in `parent` that are being written, or whose writer was killed."""
     return [parent / partial.stem[1:] for partial in parent.glob(".*.partial")]
 
 
@@ -56,7 +56,7 @@ def size(folder: Path) -> int:
 
 
 def _acquire(lock: Path, on_wait: Callable[[], None]) -> BinaryIO | None:
-    """None if its last holder has removed that file: no lock stays beside a user's folder."""
+    """Takes the lock. Returns None if its last holder has removed the file, as each one does."""
     file = lock.open("ab")
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

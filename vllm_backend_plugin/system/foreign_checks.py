@@ -1,4 +1,4 @@
-"""The errors of vLLM, transformers and the system that are the user's to mend: refusals too."""
+"""Turns into refusals the errors of vLLM, transformers and the system that the user must fix."""
 
 import dis
 import errno
@@ -30,7 +30,7 @@ _SYSTEM_REMEDIES = {
 
 
 def as_refusal(error: BaseException) -> BaseException:
-    """Returns any other error as it is, even one from a function that such a check has called."""
+    """Returns a refusal for an error that a known check raised itself, and any other unchanged."""
     if isinstance(error, OSError) and (remedy := _SYSTEM_REMEDIES.get(error.errno or 0)):
         return RefusalError(f"{error}. {remedy}")
     if not (error.__traceback__ and isinstance(error, ValueError | OSError)):

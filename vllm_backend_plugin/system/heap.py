@@ -1,4 +1,4 @@
-"""The C library's heap, in which torch keeps all but its largest tensors."""
+"""Returns free memory from glibc's heap, in which torch keeps all but its largest tensors."""
 
 import ctypes
 
@@ -7,7 +7,7 @@ _freed = 0
 
 
 def release_free_memory() -> None:
-    """Small tensors that live on leave holes between them, which glibc keeps until it is asked."""
+    """Gives the heap's free holes back to the system, which glibc does only when asked."""
     ctypes.CDLL(None).malloc_trim(0)
 
 

@@ -15,11 +15,11 @@ _CPU_TOPOLOGY = Path("/sys/devices/system/cpu")
 
 
 Core = frozenset[int]
-"""The CPUs that are one core's hardware threads. A second one adds no multipliers or bandwidth."""
+"""The logical CPUs of one physical core. A second one adds no multipliers or bandwidth."""
 
 
 def worker_cores(index: int = 0, workers: int = 1) -> list[Core]:
-    """The share of one of this host's `workers`: within one NUMA node, unless it is alone."""
+    """Returns one worker's share of the cores, within one NUMA node unless it is alone."""
     nodes = _cores_by_node()
     if workers == 1:
         return [core for node in nodes for core in node]
@@ -32,7 +32,7 @@ def worker_cores(index: int = 0, workers: int = 1) -> list[Core]:
 
 
 def thread_count(index: int = 0, workers: int = 1) -> int:
-    """The user's choice; or else one for each of the worker's cores, within the CPU quota."""
+    """Returns the user's OMP_NUM_THREADS, or else the worker's core count within the CPU quota."""
     chosen = os.environ.get("OMP_NUM_THREADS", "").strip()
     if chosen and os.environ.get(OMP_NUM_THREADS_SET_BY_VLLM) != "1":
         if not chosen.isdecimal() or int(chosen) < 1:
@@ -68,7 +68,7 @@ def _node_of(cpu: Path) -> str:
 
 
 def _cores_by_node() -> list[list[Core]]:
-    """A host that shows no topology is one node, with a core for each CPU."""
+    """Groups the usable cores by NUMA node. With no topology, all CPUs are cores of one node."""
     nodes: dict[str, dict[str, set[int]]] = defaultdict(lambda: defaultdict(set))
     for cpu in sorted(os.sched_getaffinity(0)):
         folder = _CPU_TOPOLOGY / f"cpu{cpu}"

@@ -15,7 +15,7 @@ _LOOPBACK_NAMES = "127.0.0.1", "localhost", "::1"
 
 @contextmanager
 def loopback_unless_hosts_differ(parallel: "ParallelConfig") -> Iterator[None]:
-    """Covers the sockets that are opened and the processes that are started meanwhile.
+    """Points gloo and vLLM at loopback, for the sockets and processes that start in the block.
 
     The user's own variables are obeyed. Ours are taken back, since a script may go on to use the
     network itself.
@@ -40,7 +40,7 @@ def _spans_hosts(parallel: "ParallelConfig") -> bool:
 
 
 def is_loopback(host: str) -> bool:
-    """Resolves no name: a host's own often means loopback to it, and its address to the others."""
+    """Compares names without resolving them, since a host's own may be loopback only to itself."""
     return host in _LOOPBACK_NAMES
 
 

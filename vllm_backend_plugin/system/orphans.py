@@ -19,7 +19,7 @@ _GRACE_SECONDS = 5
 
 @cache
 def tie_processes_to_their_parents() -> None:
-    """Covers this process, if vLLM has spawned it, and those that vLLM forks from it."""
+    """Makes this process, if vLLM spawned it, and vLLM's forks of it exit with their parents."""
     _follow_parent()
     multiprocessing.util.register_after_fork(_follow_parent, lambda follow: follow())
 
@@ -30,16 +30,16 @@ def _follow_parent() -> None:
         if threading.current_thread() is threading.main_thread():
             signal.set_wakeup_fd(-1)  # or our signals would reach the parent's event loop
             if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:  # Until vLLM has its handler.
-                signal.signal(signal.SIGTERM, _unwind)
-        threading.Thread(target=_end_as_orphan, args=[parent.pid], daemon=True).start()
+                signal.signal(signal.SIGTERM, _raise_system_exit)
+        threading.Thread(target=_exit_when_orphaned, args=[parent.pid], daemon=True).start()
 
 
-def _unwind(number: int, _frame: object) -> None:
+def _raise_system_exit(number: int, _frame: object) -> None:
     """Ends the process by an exception, so that its temporary files are removed."""
     raise SystemExit(128 + number)
 
 
-def _end_as_orphan(parent_pid: int) -> None:
+def _exit_when_orphaned(parent_pid: int) -> None:
     # A pipe would not tell, since every later fork of the parent holds it open.
     while os.getppid() == parent_pid:
         time.sleep(1)

@@ -16,7 +16,7 @@ _SETTINGS = {INDEX, "config.json", "quantize_config.json"}
 
 
 def index_metadata(copied: Iterable[Path], origin: Path) -> dict[str, Any]:
-    """The record that a checkpoint's index keeps of the files that came from the float model."""
+    """Returns the index's metadata, with a digest of each file copied from the float model."""
     digests = {str(file.relative_to(origin)): _digest(file) for file in sorted(copied)}
     return {_COPIED_FILES: digests}
 
@@ -29,7 +29,7 @@ def is_conversion(folder: Path) -> bool:
 
 
 def users_files(folder: Path, float_model: Path | None) -> list[str]:
-    """The names in `folder` that are neither parts of its checkpoint nor unchanged copies.
+    """Lists the names in `folder` that are neither parts of its checkpoint nor unchanged copies.
 
     Older checkpoints keep no record of their copies, so those are compared with `float_model`'s.
     """

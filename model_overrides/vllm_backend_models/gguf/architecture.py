@@ -1,4 +1,4 @@
-"""How a family maps a GGUF architecture, and the tensor names and settings that most share."""
+"""`Architecture`, a family's mapping from GGUF, and the config readers that most families share."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -23,14 +23,14 @@ class Architecture:
     outer_names: Mapping[str, str] = field(default_factory=lambda: OUTER)
     """Like `names`, for what lies outside the layers."""
     saved_as: Mapping[str, str] = field(default_factory=dict)
-    """Parts of a parameter's name in transformers, and what checkpoints have in their place."""
+    """Maps parts of transformers' parameter names to what checkpoints have in their place."""
     transposed_experts: bool = False
-    """Transformers holds each expert's weight as [inputs, outputs]."""
+    """Whether transformers holds each expert's weight as [inputs, outputs]."""
     overflows_float16: bool = False
 
 
 def layer_count(settings: ModelSettings) -> int:
-    """Leaves out the last blocks if they only draft further tokens."""
+    """Counts the decoder layers, without the trailing multi-token prediction blocks."""
     blocks, drafting = settings.size("block_count"), settings.take("nextn_predict_layers", int, 0)
     if drafting >= blocks:
         raise settings.refusal("nextn_predict_layers")
@@ -76,13 +76,13 @@ def expert_counts(settings: ModelSettings, key: str) -> Config:
 
 
 def without_window(settings: ModelSettings) -> Config:
-    """For a family whose window the converter drops. Few of its published models have one."""
+    """Assumes no sliding window, where the converter drops it and few published models have one."""
     settings.assume("attention has no sliding window")
     return {"sliding_window": None}
 
 
 def window_config(settings: ModelSettings, period: int) -> Config:
-    """Unless the file lists its sliding layers, the last of each `period` sees everything."""
+    """Reads the window and `layer_types`. By default, each `period`-th layer has full attention."""
     layers, key = layer_count(settings), "attention.sliding_window_pattern"
     window = settings.take("attention.sliding_window", int, 0)
     if settings.is_list(key):
@@ -97,6 +97,6 @@ def window_config(settings: ModelSettings, period: int) -> Config:
 
 
 def rotary_by_kind(settings: ModelSettings, full: Config, sliding_base: float) -> Config:
-    """Sliding layers have a rotary of their own, which is never scaled."""
+    """Gives `rope_parameters` for each layer type. The sliding layers' rotary is never scaled."""
     base = rotary_base(settings, "_swa", sliding_base)
     return {"rope_parameters": {FULL: full, SLIDING: {"rope_type": "default", "rope_theta": base}}}

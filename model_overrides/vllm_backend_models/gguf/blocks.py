@@ -15,7 +15,7 @@ FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat1
 
 
 class _Fields(NamedTuple):
-    """What `encode` takes, with a row for each block."""
+    """The arguments of `encode`, with a row for each block."""
 
     codes: ndarray
     scales: Tensor
@@ -34,7 +34,7 @@ class BlockType(NamedTuple):
 
 
 def repack(type_name: str, stored: ndarray) -> Tensor:
-    """Takes and returns uint8, with a row for each output."""
+    """Converts ggml blocks to grouped rows. Both are uint8, with a row for each output."""
     kind, outputs = QUANTIZED_TYPES[type_name], len(stored)
     span, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[type_name]]
     fields = kind.split(stored.reshape(-1, block_bytes))._asdict()
@@ -48,17 +48,17 @@ def repack(type_name: str, stored: ndarray) -> Tensor:
     return encode(levels=kind.levels, span=span, **given)
 
 
-def _cut(blocks: ndarray, *sizes: int) -> list[ndarray]:
-    """Cuts each block into pieces of so many bytes, and the rest."""
+def _split_fields(blocks: ndarray, *sizes: int) -> list[ndarray]:
+    """Splits each block into fields of these byte `sizes`, and a last one with the rest."""
     return np.split(blocks, np.cumsum(sizes), axis=1)
 
 
-def _half(piece: ndarray) -> Tensor:
+def _fp16(piece: ndarray) -> Tensor:
     return torch.from_numpy(piece.view(np.float16).copy())
 
 
 def _unpack(piece: ndarray, bits: int, run: int) -> ndarray:
-    """Each `run` bytes hold that many values in their lowest bits, as many in the next, and on."""
+    """Unpacks `bits`-wide values. Each `run` bytes hold `run` values per bit field, low first."""
     packed = np.ascontiguousarray(piece)
     values = np.empty((packed.size // run, 8 // bits), f"V{run}")  # A run is copied as one item.
     for index in range(8 // bits):
@@ -66,16 +66,16 @@ def _unpack(piece: ndarray, bits: int, run: int) -> ndarray:
     return values.view(np.uint8).reshape(len(piece), -1)
 
 
-def _joined(low: ndarray, high: ndarray, low_bits: int) -> ndarray:
+def _join_bits(low: ndarray, high: ndarray, low_bits: int) -> ndarray:
     return low | high * np.uint8(2**low_bits)
 
 
 def _five_bits(high: ndarray, low: ndarray) -> ndarray:
-    return _joined(_unpack(low, 4, 16), np.unpackbits(high, axis=1, bitorder="little"), 4)
+    return _join_bits(_unpack(low, 4, 16), np.unpackbits(high, axis=1, bitorder="little"), 4)
 
 
 def _six_bit_scales(low: ndarray, high: ndarray) -> ndarray:
-    return _joined(low, high, 4).view(np.int8) - np.int8(32)
+    return _join_bits(low, high, 4).view(np.int8) - np.int8(32)
 
 
 def _scales_and_minima(piece: ndarray) -> list[ndarray]:
@@ -83,69 +83,69 @@ def _scales_and_minima(piece: ndarray) -> list[ndarray]:
 
 
 def _q4_0(blocks: ndarray) -> _Fields:
-    scale, codes = _cut(blocks, 2)
-    return _Fields(_unpack(codes, 4, 16), _half(scale))
+    scale, codes = _split_fields(blocks, 2)
+    return _Fields(_unpack(codes, 4, 16), _fp16(scale))
 
 
 def _q4_1(blocks: ndarray) -> _Fields:
-    scale, minimum, codes = _cut(blocks, 2, 2)
-    return _Fields(_unpack(codes, 4, 16), _half(scale), -_half(minimum))
+    scale, minimum, codes = _split_fields(blocks, 2, 2)
+    return _Fields(_unpack(codes, 4, 16), _fp16(scale), -_fp16(minimum))
 
 
 def _q5_0(blocks: ndarray) -> _Fields:
-    scale, high, low = _cut(blocks, 2, 4)
-    return _Fields(_five_bits(high, low), _half(scale))
+    scale, high, low = _split_fields(blocks, 2, 4)
+    return _Fields(_five_bits(high, low), _fp16(scale))
 
 
 def _q5_1(blocks: ndarray) -> _Fields:
-    scale, minimum, high, low = _cut(blocks, 2, 2, 4)
-    return _Fields(_five_bits(high, low), _half(scale), -_half(minimum))
+    scale, minimum, high, low = _split_fields(blocks, 2, 2, 4)
+    return _Fields(_five_bits(high, low), _fp16(scale), -_fp16(minimum))
 
 
 def _q8_0(blocks: ndarray) -> _Fields:
-    scale, signed = _cut(blocks, 2)
-    return _Fields(signed ^ np.uint8(128), _half(scale))
+    scale, signed = _split_fields(blocks, 2)
+    return _Fields(signed ^ np.uint8(128), _fp16(scale))
 
 
 def _q2_k(blocks: ndarray) -> _Fields:
-    fine, codes, scale, offset = _cut(blocks, 16, 64, 2)
+    fine, codes, scale, offset = _split_fields(blocks, 16, 64, 2)
     factors = np.hsplit(_unpack(fine, 4, 16).view(np.int8), 2)
-    return _Fields(_unpack(codes, 2, 32), _half(scale), _half(offset), *factors)
+    return _Fields(_unpack(codes, 2, 32), _fp16(scale), _fp16(offset), *factors)
 
 
 def _q3_k(blocks: ndarray) -> _Fields:
-    high, low, fine_low, fine_high, scale = _cut(blocks, 32, 64, 8, 4)
+    high, low, fine_low, fine_high, scale = _split_fields(blocks, 32, 64, 8, 4)
     fine = _six_bit_scales(_unpack(fine_low, 4, 8), _unpack(fine_high, 2, 4))
-    codes = _joined(_unpack(low, 2, 32), _unpack(high, 1, 32), 2)
-    return _Fields(codes, _half(scale), fine_scales=fine)
+    codes = _join_bits(_unpack(low, 2, 32), _unpack(high, 1, 32), 2)
+    return _Fields(codes, _fp16(scale), fine_scales=fine)
 
 
 def _q4_k(blocks: ndarray) -> _Fields:
-    scale, offset, fine, codes = _cut(blocks, 2, 2, 12)
-    return _Fields(_unpack(codes, 4, 32), _half(scale), _half(offset), *_scales_and_minima(fine))
+    scale, offset, fine, codes = _split_fields(blocks, 2, 2, 12)
+    return _Fields(_unpack(codes, 4, 32), _fp16(scale), _fp16(offset), *_scales_and_minima(fine))
 
 
 def _q5_k(blocks: ndarray) -> _Fields:
-    scale, offset, fine, high, low = _cut(blocks, 2, 2, 12, 32)
-    codes = _joined(_unpack(low, 4, 32), _unpack(high, 1, 32), 4)
-    return _Fields(codes, _half(scale), _half(offset), *_scales_and_minima(fine))
+    scale, offset, fine, high, low = _split_fields(blocks, 2, 2, 12, 32)
+    codes = _join_bits(_unpack(low, 4, 32), _unpack(high, 1, 32), 4)
+    return _Fields(codes, _fp16(scale), _fp16(offset), *_scales_and_minima(fine))
 
 
 def _q6_k(blocks: ndarray) -> _Fields:
-    low, high, fine, scale = _cut(blocks, 128, 64, 16)
-    codes = _joined(_unpack(low, 4, 64), _unpack(high, 2, 32), 4)
-    return _Fields(codes, _half(scale), fine_scales=fine.view(np.int8))
+    low, high, fine, scale = _split_fields(blocks, 128, 64, 16)
+    codes = _join_bits(_unpack(low, 4, 64), _unpack(high, 2, 32), 4)
+    return _Fields(codes, _fp16(scale), fine_scales=fine.view(np.int8))
 
 
 def _iq4_xs(blocks: ndarray) -> _Fields:
-    scale, fine_high, fine_low, codes = _cut(blocks, 2, 2, 4)
+    scale, fine_high, fine_low, codes = _split_fields(blocks, 2, 2, 4)
     fine = _six_bit_scales(_unpack(fine_low, 4, 1), _unpack(fine_high, 2, 1))
-    return _Fields(_unpack(codes, 4, 16), _half(scale), fine_scales=fine)
+    return _Fields(_unpack(codes, 4, 16), _fp16(scale), fine_scales=fine)
 
 
 def _mxfp4(blocks: ndarray) -> _Fields:
-    """The levels are twice the values, to be integers. bfloat16 holds each halved power of two."""
-    exponent, codes = _cut(blocks, 1)
+    """Doubles the levels, to be integers, and halves the scales, which bfloat16 holds exactly."""
+    exponent, codes = _split_fields(blocks, 1)
     halves = torch.from_numpy(np.ldexp(np.float32(1), exponent.astype(np.int32) - 128))
     return _Fields(_unpack(codes, 4, 16), halves.bfloat16())
 

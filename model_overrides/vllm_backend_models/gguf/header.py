@@ -1,4 +1,4 @@
-"""Reads the header of one GGUF file, and believes no count that the file's size rules out.
+"""Reads the header of one GGUF file, checking each count against the file's size.
 
 The `gguf` package's reader trusts the counts, and takes 9 s and 500 MB for Qwen's vocabulary.
 That of transformers trusts them too, and refuses the later parts of a split model.
@@ -43,7 +43,7 @@ class StoredTensor:
     path: Path
     type_name: str
     shape: tuple[int, ...]
-    """It is in torch's order, with the inputs last."""
+    """The shape in torch's order, with the inputs last."""
     offset: int
     row_bytes: int
 
@@ -54,7 +54,7 @@ class StoredTensor:
 
 @dataclass(frozen=True)
 class Strings:
-    """A list that is read only when it is needed, as a vocabulary seldom is."""
+    """A list of strings in the header, read on demand, since most starts need no vocabulary."""
 
     path: Path
     offset: int
@@ -79,7 +79,7 @@ def read_header(path: Path) -> Header:
 
 
 def parse_header(file: BinaryIO, path: Path, size: int) -> Header:
-    """Only reads on from the file's start, so it may be a download."""
+    """Parses a header without seeking, so `file` may be a download in progress."""
     if file.read(len(MAGIC)) != MAGIC:
         raise RefusalError(
             f"{path} is no GGUF file, since it does not begin with {MAGIC.decode()}. Download it "

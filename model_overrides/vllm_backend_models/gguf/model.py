@@ -31,7 +31,7 @@ class GgufModel:
         return self.setting("general.architecture", str)
 
     def setting(self, key: str, kind: type[T], default: T | None = None) -> T:
-        """Without a `default`, the file must have it."""
+        """Returns a metadata value of this `kind`. Without a `default`, the file must have it."""
         value = self.metadata.get(key, default)
         if type(value) is not kind:
             fault = "missing" if value is None else f"no single {kind.__name__}"
@@ -61,7 +61,7 @@ class GgufModel:
 
 
 def open_model(path: Path) -> GgufModel:
-    """`path` is any of its parts. It reads only headers, and those once while they are the same."""
+    """Opens the model that `path` is a part of. Only headers are read, and they are cached."""
     parts = tuple(parts_of(path.absolute()))
     with refusing_unreadable(path):
         _require_parts(path, parts)

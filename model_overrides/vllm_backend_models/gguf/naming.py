@@ -1,4 +1,4 @@
-"""Tells GGUF files by their names. Every start imports this, so it imports little."""
+"""Recognizes GGUF files and parses their names. Every start imports this, so it imports little."""
 
 import re
 from pathlib import Path, PurePath
@@ -10,7 +10,7 @@ P = TypeVar("P", bound=PurePath)
 
 MAGIC = b"GGUF"
 PARTS_FILE = "gguf_parts.json"
-"""In a folder that stands in for a GGUF model, this lists the paths of its files."""
+"""The file that lists a GGUF model's parts, in the folder that stands in for the model."""
 
 _ENDING = re.compile(r"(?:-(?P<number>\d{5})-of-(?P<count>\d{5}))?\.gguf$", re.IGNORECASE)
 _TAGGED = re.compile(r"(?P<place>[^:]+):(?P<tag>[\w.+-]+)")
@@ -21,7 +21,7 @@ def has_gguf_suffix(path: PurePath) -> bool:
 
 
 def is_gguf(path: Path) -> bool:
-    """Also knows a file with no suffix, as a store of blobs keeps it."""
+    """Recognizes a GGUF file by its suffix, or by its magic bytes, since blobs have no suffix."""
     if not path.is_file():
         return has_gguf_suffix(path) and not path.exists()
     with opened(path) as file:

@@ -1,4 +1,4 @@
-"""The tensors of an original checkpoint, each as a way to read it from those of a GGUF model."""
+"""Lazy views of a GGUF model's tensors, as the parameters of the original checkpoint."""
 
 import math
 import re
@@ -22,7 +22,7 @@ _WEIGHTS_AT_A_TIME = 1 << 20  # Their copies then stay in the processor's cache.
 
 
 def read_rows(tensor: StoredTensor, rows: range) -> Tensor:
-    """Returns floats as they are stored, and blocks as the grouped format's rows."""
+    """Reads some rows of a tensor: floats as stored, and quantized blocks as grouped rows."""
     with opened(tensor.path) as file:  # Mapping it would hold its pages beside the model's copy.
         file.seek(tensor.offset + rows.start * tensor.row_bytes)
 
@@ -52,20 +52,20 @@ def read_rows(tensor: StoredTensor, rows: range) -> Tensor:
 
 @dataclass(frozen=True)
 class Parameter:
-    """Nothing is read until it is needed. Quantized rows may be moved, but not their columns."""
+    """A lazily read tensor. If it is quantized, its rows can be reordered, but not its columns."""
 
     stored: StoredTensor
     """The tensor that it comes from, or the first of them."""
     shape: Shape
     type_name: str
     read: Callable[[int | None], Tensor]
-    """Takes an expert's index if it is a stack of experts, and otherwise None."""
+    """Reads the values. Its argument is an index into a stack of experts, or else None."""
     is_widened: bool = False
-    """It holds quantized weights in float32, which a narrower dtype would round."""
+    """Whether it holds dequantized weights in float32, which a narrower dtype would round."""
 
     @classmethod
     def of(cls, stored: StoredTensor, rows: slice | None = None) -> "Parameter":
-        """`rows` keeps only those of a matrix, or of each expert's."""
+        """Wraps a stored tensor. `rows` selects rows of the matrix, or of each expert's."""
 
         def read(expert: int | None) -> Tensor:
             leading = stored.shape[expert is not None : -1]
@@ -108,7 +108,7 @@ class Parameter:
 
 
 def joined_rows(first: Parameter, second: Parameter) -> Parameter:
-    """Puts one matrix under another. Quantized rows describe themselves, so they may differ."""
+    """Concatenates two matrices' rows. Quantized rows carry their type, so the types may differ."""
     if len(first.shape) != 2 or first.shape[1:] != second.shape[1:]:
         raise misfit(first, second)
     if first.is_quantized != second.is_quantized:
@@ -135,7 +135,7 @@ class Parameters(dict[str, Parameter]):
     """A model's parameters by their whole names. Each method acts on all the layers."""
 
     def matching(self, ending: str) -> list[str]:
-        """`ending` is a regular expression."""
+        """Lists the names whose end matches the regular expression `ending`."""
         pattern = re.compile(f"(?:{ending})$")
         return [name for name in self if pattern.search(name)]
 
@@ -147,7 +147,7 @@ class Parameters(dict[str, Parameter]):
         self.change(ending, lambda parameter: parameter.changed(change))
 
     def split(self, whole: str, first: str, second: str, count: int | None = None) -> None:
-        """Cuts a module's rows, as they are stored, after `count` or else in halves."""
+        """Splits a module in two by its stored rows, after `count` rows or else in halves."""
         for name in self.matching(rf"\.{whole}\.weight"):
             if len((stored := self[name].stored).shape) > 1:
                 parent, edge = name.removesuffix(f"{whole}.weight"), count or stored.shape[-2] // 2
@@ -162,7 +162,7 @@ class Parameters(dict[str, Parameter]):
         whole: str,
         joined: Callable[[Parameter, Parameter], Parameter] = joined_rows,
     ) -> None:
-        """Makes one module of two. It leaves one that lacks its partner to the check of shapes."""
+        """Fuses two modules into one. One that lacks its partner is left for the shape check."""
         for name in self.matching(rf"\.{first}\.weight"):
             parent = name.removesuffix(f"{first}.weight")
             if partner := self.pop(f"{parent}{second}.weight", None):

@@ -1,4 +1,4 @@
-"""Opens GGUF files, so that a fault of the file system is a refusal like any other of a file's."""
+"""Opens GGUF files, and turns file system errors into refusals."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -7,16 +7,16 @@ from vllm_backend_models.gguf.parameters import Parameters
 
 
 def restore_convolutions(parameters: Parameters, module: str) -> None:
-    """The converter drops their middle dimension, which is of size one."""
+    """Puts back the convolution weights' middle dimension of size 1, which the converter drops."""
     parameters.change(rf"\.{module}\.weight", lambda x: x.reshaped(x.shape[0], 1, *x.shape[1:]))
 
 
 def restore_decays(parameters: Parameters) -> None:
-    parameters.change(r"\.A_log", lambda each: each.flattened().changed(_logarithms))
+    parameters.change(r"\.A_log", lambda each: each.flattened().changed(_recover_a_log))
 
 
-def _logarithms(negated_rates: Tensor) -> Tensor:
-    """The converter keeps -exp(A_log) in float32, so neighbouring logarithms share a value.
+def _recover_a_log(negated_rates: Tensor) -> Tensor:
+    """Recovers `A_log` from the stored float32 -exp(A_log), to which several logarithms round.
 
     Most originals are in bfloat16, so a bfloat16 is taken wherever it is one of them.
     """

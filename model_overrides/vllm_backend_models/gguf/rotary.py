@@ -1,4 +1,4 @@
-"""Gives the `rope_parameters` that turn positions as a GGUF model's settings and tensors do."""
+"""Derives transformers' `rope_parameters` from a GGUF model's settings and tensors."""
 
 import math
 
@@ -30,7 +30,7 @@ def rope_parameters(settings: ModelSettings, head_size: int) -> Config:
     if ROTARY_FACTORS & settings.model.tensors.keys():
         if is_scaled:
             raise settings.refusal("rope.scaling.factor")
-        return rotary | _by_frequency(settings, width // 2, trained, context)
+        return rotary | _as_longrope(settings, width // 2, trained, context)
     if kind not in ("none", "linear", "yarn"):
         raise settings.refusal("rope.scaling.type")
     if not is_scaled:
@@ -55,7 +55,7 @@ def rope_parameters(settings: ModelSettings, head_size: int) -> Config:
 
 
 def frequency_factors(model: GgufModel, name: str, count: int) -> list[float]:
-    """Each divides one frequency. Factors for all lengths take the place of those in `name`."""
+    """Reads the divisor of each rotary frequency, from `rope_freqs` if present, or else `name`."""
     tensor = model.tensors.get("rope_freqs.weight") or model.tensors.get(name)
     if not tensor or (tensor.type_name, tensor.shape) != ("F32", (count,)):
         raise RefusalError(
@@ -67,8 +67,8 @@ def frequency_factors(model: GgufModel, name: str, count: int) -> list[float]:
     return factors
 
 
-def _by_frequency(settings: ModelSettings, frequencies: int, trained: int, context: int) -> Config:
-    """LongRoPE divides each frequency by a factor, so it also expresses Llama 3's scaling."""
+def _as_longrope(settings: ModelSettings, frequencies: int, trained: int, context: int) -> Config:
+    """Expresses per-frequency factors as LongRoPE, which also covers Llama 3's scaling."""
     # vLLM takes no other magnitude than the one that LongRoPE derives from the two contexts.
     magnitude = settings.take("rope.scaling.attn_factor", float, 1.0)
     derived = math.sqrt(math.log(context, trained)) if context > trained > 1 else 1

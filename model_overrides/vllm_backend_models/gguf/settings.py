@@ -1,4 +1,4 @@
-"""The settings of a GGUF model's architecture. One that nothing reads might change the maths."""
+"""Reads a GGUF architecture's settings, and refuses unread ones, which might change the maths."""
 
 import math
 from collections.abc import Iterable
@@ -16,13 +16,13 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 KV_HEADS = "attention.head_count_kv"
 
 # These repeat what the tensors say, or tell only how the model was made.
-_IDLE = {"vocab_size", "attention.value_length", "rope.scaling.finetuned", "tensor_data_layout"}
+_UNUSED = {"vocab_size", "attention.value_length", "rope.scaling.finetuned", "tensor_data_layout"}
 _LIMITS: dict[type, float] = {int: 2**32, float: float(np.finfo(np.float32).max)}
 
 
 class ModelSettings:
     def __init__(self, model: GgufModel) -> None:
-        self.model, self._taken = model, set(_IDLE)
+        self.model, self._taken = model, set(_UNUSED)
         self.assumptions: list[str] = []
         self._prefix = f"{model.architecture}."
 
@@ -57,7 +57,7 @@ class ModelSettings:
         return self.take(key, float, 0.0) or default
 
     def assume(self, assumption: str) -> None:
-        """Notes what stands in for a setting that the converter drops."""
+        """Records, for the log, what is assumed in place of a setting that the converter drops."""
         self.assumptions.append(assumption)
 
     def by_layer(self, key: str, layers: int) -> list[int]:
@@ -70,7 +70,7 @@ class ModelSettings:
         return values[:layers].astype(int).tolist()
 
     def shared_size(self, key: str, sizes: Iterable[int]) -> int:
-        """Returns the one size among some of `by_layer`. A layer that lacks the part has a zero."""
+        """Returns the one nonzero value in `sizes`. A layer that lacks the part has a zero."""
         distinct = set(sizes) - {0}
         if len(distinct) != 1:
             raise self.refusal(key)
@@ -83,7 +83,7 @@ class ModelSettings:
         self._taken.update(keys)
 
     def require_all_taken(self) -> None:
-        """A zero turns a feature off, so it needs no reader."""
+        """Refuses any setting that was never read, unless it is zero, which turns a feature off."""
         for name, value in self.model.metadata.items():
             key = name.removeprefix(self._prefix)
             is_zero = isinstance(value, int | float) and not value

@@ -1,1 +1,1 @@
-"""What mixes tokens in a layer. Each mixer has a spec, which binds itself to a layer's modules."""
+"""Token mixers: attention and recurrences. Each has a spec, which binds to a layer's modules."""

@@ -22,7 +22,7 @@ from vllm_backend_ops.formats.weight import Int8Input
 
 @dataclass(frozen=True)
 class Attention:
-    """The heads, the window and the other settings of the scores are those of vLLM's `layer`."""
+    """The spec of causal attention. Head counts, the window and the scale come from `layer`."""
 
     kind: ClassVar = AttentionType.DECODER
     path: str = "self_attn"
@@ -32,9 +32,9 @@ class Attention:
     layer: str = "attn"
     rotary: str | None = "rotary_emb"
     qkv_by_head: bool = False
-    """Its outputs are [heads, 3, head size]."""
+    """Whether the outputs of `qkv` are laid out as [heads, 3, head size]."""
     output_gate: bool = False
-    """Each query head is followed by the gates of its output."""
+    """Whether each query head is followed by the gates of its output."""
     head_norms: tuple[str, str | None] | None = None
     """Names the norms of each query head and, unless it makes no keys, of each key head."""
     projection_norms: tuple[str, str] | None = None
@@ -44,7 +44,7 @@ class Attention:
     query_scaling: QueryScaling | None = None
     norm_after_rotary: bool = False
     interleaved_rotary: bool = False
-    """This is for transformers' rotary modules. vLLM's own say so themselves."""
+    """Whether a transformers rotary module rotates adjacent pairs. vLLM's say so themselves."""
     rotary_kind: str | None = None
     """The type of layer to ask for, where one of transformers' modules has tables for several."""
 
@@ -70,10 +70,10 @@ class Attention:
         scoring = getattr(layer.impl, "scoring", None)
         linears = column_linear(role(self.qkv)), row_linear(role(self.output))
         ours = scoring if isinstance(scoring, Scoring) else None
-        changes = self._changes(binder, role, layer.head_size)
+        changes = self._qkv_transforms(binder, role, layer.head_size)
         return *linears, self, changes, rotary, layer, ours
 
-    def _changes(self, binder: Binder, role: Callable[[str], Any], size: int) -> list[Any]:
+    def _qkv_transforms(self, binder: Binder, role: Callable[[str], Any], size: int) -> list[Any]:
         changes: list[Any] = [None] * 3
         if self.projection_norms:
             changes[:2] = (_projection_norm(role(name)) for name in self.projection_norms)
@@ -93,7 +93,7 @@ def _projection_norm(module: nn.Module) -> Callable[[Tensor], Any]:
 
 
 class Scoring(NamedTuple):
-    """Holds a layer's settings for `paged_attention`. Our vLLM backend has one as `scoring`."""
+    """A layer's arguments to `paged_attention`. Our vLLM backend keeps one as `scoring`."""
 
     scale: float
     window: int

@@ -1,4 +1,4 @@
-"""The short convolution that recurrent mixers begin with, and LFM2's mixer of only that."""
+"""The short causal convolution of recurrent mixers, and LFM2's mixer, which has nothing else."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -19,7 +19,7 @@ class Convolution(NamedTuple):
 
     @classmethod
     def of(cls, module: Any, order: Any = slice(None)) -> Self:
-        """Its inputs will come in that `order` of the module's channels."""
+        """Takes the weights of a conv1d module, with its channels put in the inputs' `order`."""
         bias = None if module.bias is None else module.bias[order]
         return cls(module.weight[order, 0].T.contiguous(), bias)
 
@@ -46,7 +46,7 @@ class ShortConv:
 @dataclass(frozen=True, slots=True)
 class FusedShortConv:
     input: Linear
-    """Gives the gates of the convolution's input and of its output, and then that input."""
+    """Projects to the convolution's input gates, its output gates, and its input."""
     convolution: Convolution
     output: Linear
     block: Any

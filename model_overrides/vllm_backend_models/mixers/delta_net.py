@@ -48,14 +48,14 @@ class DeltaNet:
 @dataclass(frozen=True, slots=True)
 class FusedDeltaNet:
     input: Linear
-    """Each section of its outputs has queries, keys, values and the output's gates."""
+    """Projects to each section's queries, keys, values and output gates."""
     beta_and_decay: Linear
-    """Each section of its outputs has write gates and time steps."""
+    """Projects to each section's write gates (beta) and time steps."""
     key_heads: int
     sections: int
-    """Qwen3-Next has one for each key head, and Qwen3.5 has one in all."""
+    """The projections' number of sections: one per key head in Qwen3-Next, and one in Qwen3.5."""
     widths: tuple[int, ...]
-    """A section's queries, keys and values are this wide."""
+    """The widths of one section's queries, keys and values."""
     convolution: Convolution
     step_bias: Tensor
     decay_rates: Tensor
@@ -73,13 +73,13 @@ class FusedDeltaNet:
     ) -> Tensor:
         block, tokens = self.block, len(hidden_states)
         pages, (recent_inputs, state) = batch.pages[block.prefix], block.kv_cache
-        x, gates = self._parts(self.input(hidden_states), sum(self.widths), self.widths[2])
+        x, gates = self._split_sections(self.input(hidden_states), sum(self.widths), self.widths[2])
         x = x[:, 0] if self.sections == 1 else ops.join_heads(x)
         x = ops.activation(self.convolution(x, recent_inputs, pages), "silu")
         count = len(self.step_bias) // self.sections
         parts = (
-            *self._parts(x, *self.widths),
-            *self._parts(self.beta_and_decay(hidden_states), count, count),
+            *self._split_sections(x, *self.widths),
+            *self._split_sections(self.beta_and_decay(hidden_states), count, count),
         )
         query, key, value, writes, steps = (each.view(tokens, self.key_heads, -1) for each in parts)
         scan: Any = self.step_bias, self.decay_rates, matrices(state), *pages.state_sequences
@@ -88,5 +88,5 @@ class FusedDeltaNet:
         y = ops.head_norm(y.view(tokens, *self.norm_weight.shape), self.norm_weight, block.norm.eps)
         return self.output(ops.gate(y.view_as(gates), gates, block.norm.activation), None, residual)
 
-    def _parts(self, x: Tensor, *widths: int) -> tuple[Tensor, ...]:
+    def _split_sections(self, x: Tensor, *widths: int) -> tuple[Tensor, ...]:
         return x.view(len(x), self.sections, -1).split_with_sizes(widths, dim=2)

@@ -29,7 +29,7 @@ class EncoderAttention(Attention):
 
 
 class _SharedCache:
-    """Before each step, it gives all the layers one float32 cache, which each writes anew."""
+    """A step hook that gives all the layers one float32 KV cache, which each overwrites."""
 
     def __init__(self) -> None:
         self.layers: list[tuple[Any, int]] = []

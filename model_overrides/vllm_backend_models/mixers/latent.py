@@ -56,7 +56,7 @@ class LatentAttention:
 
 
 def expansions(module: nn.Module, heads: int, key_size: int) -> tuple[Tensor, Tensor]:
-    """Splits the projection of latents into the two weights of `FusedLatentAttention`."""
+    """Splits `kv_b_proj` into the `to_latent` and `from_latent` of `FusedLatentAttention`."""
     base: Any = without_lora(module)
     linear = column_linear(base)
     if isinstance(linear.weight, FloatWeight):
@@ -73,15 +73,15 @@ def expansions(module: nn.Module, heads: int, key_size: int) -> tuple[Tensor, Te
 @dataclass(frozen=True, slots=True)
 class FusedLatentAttention:
     first: Linear
-    """Gives the compressed query, if there is one, and then the latent and the rotary key."""
+    """Projects to the compressed query, if there is one, the latent and the rotary key."""
     query_norm: Norm | None
     query: Linear
     latent_norm: Callable[[Tensor], Any]
     rotary: Rotary
     to_latent: Tensor
-    """It is [heads, key size, latent size]."""
+    """The key expansion, which is applied to the queries: [heads, key size, latent size]."""
     from_latent: Tensor
-    """It is [heads, latent size, value size]."""
+    """The value expansion, which is applied to the output: [heads, latent size, value size]."""
     output: Linear
     layer: Any
 
@@ -105,14 +105,14 @@ class FusedLatentAttention:
         query = self.query(*normed) if isinstance(normed, tuple) else self.query(normed)
         if query_scales is not None:
             query = ops.gate(query[:, None], query_scales, "none")
-        still, turning = query.view(tokens, heads, -1).tensor_split([key_size], dim=2)
-        turned, key = self.rotary.applied(turning, key, batch.positions, rotary_size)
+        q_nope, q_pe = query.view(tokens, heads, -1).tensor_split([key_size], dim=2)
+        q_rotated, key = self.rotary.applied(q_pe, key, batch.positions, rotary_size)
 
         pages, cache = batch.pages[layer.layer_name], layer.kv_cache
         row = ops.join_heads(self.latent_norm(latent)[:, None], key[:, None])
         ops.latent_cache_write(row, cache, pages.slot_mapping)
-        absorbed = ops.grouped_linear(ops.join_heads(still), self.to_latent)
-        query = ops.join_heads(*(each.view(tokens, heads, -1) for each in (absorbed, turned)))
+        absorbed = ops.grouped_linear(ops.join_heads(q_nope), self.to_latent)
+        query = ops.join_heads(*(each.view(tokens, heads, -1) for each in (absorbed, q_rotated)))
         sequences = pages.block_table_tensor, pages.query_start_loc, pages.seq_lens
         attended = ops.latent_attention(query, cache, latent_size, *sequences, layer.impl.scale)
         return self.output(ops.grouped_linear(attended, self.from_latent), None, residual)

@@ -37,7 +37,7 @@ class Mamba2:
 @dataclass(frozen=True, slots=True)
 class FusedMamba2:
     input: Linear
-    """Gives the output's gates, what is convolved, and the time steps."""
+    """Projects to the output gates, the convolution's input and the time steps."""
     groups: int
     convolution: Convolution
     step_bias: Tensor

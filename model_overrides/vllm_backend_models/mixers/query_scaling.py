@@ -21,7 +21,7 @@ class QueryScaling:
 
     @classmethod
     def of(cls, config: Any) -> Self | None:
-        """Mistral's own layout has a key for it, and transformers keeps it with the rotary's."""
+        """Reads Mistral's `llama_4_scaling`, or else transformers' keys in `rope_parameters`."""
         if own := getattr(config, "llama_4_scaling", None):
             return cls(own["beta"], own["original_max_position_embeddings"])
         rope = getattr(config, "rope_parameters", None) or {}

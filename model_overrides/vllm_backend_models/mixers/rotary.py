@@ -20,7 +20,7 @@ from vllm_backend_ops import ops
 
 
 class AxisAngles:
-    """Serves tokens that have several positions, each of which turns some of a head's pairs.
+    """Rotary angles for tokens with a position on each of several axes, as in M-RoPE.
 
     Each step's angles are gathered into `cos_sin`, where a token's position is its row.
     """
@@ -32,14 +32,14 @@ class AxisAngles:
         most_tokens: int,
         longer: Callable[[], Tensor] | None = None,
     ) -> None:
-        """`axes` says which position turns each pair. `longer` makes a table for later ones."""
+        """`axes` gives each pair's axis. `longer` builds a table for positions beyond `table`."""
         self._longer = longer
         self._table, self._rows = table, torch.arange(most_tokens, device=table.device)
         self._axes = torch.tensor(axes, device=table.device).repeat(2)
         self.cos_sin = table.new_zeros(most_tokens, table.shape[1])
 
     def __call__(self, batch: Batch) -> Batch:
-        """Turns positions of [axes, tokens] into the tokens' rows."""
+        """Gathers the angles for [axes, tokens] positions, and replaces those with row indices."""
         tokens = batch.positions.shape[1]
         # A video's positions count its seconds, and so may outrun the context.
         if self._longer and batch.positions.max() >= len(self._table):
@@ -49,7 +49,7 @@ class AxisAngles:
 
 
 class Rotary(NamedTuple):
-    """Says what happens to queries and keys. These are `rotary_cache_write`'s last arguments."""
+    """A layer's rotary table and QK norms. These are the last arguments of `rotary_cache_write`."""
 
     cos_sin: Tensor
     interleaved: bool = False
@@ -67,7 +67,7 @@ class Rotary(NamedTuple):
         return Rotary(self.cos_sin, self.interleaved, *weights, key.eps, after_rotary)
 
     def applied(self, query: Tensor, key: Tensor, positions: Tensor, size: int) -> list[Tensor]:
-        """Returns the queries and keys, whose heads have that `size`, and writes no cache."""
+        """Returns the rotated queries and keys, whose heads have this `size`. Writes no cache."""
         no_cache: Any = None, None, query.new_empty(0, 1, 16, 2 * size), positions, positions
         as_queries: Any = (query, self), (key, self._replace(query_norm=self.key_norm))
         return [ops.rotary_cache_write(x, *no_cache, *own) for x, own in as_queries]
@@ -83,19 +83,19 @@ class OwnRotary(Protocol):
 def bind_rotary(
     binder: Binder, layer: nn.Module, path: str | None, interleaved: bool, kind: str | None = None
 ) -> Rotary:
-    """Transformers keeps one rotary module in the decoder; vLLM keeps one beside each attention."""
+    """Builds a layer's `Rotary` from vLLM's module at `path`, or transformers' in the decoder."""
     if path is None:  # Every position gets an angle of 0.
         return Rotary(torch.tensor([1.0, 0.0]).float().expand(binder.max_positions, 2))
     if type(binder.decoder).__module__.startswith("transformers."):
         module = child(binder.decoder, "rotary_emb")
         return binder.shared(
-            (module, kind), lambda: _of_transformers(module, binder, interleaved, kind)
+            (module, kind), lambda: _from_transformers(module, binder, interleaved, kind)
         )
     module = child(layer, path)
-    return binder.shared(module, lambda: _of_vllm(module, binder))
+    return binder.shared(module, lambda: _from_vllm(module, binder))
 
 
-def _of_vllm(module: Any, binder: Binder) -> Rotary:
+def _from_vllm(module: Any, binder: Binder) -> Rotary:
     if isinstance(module, OwnRotary):
         return module.bind_rotary(binder)
     # The tables that these modules keep are rounded to the model's dtype.
@@ -112,19 +112,20 @@ def _of_vllm(module: Any, binder: Binder) -> Rotary:
     table = module._compute_cos_sin_cache()[: binder.max_positions].float().clone()
     if not sections:
         return Rotary(table, not module.is_neox_style)
-    axes = AxisAngles(table, _axes(module), binder.max_step_tokens, module._compute_cos_sin_cache)
+    longer = module._compute_cos_sin_cache
+    axes = AxisAngles(table, _mrope_axes(module), binder.max_step_tokens, longer)
     binder.before_step.append(axes)
     return Rotary(axes.cos_sin, not module.is_neox_style)
 
 
-def _axes(module: Any) -> list[int]:
+def _mrope_axes(module: Any) -> list[int]:
     counts = module.mrope_section
     if module.mrope_interleaved:  # The axes take turns, and the first has the pairs that are left.
         return [pair % 3 if pair < 3 * counts[pair % 3] else 0 for pair in range(sum(counts))]
     return [axis for axis, count in enumerate(counts) for _ in range(count)]
 
 
-def _of_transformers(module: Any, binder: Binder, interleaved: bool, kind: str | None) -> Rotary:
+def _from_transformers(module: Any, binder: Binder, interleaved: bool, kind: str | None) -> Rotary:
     if (module.rope_type[kind] if kind else module.rope_type) == "dynamic":
         raise NotExpressibleError("its dynamic rotary scaling changes with the batch")
     position_ids = torch.arange(binder.max_positions, device=next(module.buffers()).device)[None]

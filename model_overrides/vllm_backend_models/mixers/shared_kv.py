@@ -33,7 +33,7 @@ class FusedSharedAttention(FusedAttention):
         smooth_quant_scale: Tensor | None,
         kv_states: KvStates | None = None,
     ) -> tuple[Tensor, KvStates]:
-        """Also takes and returns the keys and values, as they are before the rotary."""
+        """Attends, and passes on the shared keys and values as they are before the rotary."""
         query = self.qkv(hidden_states, smooth_quant_scale)
         if kv_states is None:
             query, key, value = self.split(query)
@@ -42,7 +42,10 @@ class FusedSharedAttention(FusedAttention):
 
 
 class KvSharingDecoder(FusedDecoder):
-    """vLLM takes what travels between stages to be the same on every tensor-parallel rank.
+    """A decoder that sends shared keys and values on to the next pipeline stage.
+
+    vLLM takes what travels between stages to be the same on every tensor-parallel rank, so the
+    ranks' keys and values are concatenated for the transfer.
 
     So the ranks' keys and values are put side by side for the journey.
     """

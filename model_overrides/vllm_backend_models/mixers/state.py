@@ -1,4 +1,4 @@
-"""What a recurrent block remembers of each request, in the pages of vLLM's hybrid cache manager."""
+"""The per-request state of recurrent layers, kept in the pages of vLLM's hybrid cache manager."""
 
 from typing import Any
 
@@ -22,7 +22,7 @@ class OnOurState:
         return RecurrentBackend
 
     def get_cache_checkpoint_alignment(self) -> None:
-        """Our scans keep only the state after a step's last token."""
+        """Offers no checkpoints: our scans keep only the state after a step's last token."""
 
 
 def claim_stateful(binder: Binder, layer: nn.Module, path: str) -> Any:
@@ -32,13 +32,13 @@ def claim_stateful(binder: Binder, layer: nn.Module, path: str) -> Any:
 
 
 def matrices(state: torch.Tensor) -> torch.Tensor:
-    """vLLM shapes each head's state as [value size, key size], and the scans the other way."""
+    """Views each head's state as the scans' [key size, value size]. vLLM has it the other way."""
     slots, heads, value_size, key_size = state.shape
     return state.view(slots, heads, key_size, value_size)
 
 
 class RecurrentState(OnOurState, nn.Module, MambaBase):
-    """Its `kv_cache` has a tensor for each of the shapes that the mixer declares."""
+    """Registers a mixer's state with vLLM. `kv_cache` has a tensor for each declared shape."""
 
     kv_cache: tuple[torch.Tensor, ...]
 
@@ -75,7 +75,7 @@ class RecurrentBackend(AttentionBackend):
 
 
 class SlotFinder(PagesBuilder):
-    """Its `slot_mapping` has a slot for each request, always in the same buffer."""
+    """Builds `Pages` whose `slot_mapping` has each request's state slot, in a fixed buffer."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""Attention in which a query sees keys on both sides of it, as in an encoder."""
+"""Bidirectional attention, as in an encoder, computed on a temporary paged cache."""
 
 from dataclasses import replace
 
@@ -13,7 +13,7 @@ _BLOCK_SIZE = 32
 
 
 def lay_out(query_starts: Tensor, key_starts: Tensor) -> tuple[Pages, int]:
-    """Gives each sequence's keys a place in a cache of their own, and also counts its blocks."""
+    """Lays packed sequences out in a temporary cache. Returns its pages and its block count."""
     starts = key_starts.long()
     lengths = starts.diff()
     blocks = -(-lengths // _BLOCK_SIZE)

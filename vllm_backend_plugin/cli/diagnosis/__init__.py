@@ -1,4 +1,4 @@
-"""What `vllm-backend doctor` looks at."""
+"""The checks of `vllm-backend doctor`."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 
 @dataclass
 class Report:
-    """Each error and warning is a cause and its remedy. With an error, serving would fail."""
+    """The findings. Errors and warnings give a cause and a remedy. Errors would stop serving."""
 
     sections: dict[str, dict[str, Any]] = field(default_factory=dict)
     errors: list[str] = field(default_factory=list)

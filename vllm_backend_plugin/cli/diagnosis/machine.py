@@ -1,4 +1,4 @@
-"""The host, the installed packages and the environment."""
+"""Checks the host, the installed packages and the environment."""
 
 import os
 import platform
@@ -16,7 +16,7 @@ from vllm_backend_plugin.patches import patch_sets
 from vllm_backend_plugin.startup.memory import free_shared_memory, require_shared_memory
 from vllm_backend_plugin.system import cgroups, host
 
-_SLOWING = {
+_HARMFUL_VARIABLES = {
     "OMP_WAIT_POLICY": "changes how idle threads wait",
     "OMP_PROC_BIND": "may put several workers' threads on one core",
     "GOMP_CPU_AFFINITY": "may put several workers' threads on one core",
@@ -98,7 +98,7 @@ def _examine_environment(report: Report) -> None:
         report.warnings.append(
             "vLLM has another device, and will use it. Set VBP_BACKEND=cpu to serve on the CPU."
         )
-    for name, effect in _SLOWING.items():
+    for name, effect in _HARMFUL_VARIABLES.items():
         if name in os.environ:
             report.warnings.append(f"{name} {effect}. Unset it.")
 

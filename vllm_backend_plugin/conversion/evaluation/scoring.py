@@ -136,7 +136,7 @@ class Reference(AbstractContextManager["Reference"]):
     """
 
     def __init__(self, windows: list[list[int]], logits: Iterator[Tensor], skip: int = 0) -> None:
-        """The KL and the top tokens leave out the first `skip` positions of each window."""
+        """Stores the `logits`. KL and top-token agreement `skip` each window's first positions."""
         self.windows, self.is_finite, self._skip = windows, True, skip
         self._file = TemporaryFile()  # noqa: SIM115
         for index, window_logits in enumerate(logits):
@@ -160,7 +160,7 @@ class Reference(AbstractContextManager["Reference"]):
             self._file.readinto(expected.numpy().data)
             following = torch.tensor([*tokens[1:], 0])[:, None]
             parts = (t.split(_ROWS_AT_A_TIME) for t in (actual, expected, following))
-            rows += map(_row_figures, *parts)
+            rows += map(_row_metrics, *parts)
             predicting += [True] * (len(tokens) - 1) + [False]
         figures = torch.cat(rows)
         counted = [index >= self._skip for each in self.windows for index in range(len(each))]
@@ -187,10 +187,10 @@ def reference_of(llm: LLM, windows: list[list[int]], skip: int = 0) -> Reference
         return Reference(windows, logits, skip)
 
 
-def _row_figures(actual: Tensor, expected: Tensor, following: Tensor) -> Tensor:
-    """The KL, whether the top tokens agree, and each model's surprise at the following token."""
+def _row_metrics(actual: Tensor, expected: Tensor, following: Tensor) -> Tensor:
+    """Returns each row's KL, top-token agreement, and both models' loss on the next token."""
     actual, expected = (each.double().log_softmax(dim=-1) for each in (actual, expected))
     kl = torch.where(expected.isneginf(), 0, expected.exp() * (expected - actual)).sum(dim=-1)
     agree = actual.argmax(dim=-1) == expected.argmax(dim=-1)
-    surprises = (-each.gather(1, following)[:, 0] for each in (actual, expected))
-    return torch.stack([kl, agree.double(), *surprises], dim=1)
+    losses = (-each.gather(1, following)[:, 0] for each in (actual, expected))
+    return torch.stack([kl, agree.double(), *losses], dim=1)

@@ -20,7 +20,7 @@ MOST_RECORD_CHARACTERS = 64 << 20
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 
 
-def _under(*keys: str, **options: Any) -> Any:
+def _aliased(*keys: str, **options: Any) -> Any:
     return Field(validation_alias=AliasChoices(*keys), **options)
 
 
@@ -32,12 +32,12 @@ class _Passage(BaseModel):
 
 
 class _Turn(BaseModel):
-    role: str = _under("role", "from")
-    content: str | list[_Passage] | None = _under("content", "value", default=None)
-    tool_calls: Any = _under("tool_calls", "function_call", default=None)
+    role: str = _aliased("role", "from")
+    content: str | list[_Passage] | None = _aliased("content", "value", default=None)
+    tool_calls: Any = _aliased("tool_calls", "function_call", default=None)
 
     @model_validator(mode="after")
-    def _says_something(self) -> Self:
+    def _require_content(self) -> Self:
         if self.content is None and not self.tool_calls:
             raise RefusalError('the turn has no "content"')
         return self
@@ -68,8 +68,8 @@ class _ShareGpt(_Messages):
 class _Alpaca(BaseModel):
     system: str | None = None
     instruction: str
-    input: str | None = _under("input", "context", default=None)
-    output: str = _under("output", "response")
+    input: str | None = _aliased("input", "context", default=None)
+    output: str = _aliased("output", "response")
 
     def record(self) -> Record:
         asked = "\n\n".join(filter(None, [self.instruction, self.input]))
@@ -90,11 +90,11 @@ _FORMS: dict[str, type[_Messages | _Passage | _Alpaca]] = {
 
 
 def json_records(path: Path, blocks: Iterator[str]) -> Iterator[Record]:
-    """Takes from `blocks`, the file's text, only as much as the next record needs."""
+    """Yields a file's records, reading from its text `blocks` only as far as each needs."""
     line, record_characters = 1, 0
 
     def pieces() -> Iterator[bytes]:
-        """The parser gets a line at a time, so that an error can name its line."""
+        """Feeds the parser a line at a time, so that an error can name its line."""
         nonlocal line, record_characters
         for piece in chain.from_iterable(map(StringIO, blocks)):
             if (record_characters := record_characters + len(piece)) > MOST_RECORD_CHARACTERS:

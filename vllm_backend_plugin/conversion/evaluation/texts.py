@@ -53,7 +53,7 @@ class Text:
         return cls(path, records)
 
     def windows(self, tokenizer: Any, length: int, most_tokens: int) -> list[list[int]]:
-        """The first `most_tokens`, in pieces of up to `length` that never join two records."""
+        """Tokenizes up to `most_tokens` into windows of up to `length`, each within one record."""
         windows = []
         for record in self.records:
             if most_tokens == 0:

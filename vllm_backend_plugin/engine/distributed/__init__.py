@@ -1,1 +1,1 @@
-"""What workers need in order to run as several."""
+"""Communication between tensor-parallel and pipeline-parallel workers."""

@@ -1,4 +1,4 @@
-"""The ranks' sums and gathers, in a form that graphs can hold and that no batch changes."""
+"""All-reduce and all-gather that graphs can record, and whose results are batch-invariant."""
 
 from functools import reduce
 from typing import Any
@@ -18,7 +18,7 @@ _FLOATS = torch.float32, torch.bfloat16, torch.float16
 
 
 class OrderedCommunicator(DeviceCommunicatorBase):
-    """Tensor-parallel ranks on one host use shared memory, and all others gloo."""
+    """Sums in rank order: over shared memory for one host's tensor-parallel ranks, else gloo."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -57,13 +57,13 @@ class OrderedCommunicator(DeviceCommunicatorBase):
     def _sum_over_gloo(self, x: Tensor, out: Tensor) -> None:
         # Gloo's ring starts at another rank for each part of the tensor, so where a token lies
         # would decide how its sum rounds.
-        out.copy_(reduce(torch.add, self._terms(x)))
+        out.copy_(reduce(torch.add, self._collect_from_ranks(x)))
 
     def _gather_over_gloo(self, x: Tensor, out: Tensor) -> None:
-        torch.cat(self._terms(x), dim=-1, out=out)
+        torch.cat(self._collect_from_ranks(x), dim=-1, out=out)
 
-    def _terms(self, x: Tensor) -> list[Tensor]:
-        """Each rank sends to every other, which takes one trip whatever their number."""
+    def _collect_from_ranks(self, x: Tensor) -> list[Tensor]:
+        """Returns every rank's `x`. Each sends to all the others, which takes a single trip."""
         own, group = x.contiguous(), self.device_group
         terms = [own if r == self.rank else torch.empty_like(own) for r in range(self.world_size)]
         others = [rank for rank in range(self.world_size) if rank != self.rank]

@@ -1,4 +1,4 @@
-"""The memory through which one host's ranks sum. It has a name only while they open it."""
+"""The shared memory for one host's all-reduce. Its file is removed once all ranks have it open."""
 
 import mmap
 import os
@@ -13,7 +13,7 @@ from torch.distributed import ProcessGroup
 from vllm_backend_ops.contracts.ranks import TURN_WIDTH
 
 CAPACITY = 1 << 18
-"""The floats of one term. Larger tensors go in several turns, and so stay in the cache."""
+"""How many floats a rank sends at once. Larger tensors take several turns, and stay in cache."""
 
 
 def map_exchange(group: ProcessGroup) -> tuple[Tensor, Tensor]:

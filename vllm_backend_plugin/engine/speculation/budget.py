@@ -28,7 +28,7 @@ class StepCosts:
 
     @classmethod
     def measure(cls, step: Callable[[int, bool], object], most_rows: int) -> "StepCosts":
-        """`step` takes its number of tokens, and whether it may be replayed."""
+        """Times `step`, which takes a number of tokens and whether a graph may be replayed."""
 
         def once(rows: int, replayed: bool) -> float:
             start = time.perf_counter()
@@ -63,7 +63,7 @@ class Acceptance:
         self._seen[grade] += 1
 
     def age(self) -> None:
-        """With time the priors take over again, so that drafting which has stopped is retried."""
+        """Decays the counts toward the priors, so that drafting which has stopped is retried."""
         self._right *= self._MEMORY
         self._seen *= self._MEMORY
 
@@ -76,7 +76,7 @@ class Acceptance:
 
 
 class Budget:
-    """The choice for one step, of requests with these `lengths`."""
+    """Chooses how many drafts to verify in one step, for requests of these `lengths`."""
 
     def __init__(self, costs: StepCosts, lengths: np.ndarray, width: int) -> None:
         self._costs = costs
@@ -85,7 +85,7 @@ class Budget:
         self.plain_seconds = float(costs(len(lengths)) + self._attention.sum())
 
     def best(self, chances: np.ndarray, drafting_seconds: float = 0) -> tuple[np.ndarray, float]:
-        """Returns each request's count of drafts that gives the most tokens a second, and those.
+        """Returns the draft count per request with the best tokens per second, and that rate.
 
         `chances` is [requests, drafts], and holds the chance that each and all before it are right.
         """

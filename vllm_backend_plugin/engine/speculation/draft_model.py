@@ -12,7 +12,7 @@ _GRADES, _USUAL_ACCEPTANCE = 10, 0.7
 
 
 class DraftModel(Drafter):
-    """A draft's grade is the probability that the draft model gave it.
+    """Drafts with a small model. A draft's grade is the probability that this model gave it.
 
     That model sees a request's tokens only when it is about to draft for it. So a prompt's first
     token comes no later, and a batch that is too large for drafts costs nothing.
@@ -21,7 +21,7 @@ class DraftModel(Drafter):
     def __init__(self, states: Any, steps: DraftSteps, tables: Any, groups: list[Any]) -> None:
         """`tables` and `groups` are those of the served model's cache."""
         super().__init__(states, priors=np.linspace(0.3, 0.95, _GRADES))
-        self._steps, self._last_lengths = steps, states.max_seq_len
+        self._steps, self._max_lengths = steps, states.max_seq_len
         self._vocabulary_size = states.vocab_size  # The draft may have more rows, as padding.
         # The draft's cache follows the group that keeps its blocks longest.
         reaches = [group.sliding_window_reach or states.max_model_len for group in groups]
@@ -47,7 +47,7 @@ class DraftModel(Drafter):
             if depth:
                 runs = {i: self._next_run(rows[i], guesses.tokens[i, :depth]) for i in worthwhile}
             else:
-                runs = self._catching_up(rows, worthwhile, budget)
+                runs = self._catch_up_runs(rows, worthwhile, budget)
             if not runs:
                 break
             tokens, probabilities = self._steps(list(runs.values()))
@@ -75,8 +75,8 @@ class DraftModel(Drafter):
         tokens = np.append(self._history[row, : self._lengths[row]], drafts)
         return Run(row, len(tokens) - 1, tokens, self._blocks(row))
 
-    def _catching_up(self, rows: np.ndarray, chosen: list[int], budget: Budget) -> dict[int, Run]:
-        """Gives each request the tokens that the draft lacks. Many go in over several steps."""
+    def _catch_up_runs(self, rows: np.ndarray, chosen: list[int], budget: Budget) -> dict[int, Run]:
+        """Builds runs of the tokens that the draft model lacks. Many go in over several steps."""
         token_seconds, row_seconds = budget.plain_seconds / len(rows), self._costs.row_seconds
         spare = self._steps.most_tokens - 2 * len(chosen)
         spare, runs = min(spare, max(int(budget.plain_seconds / row_seconds), 1)), {}
@@ -86,7 +86,7 @@ class DraftModel(Drafter):
             start = self._steps.first_missing(tokens, blocks, max(length - 1 - self._reach, 0))
             # After a step in which all were right, the last draft and its successor are new.
             backlog = max(length - start - 2, 0)
-            most_saved = (self._last_lengths[row] - length) * token_seconds / 2
+            most_saved = (self._max_lengths[row] - length) * token_seconds / 2
             if not backlog or (spare and backlog * row_seconds < most_saved):
                 spare -= (taken := min(backlog, spare))
                 runs[index] = Run(row, start, tokens[: start + 2 + taken], blocks)

@@ -36,7 +36,7 @@ class DraftSteps:
     def __init__(
         self, config: VllmConfig, sampler: Any, recorder: Recorder | None, chunk_tokens: int
     ) -> None:
-        """It draws with the settings and seeds in the served model's `sampler`."""
+        """Loads the draft model. It samples with the served `sampler`'s settings and seeds."""
         self.config, model_config, steps = config, config.model_config, config.scheduler_config
         self.most_tokens, self.most_requests = steps.max_num_batched_tokens, steps.max_num_seqs
         # The served model may have more rows, as padding. Any token can stand in for those.
@@ -68,7 +68,7 @@ class DraftSteps:
             self._layers[name].kv_cache = self._layers[owner].kv_cache
         self._block_size = block_size
         width = -(-self.config.model_config.max_model_len // block_size)
-        self._held = np.zeros((blocks, block_size), np.int64)
+        self._slot_hashes = np.zeros((blocks, block_size), np.int64)
         self._multipliers = np.random.default_rng(0).integers(2**62, size=width * block_size)
         self._tokens = np.zeros(self.most_tokens, np.int32)
         self._positions, self._slots = np.zeros((2, self.most_tokens), np.int64)
@@ -80,17 +80,18 @@ class DraftSteps:
 
         So the draft follows prefix caching, preemption and rejections without being told of them.
         """
-        differs = self._held[blocks].ravel()[first : len(tokens)] != self._hashes(tokens)[first:]
+        cached = self._slot_hashes[blocks].ravel()[first : len(tokens)]
+        differs = cached != self._hashes(tokens)[first:]
         differs[-1] = True
         return first + int(differs.argmax())
 
     def _hashes(self, tokens: np.ndarray) -> np.ndarray:
-        """Each stands for a token and all those before it."""
+        """Returns a hash of each prefix of `tokens`."""
         return np.cumsum((tokens + 1) * self._multipliers[: len(tokens)])
 
     def __call__(self, runs: Sequence[Run]) -> tuple[np.ndarray, np.ndarray]:
         """Returns the token that is drawn after each run, and its probability."""
-        batch = self._lay_out(runs)
+        batch = self._build_batch(runs)
         if self.config.model_config.uses_mrope:  # Text has the same position on every axis.
             batch = replace(batch, positions=batch.positions.expand(3, -1))
         last = self._starts[1 : len(runs) + 1] - 1
@@ -102,7 +103,7 @@ class DraftSteps:
         logprobs = ops.token_logprobs(logits, tokens[:, None])
         return tokens.numpy(), np.exp(logprobs.numpy()[:, 0])
 
-    def _lay_out(self, runs: Sequence[Run]) -> Batch:
+    def _build_batch(self, runs: Sequence[Run]) -> Batch:
         starts = [0, *accumulate(len(run.tokens) - run.start for run in runs)]
         for index, run in enumerate(runs):
             own, end = slice(starts[index], starts[index + 1]), len(run.tokens)
@@ -110,7 +111,7 @@ class DraftSteps:
             self._positions[own] = np.arange(run.start, end)
             blocks, offsets = np.divmod(self._positions[own], self._block_size)
             self._slots[own] = run.blocks[blocks].astype(np.int64) * self._block_size + offsets
-            self._held.ravel()[self._slots[own]] = self._hashes(run.tokens)[run.start :]
+            self._slot_hashes.ravel()[self._slots[own]] = self._hashes(run.tokens)[run.start :]
             self._table[index, : blocks[-1] + 1] = run.blocks[: blocks[-1] + 1]
             self._lengths[index] = end
         size, count = starts[-1], len(runs)

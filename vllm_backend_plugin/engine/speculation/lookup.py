@@ -11,7 +11,7 @@ _TOP_GRADE = 16
 
 
 class PromptLookup(Drafter):
-    """A draft's grade is the length of the match that it continues."""
+    """The n-gram drafter. A draft's grade is the length of the match that it continues."""
 
     def __init__(self, states: Any, shortest: int, longest: int) -> None:
         lengths = np.arange(_TOP_GRADE + 1)

@@ -1,1 +1,1 @@
-"""The patches that mend faults which vLLM has on any hardware. Each goes once vLLM is mended."""
+"""Patches for bugs that vLLM has on any hardware. Each is removed once vLLM fixes its bug."""

@@ -1,4 +1,4 @@
-"""Puts every chat template, wherever transformers or vLLM renders it, within a budget."""
+"""Bounds the time and memory of every chat template that transformers or vLLM renders."""
 
 from typing import Any
 
@@ -14,13 +14,13 @@ _SANDBOX = "jinja2.sandbox.ImmutableSandboxedEnvironment"
 
 @TEMPLATE_PATCHES.wraps(f"{_SANDBOX}.parse")
 def _guard_operations(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
-    """Even looking for a template's variables computes its constants."""
+    """Guards the environment at parsing, since even listing variables evaluates constants."""
     template_bounds.guard_operations(self)
     return original(self, *args, **kwargs)
 
 
 @TEMPLATE_PATCHES.wraps(f"{_SANDBOX}.from_string")
-def _meter(original: Method, self: Any, source: str, globals: Any = None) -> Any:
+def _add_budget_checks(original: Method, self: Any, source: str, globals: Any = None) -> Any:
     metered = template_bounds.metered(self, source)
     return original(self, metered, globals, template_bounds.BoundedTemplate)
 
@@ -34,6 +34,6 @@ def _guard_methods(original: Method, /, *args: Any, **kwargs: Any) -> Any:
 
 @TEMPLATE_PATCHES.wraps("vllm.renderers.base.BaseRenderer.warmup")
 def _refuse_costly_template(original: Method, self: Any, *args: Any, **kwargs: Any) -> None:
-    """vLLM renders one short chat here, and would start a server that can answer none."""
+    """Refuses at start-up a template that overruns its budget on vLLM's short warm-up chat."""
     with template_bounds.refusing_overruns():
         original(self, *args, **kwargs)

@@ -9,9 +9,9 @@ from typing import Any
 from vllm.exceptions import VLLMValidationError
 
 _SPARE_TOKENS = 256
-"""A cut changes the tokens beside it, so this many lie between it and those that are kept."""
+"""The margin between a cut and the kept tokens, since a cut changes the tokens beside it."""
 _CHARACTERS_PER_TOKEN = 6
-"""Enough for most text. Other text takes more tries."""
+"""A first estimate, which is enough for most text. Other text takes more tries."""
 _SEARCHED_CHARACTERS = 2**20
 _COUNTED_CHARACTERS = 2**16
 
@@ -46,7 +46,7 @@ def clip(tokenizer: Any, text: str, kept: int, side: str) -> str:
 
 
 def estimate_tokens(tokenizer: Any, text: str) -> float:
-    """It is exact up to some ten thousand words, and beyond them goes by the text's start."""
+    """Counts a text's tokens. Beyond some ten thousand words, it extrapolates from the start."""
     start = text[:_COUNTED_CHARACTERS]
     return len(encode(tokenizer, start)) * (len(text) / len(start))
 
@@ -77,5 +77,5 @@ def _long_pieces(
 
 
 def _piece(text: str, size: int, side: str) -> str:
-    """The side is the one that truncation removes."""
+    """Returns `size` characters of the text, dropping the rest on the truncated `side`."""
     return text[-size:] if side == "left" else text[:size]

@@ -1,4 +1,4 @@
-"""Has every one of a model's end tokens stop a reply, also in an engine of the caller's process."""
+"""Makes all of a model's EOS tokens stop a reply, also when the engine runs in-process."""
 
 from typing import Any
 

@@ -15,7 +15,7 @@ PAD_PATCHES = PatchSet("vLLM takes Gemma4's pad token for token 0, and fine-tune
     "vllm.model_executor.models.gemma3_mm.Gemma3MultiModalProcessor._find_mm_placeholders"
 )
 def _find_images(original: Method, self: Any, new_token_ids: list[int], *args: Any) -> Any:
-    """An image ends with two newlines, which make one token with a third."""
+    """Finds an image even where its two closing newlines form one token with a third."""
     two, three = self.info.get_tokenizer().convert_tokens_to_ids(["\n\n", "\n\n\n"])
     ending = self.info.get_hf_config().eoi_token_index, three
     tokens = [two if pair == ending else pair[1] for pair in pairwise([None, *new_token_ids])]

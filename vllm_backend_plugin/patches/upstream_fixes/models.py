@@ -1,4 +1,4 @@
-"""Mends what vLLM would compute wrongly for particular models."""
+"""Fixes what vLLM would compute wrongly for particular models."""
 
 from collections.abc import Iterable
 from copy import copy
@@ -33,7 +33,7 @@ _MODELS = "vllm.model_executor.models"
 
 @COHERE_PATCHES.wraps(f"{_MODELS}.commandr.CohereAttention.__init__")
 @COHERE_PATCHES.wraps(f"{_MODELS}.cohere2_moe.Cohere2MoeAttention.__init__")
-def _narrow_the_window(original: Method, self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+def _narrow_window(original: Method, self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
     if getattr(config, "sliding_window", None):
         config = copy(config)
         config.sliding_window -= 1
@@ -52,7 +52,7 @@ MODERN_BERT_PATCHES = PatchSet(
 
 
 @MODERN_BERT_PATCHES.wraps(f"{_MODELS}.modernbert.ModernBertForSequenceClassification.load_weights")
-def _name_what_is_loaded(original: Method, self: Any, weights: Iterable[tuple[str, Tensor]]) -> Any:
+def _return_loaded_names(original: Method, self: Any, weights: Iterable[tuple[str, Tensor]]) -> Any:
     original(self, given := list(weights))
     renaming = {"model.layers.": "model.encoder_layer.layers.", "head.": "pooling."}
     names = WeightsMapper(orig_to_new_prefix=renaming).apply_list([name for name, _ in given])
@@ -66,7 +66,7 @@ ADAPTER_PATCHES = PatchSet(
 
 
 @ADAPTER_PATCHES.wraps("vllm.lora.worker_manager.WorkerLoRAManager._load_adapter")
-def _fit_to_model(original: Method, self: Any, lora_request: Any) -> Any:
+def _check_adapter(original: Method, self: Any, lora_request: Any) -> Any:
     adapter, model = original(self, lora_request), self._adapter_manager.model
     barred = tuple(f"{path}." for path in paths_without_lora(model))
     for name, weights in adapter.loras.items():

@@ -1,4 +1,4 @@
-"""Has a server on one host listen on loopback alone, but for its HTTP port."""
+"""Keeps a single-host server's internal sockets on loopback. Only its HTTP port is exposed."""
 
 from contextlib import suppress
 from socket import socket
@@ -46,7 +46,7 @@ def _create_store(host: str, port: int, listen_socket: socket | None = None, **k
 def _create_rendezvous_store(
     hostname: str, port: int, rank: int, world_size: int, timeout: Any, use_libuv: bool = True
 ) -> Any:
-    """Replicas that scripts start meet here. So may a script's own groups, on several hosts."""
+    """Creates torch's rendezvous store, on loopback only if gloo is: a script's may span hosts."""
     if rank == 0 and network.gloo_is_on_loopback():
         options = {"world_size": world_size, "timeout": timeout, "use_libuv": use_libuv}
         with suppress(OSError):  # The port is taken, perhaps by a store that torch can share.

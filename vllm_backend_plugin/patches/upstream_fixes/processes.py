@@ -1,4 +1,4 @@
-"""Makes vLLM's child processes safe to fork, and missed when they die."""
+"""Chooses safely between fork and spawn, and wakes a client whose engine process has died."""
 
 import os
 from typing import Any
@@ -19,8 +19,8 @@ _maybe_force_spawn = system_utils._maybe_force_spawn
 
 @PROCESS_PATCHES.replaces(f"{system_utils.__name__}._maybe_force_spawn")
 @PROCESS_PATCHES.replaces("vllm.v1.executor.multiproc_executor._maybe_force_spawn")
-def _spawn_only_where_a_fork_is_unsafe() -> None:
-    """vLLM also spawns under WSL, and below any process that has only asked for a GPU."""
+def _spawn_if_fork_is_unsafe() -> None:
+    """Spawns only where a fork is unsafe. vLLM also would under WSL, or after a mere GPU query."""
     if torch.distributed.is_initialized():  # A child would inherit the groups without threads.
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
     elif is_in_ray_actor() or torch.cuda.is_initialized():

@@ -1,4 +1,4 @@
-"""Mends how vLLM's engine and workers wait for each other's messages."""
+"""Fixes how vLLM's engine and workers wait for each other's messages."""
 
 import time
 from collections.abc import Sized
@@ -11,7 +11,7 @@ QUEUE_PATCHES = PatchSet(
     "vLLM waits by spinning for a second, on cores that workers need; and a wait for another host "
     "does not end when a worker dies."
 )
-_NAP_MILLISECONDS = 20
+_POLL_MILLISECONDS = 20
 _MODULE = "vllm.distributed.device_communicators.shm_broadcast"
 
 
@@ -29,13 +29,13 @@ def _spin_briefly(
 
 @QUEUE_PATCHES.replaces(f"{_MODULE}.MessageQueue.spin_until_readable")
 def _sleep_until_readable(self: Any, pending: Sized, deadline: float) -> None:
-    """A message wakes the engine at once. It looks for new requests only now and then."""
+    """Sleeps until a message arrives, or briefly, so the engine can look for new requests."""
     if self._is_remote_reader:
-        self.remote_socket.poll(timeout=_NAP_MILLISECONDS)
+        self.remote_socket.poll(timeout=_POLL_MILLISECONDS)
     elif compat.awaits_overflow(self):
-        self.local_socket.poll(timeout=_NAP_MILLISECONDS)
+        self.local_socket.poll(timeout=_POLL_MILLISECONDS)
     else:
-        self._spin_condition.wait(timeout_ms=_NAP_MILLISECONDS)
+        self._spin_condition.wait(timeout_ms=_POLL_MILLISECONDS)
 
 
 @QUEUE_PATCHES.wraps(f"{_MODULE}.MessageQueue.dequeue")

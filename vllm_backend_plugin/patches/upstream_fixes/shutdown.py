@@ -27,14 +27,14 @@ def _exit_as_failed() -> NoReturn:
 
 @STATUS_PATCHES.wraps("vllm.v1.engine.async_llm.AsyncLLM.shutdown")
 @STATUS_PATCHES.wraps(f"{_LAUNCHERS}.dp_supervisor.DPSupervisor._handle_signal")
-def _note_the_request(original: Method, self: Any, *args: Any, **kwargs: Any) -> None:
+def _note_stop_request(original: Method, self: Any, *args: Any, **kwargs: Any) -> None:
     _asked_to_stop.add(self)
     original(self, *args, **kwargs)
 
 
 @STATUS_PATCHES.wraps(f"{_LAUNCHERS}.api_server.entry.build_and_serve")
 async def _serve(original: Method, engine_client: Any, *args: Any, **kwargs: Any) -> Any:
-    """Returns what is left to await once the engine has been shut down."""
+    """Makes the server's shutdown exit with an error if its engine died without being stopped."""
     closing: Awaitable[None] = await original(engine_client, *args, **kwargs)
 
     async def close_as_failed() -> None:
@@ -68,7 +68,7 @@ def _watch_engines(original: Method, self: Any) -> None:
 
 @STATUS_PATCHES.replaces("vllm.v1.engine.utils._exited_cleanly")
 def _exited_cleanly(proc: BaseProcess) -> bool:
-    """vLLM asks this of an engine that it did not stop. API servers would go on without it."""
+    """Counts any exit that vLLM did not ask for as a failure, or API servers would run on."""
     return False
 
 

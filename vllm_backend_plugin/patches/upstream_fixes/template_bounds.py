@@ -55,7 +55,7 @@ class _Budget:
             self.stop("time")
 
     def keep(self, value: Any) -> None:
-        """Counts all that a value holds, each time: a list that has another twice prints both."""
+        """Charges a value and its contents to the budget. A list held twice counts twice."""
         for part in _walk(value):
             self.require(size := _size(part))
             self._room -= size
@@ -101,7 +101,7 @@ def guard_operations(environment: SandboxedEnvironment) -> None:
 
 
 def guard_method(method: Any, arguments: tuple[Any, ...]) -> None:
-    """Does the same for a call, such as `text.replace(old, new)`."""
+    """Checks the budget before a method call that can make a huge value, such as `text.replace`."""
     if (name := getattr(method, "__name__", None)) in _WIDENING:
         owner = getattr(getattr(method, "__wrapped__", method), "__self__", None)
         _require_room(name, (owner, *arguments))
@@ -116,24 +116,24 @@ class _Meter(NodeTransformer):
     def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
         match node := super().generic_visit(node):
             case nodes.For():
-                node.test = node.test and _through(_CHECK, node.test)
-                turn = _through(_CHECK, nodes.Const(None, lineno=node.lineno))
+                node.test = node.test and _wrap_in_filter(_CHECK, node.test)
+                turn = _wrap_in_filter(_CHECK, nodes.Const(None, lineno=node.lineno))
                 node.body.insert(0, nodes.ExprStmt(turn, lineno=node.lineno))
             case nodes.Output():
-                node.nodes = [_through(_KEEP, each) for each in node.nodes]
+                node.nodes = [_wrap_in_filter(_KEEP, each) for each in node.nodes]
             case nodes.CallBlock(call=nodes.Filter(node=nodes.Call() as call)):
                 node.call = call  # Jinja needs it bare.
             case nodes.List() | nodes.Dict() | nodes.Tuple(ctx="load") if node.find(nodes.Name):
-                return _through(_KEEP, node)
+                return _wrap_in_filter(_KEEP, node)
             case nodes.Concat():
-                node.nodes = [_through(_CHECK, each) for each in node.nodes]
-                return _through(_CHECK, node)
+                node.nodes = [_wrap_in_filter(_CHECK, each) for each in node.nodes]
+                return _wrap_in_filter(_CHECK, node)
             case nodes.Call() | nodes.Filter():
-                return _through(_CHECK, node)
+                return _wrap_in_filter(_CHECK, node)
         return node
 
 
-def _through(name: str, node: nodes.Node) -> nodes.Expr:
+def _wrap_in_filter(name: str, node: nodes.Node) -> nodes.Expr:
     return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
 
 

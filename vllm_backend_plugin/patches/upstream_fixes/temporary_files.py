@@ -19,7 +19,7 @@ FILE_PATCHES = PatchSet(
 
 
 def _private_path() -> Path:
-    """The folder is multiprocessing's: children inherit it, and its maker removes it on exit.
+    """Returns a new path in multiprocessing's folder, which children inherit and exit removes.
 
     The name is short, since a socket's whole path may have only 107 bytes.
     """
@@ -36,13 +36,13 @@ def _socket_address() -> str:
 
 
 @FILE_PATCHES.replaces("vllm.v1.executor.multiproc_executor.get_file_store_init_method")
-def _rendezvous_of_workers() -> str:
+def _multiproc_init_method() -> str:
     return f"file://{_private_path()}"
 
 
 @FILE_PATCHES.replaces("vllm.v1.executor.uniproc_executor.get_file_store_init_method")
-def _rendezvous_of_one() -> str:
-    """A file with no name cannot outlive even a kill.
+def _uniproc_init_method() -> str:
+    """Returns the address of an unnamed file, which cannot outlive even a killed process.
 
     It is never closed, since torch opens its path again for as long as it keeps the store.
     """
@@ -52,5 +52,5 @@ def _rendezvous_of_one() -> str:
 
 @FILE_PATCHES.replaces("vllm.model_executor.model_loader.weight_utils.get_lock")
 def _download_lock(model_name_or_path: str | Path, cache_dir: str | None = None) -> Any:
-    """It orders one server's processes. Between servers, the hub's client locks each file."""
+    """Locks a download among one server's processes. Between servers, the hub's client locks."""
     return get_lock(model_name_or_path, cache_dir or get_temp_dir())

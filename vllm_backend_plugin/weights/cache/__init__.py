@@ -26,14 +26,14 @@ Fill = Callable[[Path], None]
 
 
 def is_known(key: Key) -> bool:
-    """Tells whether the entry exists. It reads a new model only if one has that model's name."""
+    """Tells whether the entry exists. A new model is hashed only if an entry has its name."""
     if key.needs_reading() and all(e.name.rpartition("-")[0] != key.stem for e in entries()):
         return False
     return bool(_candidates(key))
 
 
 def provide(key: Key, fill: Fill, check_int8: bool = True) -> Path:
-    """Has `fill` write the entry's files, unless it exists or another process gets there first.
+    """Returns the entry's folder. If there is none, and no other process makes it, `fill` does.
 
     The entry then counts as being served until this process ends. Without `check_int8`, whoever
     reads its int8 tensors must call `require_whole_int8` first.
@@ -41,7 +41,7 @@ def provide(key: Key, fill: Fill, check_int8: bool = True) -> Path:
     source = key.source.parent.resolve() / key.source.name  # The hub's own links have no names.
     record = Record(key.kind, key.contents, keys.code_version(), [str(source)])
     for entry in (candidates := _candidates(key)):
-        if _take(entry, check_int8):
+        if _claim_if_intact(entry, check_int8):
             _add_source(entry, record)
             eviction.drop_unwanted(entry.parent)
             return entry
@@ -52,7 +52,7 @@ def provide(key: Key, fill: Fill, check_int8: bool = True) -> Path:
     eviction.limit(root)  # A wrong setting is refused before the work.
     try:
         with folders.locked(entry, partial(logger.info, "Waiting for %s to be made.", entry)):
-            if not _take(entry, check_int8):
+            if not _claim_if_intact(entry, check_int8):
                 _make(entry, key, record, fill)
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
@@ -80,7 +80,7 @@ def _candidates(key: Key) -> list[Path]:
     return [entry for root in roots.readable_roots() for entry in sorted(root.glob(pattern))]
 
 
-def _take(entry: Path, check_int8: bool) -> bool:
+def _claim_if_intact(entry: Path, check_int8: bool) -> bool:
     """Marks the entry as served, and tells whether it is whole."""
     records.mark_as_served(entry)
     return matches_checksums(entry, of_int8=False) and (

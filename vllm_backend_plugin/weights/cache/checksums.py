@@ -25,7 +25,7 @@ def write_checksums(entry: Path) -> None:
 
 
 def matches_checksums(entry: Path, of_int8: bool) -> bool:
-    """Checks either the int8 tensors of its safetensors files, or all else."""
+    """Verifies either the int8 tensors of the entry's safetensors files, or everything else."""
     try:
         stored = json.loads((entry / CHECKSUMS).read_text())
         return stored["int8" if of_int8 else "rest"] == _checksums(entry, of_int8)

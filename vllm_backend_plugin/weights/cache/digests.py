@@ -23,7 +23,7 @@ _FINE_TICK, _COARSE_TICK = _SECOND // 50, 2 * _SECOND
 
 
 def file_digest(file: Path) -> str:
-    """Reads the file only if it is new to the cache, or has changed."""
+    """Returns the file's digest, reading it only if it is new to the cache or has changed."""
     if digest := remembered_digest(file):
         return digest
     status = file.stat()
@@ -35,14 +35,14 @@ def file_digest(file: Path) -> str:
         root, _ = roots.writable_root()
         (root / _FOLDER).mkdir(mode=0o700, exist_ok=True)
         note = {"file": str(file.resolve()), "stamp": _stamp(status), "digest": digest}
-        roots.replace_file(_note(root, file), json.dumps(note), root)
+        roots.replace_file(_note_path(root, file), json.dumps(note), root)
     return digest
 
 
 def remembered_digest(file: Path) -> str | None:
     for root in () if _is_in_memory(file) else roots.readable_roots():
         with suppress(OSError, ValueError, LookupError):
-            note = json.loads(_note(root, file).read_bytes())
+            note = json.loads(_note_path(root, file).read_bytes())
             if note["stamp"] == _stamp(file.stat()):
                 return str(note["digest"])
     return None
@@ -62,7 +62,7 @@ def _is_in_memory(file: Path) -> bool:
     return any(line.split()[2] == number.encode() and b" - tmpfs " in line for line in mounts)
 
 
-def _note(root: Path, file: Path) -> Path:
+def _note_path(root: Path, file: Path) -> Path:
     return root / _FOLDER / blake3(os.fsencode(file.resolve())).hexdigest(16)
 
 
@@ -71,6 +71,6 @@ def _stamp(status: os.stat_result) -> list[int]:
 
 
 def _wait_for_next_tick(status: os.stat_result) -> None:
-    """A second write within the tick of the first would leave the same ctime."""
+    """Waits out the file clock's tick, within which a second write would leave the same ctime."""
     tick = _FINE_TICK if status.st_ctime_ns % _SECOND else _COARSE_TICK
     time.sleep(min(max(status.st_ctime_ns + tick - time.time_ns(), 0), tick) / _SECOND)

@@ -37,9 +37,9 @@ def limit(root: Path) -> float:
 
 
 def remove(entry: Path) -> bool:
-    """Leaves an entry that is being served or written, and then returns False."""
+    """Removes an entry, unless it is being served or written. Tells whether it did."""
     try:
-        with folders.locked(entry, _give_up), records.not_served(entry):
+        with folders.locked(entry, _refuse_to_wait), records.not_served(entry):
             if entry.exists():
                 shutil.rmtree(entry)
     except BlockingIOError:
@@ -48,7 +48,7 @@ def remove(entry: Path) -> bool:
 
 
 def supersede(root: Path, newest: Record) -> None:
-    """Takes the source of `newest` from its entries of other contents, or made by other code."""
+    """Removes the source of `newest` from older entries, which have other contents or code."""
     for entry in entries_in(root):
         record = records.read_record(entry)
         if not record or record.kind != newest.kind:
@@ -72,7 +72,7 @@ def drop_unwanted(root: Path) -> None:
 def tidy(root: Path) -> None:
     """Drops what is past the limit, and what killed writers and deleted models have left."""
     for unfinished in folders.unfinished(root):
-        with suppress(OSError), folders.locked(unfinished, _give_up):
+        with suppress(OSError), folders.locked(unfinished, _refuse_to_wait):
             pass  # Taking the lock clears it away.
     with suppress(FileNotFoundError):  # Another process is removing entries too.
         _keep_to_limit(root)
@@ -96,18 +96,18 @@ def _why_unwanted(entry: Path) -> str | None:
 def _keep_to_limit(root: Path) -> None:
     sizes = {entry: folders.size(entry) for entry in entries_in(root)}
     excess = sum(sizes.values()) - limit(root)
-    for entry in sorted(sizes, key=_worth):
+    for entry in sorted(sizes, key=_keep_priority):
         if excess > 0 and _drop(entry, f"does not fit in the cache ({LIMIT})"):
             excess -= sizes[entry]
 
 
 def _is_conversion(entry: Path) -> bool:
-    """A conversion takes minutes or hours to make again, and any other entry seconds."""
+    """Tells whether it is a conversion, which takes minutes or hours to remake, and not seconds."""
     record = records.read_record(entry)
     return record is not None and record.kind == "converted"
 
 
-def _worth(entry: Path) -> tuple[bool, bool, float]:
+def _keep_priority(entry: Path) -> tuple[bool, bool, float]:
     record = records.read_record(entry)
     return bool(record and record.sources), _is_conversion(entry), records.last_used(entry)
 
@@ -120,5 +120,5 @@ def _drop(entry: Path, reason: str) -> bool:
     return False
 
 
-def _give_up() -> NoReturn:
+def _refuse_to_wait() -> NoReturn:
     raise BlockingIOError

@@ -1,4 +1,4 @@
-"""What an entry is known by: its model's contents, its settings, and the code that makes it."""
+"""Cache keys, made from a model's contents, its settings, and the code that makes the entry."""
 
 import functools
 import json
@@ -59,7 +59,7 @@ class Key:
 
 @functools.cache
 def code_version() -> str:
-    """Changes with any of our files, so that nobody has to remember to raise a number."""
+    """Returns a digest of all our files, so that nobody has to remember to raise a version."""
     digest = blake3(" ".join(map(version, _LIBRARIES)).encode())
     for file in _own_files():
         digest.update(file.read_bytes())

@@ -51,7 +51,7 @@ def mark_as_served(entry: Path) -> None:
 
 @contextmanager
 def not_served(entry: Path) -> Iterator[None]:
-    """Raises BlockingIOError if it is being served. Otherwise, nobody can begin to meanwhile."""
+    """Locks servers out of the entry. Raises BlockingIOError if it is being served already."""
     if not (entry / CHECKSUMS).exists():
         yield
         return

@@ -59,6 +59,6 @@ def _spare_root() -> Path:
 
 
 def _is_private(folder: Path) -> bool:
-    """Anyone may have made a folder of that name among the temporary ones."""
+    """Tells whether the folder is this user's alone. Anyone can create one in the temp folder."""
     status = folder.lstat()
     return status.st_uid == os.getuid() and not status.st_mode & 0o077

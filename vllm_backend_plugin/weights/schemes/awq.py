@@ -23,11 +23,11 @@ class AwqStorage(IntegerStorage):
     def read(self, parts: Mapping[str, Tensor]) -> Integers:
         words, zeros = (matrix(parts, part, torch.int32).T for part in ("qweight", "qzeros"))
         outputs, inputs = len(words) * len(_SHIFTS), words.shape[1]
-        codes = map(_each_output, words.split(PIECE // len(_SHIFTS)))
-        return Integers(outputs, inputs, codes, matrix(parts, "scales").T, _each_output(zeros))
+        codes = map(_unpack_outputs, words.split(PIECE // len(_SHIFTS)))
+        return Integers(outputs, inputs, codes, matrix(parts, "scales").T, _unpack_outputs(zeros))
 
 
-def _each_output(words: Tensor) -> Tensor:
+def _unpack_outputs(words: Tensor) -> Tensor:
     shifts = torch.tensor(_SHIFTS, dtype=torch.int32)[:, None]
     return (words.contiguous()[:, None] >> shifts).to(torch.uint8).bitwise_and_(15).flatten(0, 1)
 

@@ -24,7 +24,7 @@ class CompressedStorage(IntegerStorage):
 
     symmetric: bool = True
     in_words: bool = True
-    """If false, each value is an int8."""
+    """Whether the values are packed in int32 words. Otherwise each is an int8."""
 
     @property
     def packed_parts(self) -> Collection[str]:

@@ -84,21 +84,21 @@ class CompressedTensorsConfig(QuantizedConfig):
 
     def _plan_of(self, name: str, fused_name: str | None = None) -> Scheme | Storage | None:
         for target, plan in self.targets.items():
-            if self._names(target, name) or (fused_name and self._names_whole(target, fused_name)):
+            is_fused_target = fused_name and self._matches_fused(target, fused_name)
+            if is_fused_target or self._matches(target, name):
                 return plan
         return None
 
-    def _names(self, target: str, module: str) -> bool:
-        spellings = self._spellings(module)
+    def _matches(self, target: str, module: str) -> bool:
+        spellings = self._aliases(module)
         return target == _EVERY_LINEAR or any(match_name(each, target) for each in spellings)
 
-    def _names_whole(self, target: str, fused: str) -> bool:
-        """A pattern for up_proj may fit gate_up_proj too, and then means only that part."""
-        return self._names(target, fused) and not any(
-            self._names(target, part) for part in self.parts_of(fused)
-        )
+    def _matches_fused(self, target: str, fused: str) -> bool:
+        """Tells whether `target` means the fused linear itself, and not a part such as up_proj."""
+        parts = (self._matches(target, part) for part in self.parts_of(fused))
+        return self._matches(target, fused) and not any(parts)
 
-    def _spellings(self, name: str) -> Iterator[str]:
+    def _aliases(self, name: str) -> Iterator[str]:
         """Yields a module's name, and those that vLLM renames to it: a pattern keeps the old."""
         yield name
         for old, new in self._renamed_prefixes.items():
@@ -127,7 +127,7 @@ class CompressedTensorsConfig(QuantizedConfig):
 
 
 def _unpacked(words: Tensor) -> Tensor:
-    """Each int32 holds four neighbours of a row, with 128 added to each."""
+    """Unpacks int8 values from int32 words, each of which holds four with 128 added."""
     return (words.flatten().view(torch.int8) ^ -128).view(len(words), -1)
 
 

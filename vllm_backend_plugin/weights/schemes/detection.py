@@ -38,7 +38,7 @@ FLAGS_FOR_STORED = frozenset(
 
 def read_settings(settings: dict[str, Any], file: str) -> QuantizedConfig:
     try:
-        return _format(settings).from_config(settings)
+        return _config_class(settings).from_config(settings)
     except (KeyError, TypeError, AttributeError, ValidationError) as error:
         fault = describe_fields(error) if isinstance(error, ValidationError) else repr(error)
         message = f"its quantization settings are incomplete ({fault}). Correct them."
@@ -48,7 +48,7 @@ def read_settings(settings: dict[str, Any], file: str) -> QuantizedConfig:
 
 
 def read_as_asked(settings: dict[str, Any], file: str, flag: str | None) -> QuantizedConfig:
-    """Also refuses a checkpoint that is not what `--quantization` asks for."""
+    """Reads the settings, and refuses a checkpoint that is not what `--quantization` asks for."""
     require_as_asked(config := read_settings(settings, file), file, flag)
     return config
 
@@ -65,7 +65,7 @@ def require_as_asked(config: QuantizedConfig, file: str, flag: str | None) -> No
         )
 
 
-def _format(settings: dict[str, Any]) -> type[QuantizedConfig]:
+def _config_class(settings: dict[str, Any]) -> type[QuantizedConfig]:
     method = settings.get("quant_method")
     if method == "compressed-tensors":
         # Its library takes long to import, which other starts should not pay for.
@@ -93,7 +93,7 @@ def _format(settings: dict[str, Any]) -> type[QuantizedConfig]:
 
 
 class AnyFormatConfig(SmoothQuantConfig):
-    """What vLLM knows as `smoothquant`. It claims every quantized checkpoint, to read or refuse."""
+    """The config registered as `smoothquant`. It reads or refuses every quantized checkpoint."""
 
     @classmethod
     def override_quantization_method(
@@ -122,7 +122,7 @@ class PendingConfig(SmoothQuantConfig):
 
 
 class FourBitConfig(AnyFormatConfig):
-    """What vLLM knows as `smoothquant_w4a8`, and makes for a float model that is to get 4 bits."""
+    """The config registered as `smoothquant_w4a8`, made for a float model that is to get 4 bits."""
 
     def __init__(self) -> None:
         super().__init__(weight_bits=4)

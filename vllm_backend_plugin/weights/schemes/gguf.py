@@ -16,7 +16,7 @@ _RENAMED = {r"(?<=\.experts)\.\d+": "", r"\.mixer\.": ".mamba.", r"\.short_conv\
 
 class GgufConfig(QuantizedConfig):
     def __init__(self, settings: dict[str, Any]) -> None:
-        """One name without an index stands for the same projection of all a layer's experts."""
+        """Reads the module lists. A name with no index covers that projection in every expert."""
         super().__init__()
         self.weight_bits = settings["bits"]
         self._quantized = frozenset(settings["quantized_modules"])
@@ -34,7 +34,7 @@ class GgufConfig(QuantizedConfig):
         return Scheme(GroupedWeight, frozenset(tensors))
 
     def parts_of(self, prefix: str) -> list[str]:
-        """Names those that are stored. GLM-4's are fused already, and Gemma4 may lack one."""
+        """Names a linear's stored parts. GLM-4's are stored fused, and Gemma4 may lack one."""
         parts = super().parts_of(prefix)
         return [part for part in parts if _stored_name(part) in self._stored] or [prefix]
 

@@ -25,7 +25,7 @@ _ONE_IN_EACH_CODE = {4: 0x11111111, 8: 0x01010101}
 
 @dataclass(frozen=True)
 class GptqStorage(IntegerStorage):
-    """Its tensors are transposed. Weights share words along the inputs, and zeros along outputs."""
+    """GPTQ's transposed layout. Weights are packed along the inputs, and zeros along outputs."""
 
     packed_parts = "qweight", "qzeros", "scales"
 

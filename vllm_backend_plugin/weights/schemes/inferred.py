@@ -9,7 +9,7 @@ from vllm_backend_plugin.weights.sources.files import Headers
 
 
 class InferredConfig(QuantizedConfig):
-    """Goes by the stored tensors, since tools leave heads and encoders in float without a word."""
+    """Infers the quantized linears from the tensors, since tools silently leave some in float."""
 
     def __init__(self, storage: Storage) -> None:
         super().__init__()

@@ -16,19 +16,19 @@ from vllm_backend_plugin.weights.schemes.parameters import Scheme, require_finit
 from vllm_backend_plugin.weights.schemes.storage import NamedTensors, Storage
 
 PIECE = 256
-"""This many outputs are unpacked at a time, which takes little memory and stays in the cache."""
+"""How many outputs are unpacked at a time, which takes little memory and stays in the cache."""
 _LARGEST_SPAN = 256
 
 
 class Integers(NamedTuple):
-    """A weight is scale * (code - zero). Both are uint8, and no `zeros` means the middle code."""
+    """A linear's integers: weight = scale * (code - zero). No `zeros` means the middle code."""
 
     outputs: int
     inputs: int
     codes: Iterable[Tensor]
-    """Each is [PIECE, inputs], but for the last, which may have fewer rows."""
+    """The uint8 codes, in pieces of [PIECE, inputs]. The last may have fewer rows."""
     scales: Tensor
-    """They are [outputs, groups], as the zeros are."""
+    """The scales, which are [outputs, groups] as the uint8 zeros are."""
     zeros: Tensor | None = None
 
 
@@ -39,9 +39,9 @@ class IntegerStorage(Storage):
 
     bits: int
     group_size: int | None
-    """By default, a row is one group."""
+    """How many inputs share a scale. None means a whole row."""
     reordered: bool = False
-    """If true, a group's inputs need not be neighbours."""
+    """Whether a group's inputs may be scattered, as with GPTQ's `desc_act`."""
 
     def __post_init__(self) -> None:
         if self.bits not in (4, 8):
@@ -128,7 +128,7 @@ def matrix(parts: Mapping[str, Tensor], part: str, dtype: torch.dtype | None = N
 
 
 def for_each_output(values: Tensor, outputs: int) -> Tensor:
-    """Gives one value for the tensor, or for each output, the shape of one group a row."""
+    """Reshapes a per-tensor or per-channel value to [outputs, 1], as one group for each row."""
     values = values.reshape(-1, 1) if values.ndim < 2 else values
     return values.expand(outputs, 1) if values.numel() == 1 else values
 

@@ -1,4 +1,4 @@
-"""A quantized linear inside vLLM. What it stores and computes is its weight format's business."""
+"""The vLLM linear method of quantized layers, which leaves storage and maths to a weight format."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ from vllm_backend_plugin.weights.schemes.parameters import Scheme, add_parameter
 
 
 @contextmanager
-def _naming(layer: Any) -> Iterator[None]:
+def _naming_layer(layer: Any) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
@@ -53,7 +53,7 @@ class QuantizedMethod(LinearMethodBase):
 
     def pack(self, layer: Any) -> Tensor:
         if not self._packed:
-            with _naming(layer):
+            with _naming_layer(layer):
                 if not layer.qweight.numel():  # vLLM does not miss a parameter that starts empty.
                     raise RefusalError("qweight is missing. Copy or quantize the model again.")
                 self.use_packed(layer, self.scheme.format.pack(layer.qweight.data))
@@ -67,7 +67,7 @@ class QuantizedMethod(LinearMethodBase):
         if layer.qweight.is_meta:  # vLLM builds an embedder's head, and never loads it.
             return
         self.pack(layer)
-        with _naming(layer):
+        with _naming_layer(layer):
             weight = self.scheme.format.load(dict(layer.named_parameters()), self._inputs)
         self._weight = InputsGathered(weight) if self._gathers else weight
 

@@ -20,7 +20,7 @@ from vllm_backend_plugin.weights.schemes.storage import NamedTensors
 
 @dataclass(frozen=True)
 class MluStorage(IntegerStorage):
-    """Its values are in two's complement. In 4 bits, the even input has a byte's lower half."""
+    """vllm-mlu's two's complement layout. In 4 bits, the even input is a byte's lower half."""
 
     scales: str = "scales"
     factor: str | None = None

@@ -53,7 +53,7 @@ def add_parameters(
         return load
 
     def by_rows(cut: Callable[[Tensor, range, int], Tensor]) -> Loader:
-        """The parameter grows to the widest rows, since fused projections' may differ."""
+        """Loads grouped rows. The parameter grows to the widest, as fused parts may differ."""
 
         def load(parameter: Tensor, stored: Tensor, *shard: Any) -> None:
             shape = _stored_outputs(layer, *shard), stored.shape[-1]
@@ -116,7 +116,7 @@ def require_finite(stored: Tensor, what: str = "It") -> None:
 
 
 def refuse_oversized_floats(layer: LinearBase) -> None:
-    """vLLM takes each rank's part of a float weight, and would silently drop what is left over."""
+    """Makes a float weight's loader refuse an oversized tensor, which vLLM would silently cut."""
     load = getattr(getattr(layer, "weight", None), "weight_loader", None)
     if load is None or getattr(load, "__self__", load) is not layer:  # The model has its own.
         return
@@ -171,7 +171,7 @@ def _widened(rows: Tensor, width: int) -> Tensor:
 
 
 def _load_copy(parameter: Tensor, stored: Tensor) -> None:
-    """Projections that vLLM fuses share one input, and each stores a copy of what prepares it."""
+    """Loads a tensor of which each fused projection stores a copy. The copies must be equal."""
     stored = stored.to(parameter.dtype)
     if getattr(parameter, "has_copy", False) and not torch.equal(parameter, stored):
         raise RefusalError("It differs from that of another projection of the same input.")

@@ -133,7 +133,7 @@ class SmoothQuantConfig(QuantizedConfig):
 
 
 class GroupedSmoothQuantConfig(SmoothQuantConfig):
-    """vllm-mlu's, with a scale for each group of inputs: in every linear, or in the experts."""
+    """vllm-mlu's SmoothQuant with group scales, in every linear or only in the experts."""
 
     _storage: MluStorage
     _groups_only_experts: bool

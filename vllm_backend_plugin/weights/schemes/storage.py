@@ -21,11 +21,11 @@ class Storage(ABC):
     @property
     @abstractmethod
     def packed_parts(self) -> Collection[str]:
-        """These end up in `qweight` alone, so a start that maps the packed weights skips them."""
+        """The parts that only `qweight` needs, which a start that maps packed weights skips."""
 
     @property
     def joined_parts(self) -> Collection[str]:
-        """These are all that `qweight` is made from."""
+        """All the parts that `qweight` is made from."""
         return self.packed_parts
 
     @abstractmethod

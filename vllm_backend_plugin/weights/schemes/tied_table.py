@@ -14,13 +14,13 @@ from vllm_backend_plugin.weights.schemes.parameters import Scheme
 
 
 class TiedHeadMethod(QuantizeMethodBase):
-    """Multiplies by the embedding's table."""
+    """The method of a tied head, which multiplies by the quantized embedding's table."""
 
     def __init__(self, table: QuantizedMethod) -> None:
         self._table = table
 
     def create_weights(self, layer: nn.Module, *_: Any, **__: Any) -> None:
-        """It has none of its own."""
+        """Creates nothing, since the head has no weights of its own."""
 
     def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return self._table.apply(layer, x, bias)
@@ -35,7 +35,7 @@ def embeddings(model: nn.Module) -> dict[str, Any]:
 
 
 def quantize_embedding(model: nn.Module, scheme: Scheme) -> QuantizedMethod:
-    """Prepares a model that is yet to be loaded. Many offer their embedding to no config.
+    """Gives an unloaded model's embeddings quantized parameters, as many ask no config for them.
 
     It returns the first table's method. Gemma4 has a second, of each layer's inputs.
     """
@@ -44,7 +44,7 @@ def quantize_embedding(model: nn.Module, scheme: Scheme) -> QuantizedMethod:
 
 
 def quantize_heads(model: nn.Module, scheme: Scheme) -> None:
-    """Some models, such as Qwen3-Next, offer their head to no config either."""
+    """Quantizes the heads that asked no config for a method, such as Qwen3-Next's."""
     for head in model.modules():
         if isinstance(head, ParallelLMHead) and not isinstance(head.quant_method, QuantizedMethod):
             _quantize_table(head, scheme)

@@ -1,4 +1,4 @@
-"""The one rule for which files of a folder hold the weights. It is that of transformers."""
+"""Finds the files of a folder that hold the weights, by transformers' rule."""
 
 import json
 import pickle
@@ -58,7 +58,7 @@ class Checkpoint:
 
 
 def find_checkpoint(folder: Path, load_format: str, usual_names_only: bool = False) -> Checkpoint:
-    """Reads only headers. It refuses a missing or damaged file, and a name that occurs twice."""
+    """Finds the weights and reads their headers. Refuses a bad file or a repeated tensor name."""
     namings = NAMINGS[load_format]
     files = _gguf_parts(folder) or _named_files(folder, namings)
     if not files and not usual_names_only:
@@ -140,7 +140,7 @@ def _named_files(folder: Path, namings: Sequence[_Naming]) -> list[Path]:
 
 
 def _indexed_files(index: Path) -> list[Path]:
-    """An index with none of its files is left from a format that the model no longer has."""
+    """Lists an index's files. If none exists, the index is a leftover, and the list is empty."""
     try:
         files = list(map(Path, get_safetensors_files_in_index(str(index.parent), index.name)))
     except (json.JSONDecodeError, KeyError) as error:

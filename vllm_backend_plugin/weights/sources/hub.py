@@ -29,7 +29,7 @@ def with_settled_format(
 def checkpoint_on_disk(
     model: str, revision: str | None, load: LoadConfig
 ) -> files.Checkpoint | None:
-    """Returns None if some of it has yet to be downloaded."""
+    """Returns the local checkpoint, or None if some of it has yet to be downloaded."""
     if Path(model).is_dir():
         return files.find_checkpoint(Path(model), load.load_format)
     with suppress(LocalEntryNotFoundError, HFValidationError, files.MissingWeightsError):

@@ -70,7 +70,7 @@ def _latent_config(settings: ModelSettings) -> Config:
     # In newer files, the usual settings describe the cache, which has one head for the latents.
     settings.ignore(KV_HEADS, "attention.key_length")
     ending = "_mla" if settings.has("attention.key_length_mla") else ""
-    rotary = rope_parameters(settings, turning := settings.size("rope.dimension_count"))
+    rotary = rope_parameters(settings, rope_dim := settings.size("rope.dimension_count"))
     if tenth := settings.take("rope.scaling.yarn_log_multiplier", float, 0.0):
         rotary |= dict.fromkeys(["mscale", "mscale_all_dim"], round(10 * tenth, 6))
         settings.assume("YaRN's mscale equals its mscale_all_dim")
@@ -78,21 +78,21 @@ def _latent_config(settings: ModelSettings) -> Config:
         "num_key_value_heads": settings.size("attention.head_count"),
         "q_lora_rank": settings.take("attention.q_lora_rank", int, 0) or None,
         "kv_lora_rank": settings.size("attention.kv_lora_rank"),
-        "qk_rope_head_dim": turning,
-        "qk_nope_head_dim": settings.size(f"attention.key_length{ending}") - turning,
+        "qk_rope_head_dim": rope_dim,
+        "qk_nope_head_dim": settings.size(f"attention.key_length{ending}") - rope_dim,
         "v_head_dim": settings.size(f"attention.value_length{ending}"),
         "rope_parameters": rotary,
     }
 
 
 def _restore(parameters: Parameters, _: ModelSettings) -> None:
-    parameters.join("k_b_proj", "v_b_proj", "kv_b_proj", _joined_expansions)
+    parameters.join("k_b_proj", "v_b_proj", "kv_b_proj", _join_kv_b_proj)
     # Attention keeps this matrix in floats, however it is stored.
     parameters.change(r"\.kv_b_proj\.weight", Parameter.in_floats)
 
 
-def _joined_expansions(keys: Parameter, values: Parameter) -> Parameter:
-    """The keys' part is stored transposed, so its blocks lie across the original's rows."""
+def _join_kv_b_proj(keys: Parameter, values: Parameter) -> Parameter:
+    """Rebuilds `kv_b_proj`. The keys' part is stored transposed, so its blocks must be decoded."""
     if not len(keys.shape) == len(values.shape) == 3 or keys.shape[:2] != values.shape[::2]:
         raise misfit(keys, values)
     if keys.is_quantized or keys.type_name != values.type_name:

@@ -12,7 +12,7 @@ FOUR_NORMS = NEWER_NORMS | {
 
 
 def query_scalar(settings: ModelSettings, config: Config, layers_of_27b: int) -> Config:
-    """The file lacks the queries' scale. Only the 27B's is not that of its heads' size."""
+    """Infers `query_pre_attn_scalar`, which GGUF lacks. It is the head size, except in the 27B."""
     share = config["hidden_size"] // config["num_attention_heads"]
     is_27b = config["num_hidden_layers"] == layers_of_27b
     scalar = share if is_27b else config["head_dim"]
@@ -31,7 +31,7 @@ def _config(settings: ModelSettings) -> Config:
 
 
 def restore_norms(parameters: Parameters, _: ModelSettings) -> None:
-    """The converter stores each norm's weight plus one."""
+    """Subtracts the 1 that the converter adds to each norm's weight."""
     parameters.change_values(r"norm\.weight", lambda weight: weight - 1)
 
 

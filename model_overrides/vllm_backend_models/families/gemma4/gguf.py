@@ -48,8 +48,8 @@ _NAMES = {
     "post_norm": "post_per_layer_input_norm",
     "layer_output_scale.weight": "layer_scalar",
 }
-_OF_KEYS = "self_attn.k_proj", "self_attn.v_proj", "self_attn.k_norm"
-_STILL = 1e20  # The converter stops a frequency by dividing it by more than this.
+_KV_MODULES = "self_attn.k_proj", "self_attn.v_proj", "self_attn.k_norm"
+_UNROTATED_FACTOR = 1e20  # The converter stops a frequency by dividing it by more than this.
 
 
 def _config(settings: ModelSettings) -> Config:
@@ -58,7 +58,7 @@ def _config(settings: ModelSettings) -> Config:
     full = [index for index, kind in enumerate(config["layer_types"]) if kind == FULL]
     if layers - 1 not in full:  # Transformers would make it one.
         raise settings.refusal("attention.sliding_window_pattern")
-    config |= _heads(settings, layers, full) | _mlp(settings, layers)
+    config |= _heads_config(settings, layers, full) | _mlp_config(settings, layers)
     if experts := settings.take("expert_count", int, 0):
         config |= {
             "enable_moe_block": True,
@@ -70,24 +70,24 @@ def _config(settings: ModelSettings) -> Config:
         config["vocab_size_per_layer_input"] = table.shape[0]
     return config | {
         **rotary_by_kind(settings, _proportional_rotary(settings), 10_000.0),
-        "attention_k_eq_v": full[0] < _own_keys(settings)
+        "attention_k_eq_v": full[0] < _unshared_layer_count(settings)
         and f"blk.{full[0]}.attn_v.weight" not in tensors,
-        "num_kv_shared_layers": layers - _own_keys(settings),
+        "num_kv_shared_layers": layers - _unshared_layer_count(settings),
         "hidden_size_per_layer_input": settings.take("embedding_length_per_layer_input", int, 0),
         "final_logit_softcapping": settings.take("final_logit_softcapping", float, 0.0) or None,
     }
 
 
-def _own_keys(settings: ModelSettings) -> int:
-    """Counts the first layers, which have keys and values of their own."""
+def _unshared_layer_count(settings: ModelSettings) -> int:
+    """Counts the leading layers, which compute their own keys and values and share no others'."""
     layers, key = layer_count(settings), "attention.shared_kv_layers"
     if (sharing := settings.take(key, int, 0)) >= layers:
         raise settings.refusal(key)
     return layers - sharing
 
 
-def _heads(settings: ModelSettings, layers: int, full: list[int]) -> Config:
-    """Layers that see everything have larger heads, and perhaps fewer for keys."""
+def _heads_config(settings: ModelSettings, layers: int, full: list[int]) -> Config:
+    """Reads the head sizes. Full-attention layers have larger heads, and perhaps fewer KV heads."""
     sizes, counts = {}, settings.by_layer(KV_HEADS, layers)
     for kind, ending in (FULL, ""), (SLIDING, "_swa"):
         size = settings.size(f"attention.key_length{ending}")
@@ -99,8 +99,8 @@ def _heads(settings: ModelSettings, layers: int, full: list[int]) -> Config:
     return sizes[SLIDING] | {"per_layer_config": dict.fromkeys(map(str, full), sizes[FULL])}
 
 
-def _mlp(settings: ModelSettings, layers: int) -> Config:
-    """The check of shapes refuses any change of width but the doubling of the last layers'."""
+def _mlp_config(settings: ModelSettings, layers: int) -> Config:
+    """Reads the MLP's width. The shape check refuses any change but doubling in the last layers."""
     sizes = settings.by_layer("feed_forward_length", layers)
     return {"intermediate_size": sizes[0], "use_double_wide_mlp": sizes[-1] != sizes[0]}
 
@@ -108,13 +108,13 @@ def _mlp(settings: ModelSettings, layers: int) -> Config:
 def _proportional_rotary(settings: ModelSettings) -> Config:
     count = settings.size("attention.key_length") // 2
     factors = frequency_factors(settings.model, "rope_freqs.weight", count)
-    turning = factors.count(1)
-    if any(factor < _STILL for factor in factors[turning:]):
+    rotated = factors.count(1)
+    if any(factor < _UNROTATED_FACTOR for factor in factors[rotated:]):
         raise settings.refusal("rope.dimension_count")
     return {
         "rope_type": "proportional",
         "rope_theta": rotary_base(settings),
-        "partial_rotary_factor": turning / count,
+        "partial_rotary_factor": rotated / count,
     }
 
 
@@ -126,8 +126,8 @@ def _restore(parameters: Parameters, settings: ModelSettings) -> None:
             "of the model's files, such as Q8_0."
         )
     # Published checkpoints have unused projections in the layers that share others' keys.
-    own = _own_keys(settings)
-    for name in parameters.matching(rf"({'|'.join(_OF_KEYS)})\.weight"):
+    own = _unshared_layer_count(settings)
+    for name in parameters.matching(rf"({'|'.join(_KV_MODULES)})\.weight"):
         if int(name.split(".")[2]) >= own:
             del parameters[name]
 

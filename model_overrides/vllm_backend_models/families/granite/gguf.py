@@ -25,7 +25,7 @@ def granite_config(settings: ModelSettings) -> Config:
 
 
 def attention_only(settings: ModelSettings) -> Config:
-    """A Granite 4 without Mamba2 converts to these architectures too, with its unused sizes."""
+    """Reads a Granite with no Mamba2 layers. A Granite 4 of that kind keeps unused SSM sizes."""
     settings.ignore("ssm.inner_size", *MAMBA_SIZES.values())
     if not settings.take(HAS_ROTARY, bool, True):
         raise settings.refusal(HAS_ROTARY)

@@ -40,7 +40,7 @@ def llama_config(settings: ModelSettings, kv_heads: int | None = None) -> Config
 
 
 def restore_rotary_order(parameters: Parameters, settings: ModelSettings) -> None:
-    """The converter makes neighbours of the two rows that the rotary turns together."""
+    """Reorders the Q and K rows from GGUF's interleaved rotary pairs back into two halves."""
     share = settings.size("embedding_length") // settings.size("attention.head_count")
     pairs = settings.size("attention.key_length", share) // 2
 
@@ -59,7 +59,7 @@ def _llama_or_mixtral(settings: ModelSettings) -> Config:
 
 
 def mistral_window(settings: ModelSettings, config: Config) -> Config:
-    """The converter drops it. Mistral 7B v0.1 has one, and is known by its sizes and its rotary."""
+    """Infers the sliding window that the converter drops. Mistral 7B v0.1 is known by its sizes."""
     if settings.has(key := "attention.sliding_window"):
         return {"sliding_window": settings.take(key, int) or None}
     if not config.items() >= _FIRST_MISTRAL.items():

@@ -11,7 +11,7 @@ from vllm_backend_models.gguf.settings import Config, ModelSettings
 
 
 def _config(settings: ModelSettings) -> Config:
-    """The text model of Mistral Small 3.1 is a plain Mistral, and has this architecture too."""
+    """Reads a Ministral 3, or without YaRN a plain Mistral, such as Small 3.1's text model."""
     config = llama_config(settings)
     config |= mistral_window(settings, config)
     if (rotary := config["rope_parameters"])["rope_type"] != "yarn":

@@ -27,7 +27,7 @@ def _dense_config(settings: ModelSettings) -> Config:
 
 
 def _restore(parameters: Parameters, settings: ModelSettings) -> None:
-    """The converter puts the first value head of each key head first, then each second, and on."""
+    """Regroups the value heads by key head. GGUF has each group's first, then each second, etc."""
     keys, values = delta_net_widths(sizes := delta_net_sizes(settings))
     key_heads = sizes["linear_num_key_heads"]
     group = sizes["linear_num_value_heads"] // key_heads

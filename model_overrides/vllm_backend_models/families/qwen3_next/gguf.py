@@ -82,7 +82,7 @@ def restore_mixers(parameters: Parameters) -> None:
 
 
 def _restore(parameters: Parameters, settings: ModelSettings) -> None:
-    """The original has a key head's queries, keys, values and gates together, as early files do."""
+    """Rebuilds `in_proj_qkvz`, whose rows are grouped by key head. Early files store it whole."""
     keys, values = delta_net_widths(sizes := delta_net_sizes(settings))
 
     def by_key_head(rows: Tensor) -> Tensor:

@@ -38,7 +38,7 @@ CONFIG_PATCHES.replaces(f"{_OWNER}._apply_dict_overrides")(staticmethod(_apply_o
 
 
 @CONFIG_PATCHES.wraps(f"{_OWNER}.get_model_arch_config")
-def _settle_config(original: Method, self: ModelConfig) -> Any:
+def _finalize_config(original: Method, self: ModelConfig) -> Any:
     # Only the first call comes before vLLM draws any conclusion from the config.
     if "model_arch_config" not in vars(self):
         mlx.refuse_by_config(self.model, self.hf_config)

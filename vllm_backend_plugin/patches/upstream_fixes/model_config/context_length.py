@@ -38,7 +38,7 @@ def fit_rotary_to_context(model: ModelConfig, length: int, asked_for: bool) -> i
         )
         return trained
     for rotary in growing:
-        _fix_base(rotary, length, trained, model.get_head_size())
+        _freeze_dynamic_base(rotary, length, trained, model.get_head_size())
     config.max_position_embeddings = length
     return length
 
@@ -54,7 +54,7 @@ def _within_yarn(rotary: dict[str, Any], length: int, asked_for: bool) -> int:
     return min(length, reach)
 
 
-def _fix_base(rotary: dict[str, Any], length: int, trained: int, head_size: int) -> None:
+def _freeze_dynamic_base(rotary: dict[str, Any], length: int, trained: int, head_size: int) -> None:
     """Turns dynamic scaling into the plain rotary that it gives a sequence of `length` tokens.
 
     A base that grew with the sequence would not fit the cached keys, and would follow the batch.
@@ -67,7 +67,7 @@ def _fix_base(rotary: dict[str, Any], length: int, trained: int, head_size: int)
 
 
 def within_positions(model: ModelConfig, length: int, asked_for: bool) -> int:
-    """Keeps to an encoder's table of positions, of which RoBERTa never uses the first."""
+    """Limits the context to an encoder's position embeddings, of which RoBERTa skips the first."""
     config, family = model.hf_text_config, find_family(model.hf_config)
     if not (family and family.summed_embeddings and family.summed_embeddings.positions):
         return length

@@ -1,4 +1,4 @@
-"""Reconciles the choices that one of transformers and vLLM has in its code, and the other in keys.
+"""Reconciles settings that one of transformers and vLLM hard-codes, and the other reads from keys.
 
 A maker's config.json has the keys for both. One that transformers' own class wrote has not.
 """
@@ -63,7 +63,7 @@ _FIXED_IN_VLLM: dict[str, dict[str, Any]] = {
 
 
 def add_implied_keys(config: Any) -> None:
-    """Takes the text model's config. What it says itself stays."""
+    """Fills in the text config's unset keys that vLLM reads, and that transformers hard-codes."""
     if implied := _FIXED_IN_TRANSFORMERS.get(config.model_type):
         keys = implied(config).items()
         config.update({key: value for key, value in keys if getattr(config, key, None) is None})

@@ -40,7 +40,7 @@ def within_memory(model: ModelConfig, length: int, asked_for: bool) -> int:
 
 
 def _scales_by_length(rotaries: list[Rotary], positions: int) -> bool:
-    """LongRoPE derives its magnitude from the positions, if they exceed those of its training."""
+    """Tells whether LongRoPE derives its magnitude from `positions`, as it does past training's."""
     return any(x["rope_type"] == "longrope" and x.get(_TRAINED, 0) < positions for x in rotaries)
 
 

@@ -60,7 +60,7 @@ def rederive_after_overrides(config: PreTrainedConfig, overrides: dict[str, Any]
 
 
 def _rederive_windows(config: Any, overrides: dict[str, Any]) -> None:
-    """Qwen's configs have a switch for the window, and a first layer that has it."""
+    """Recomputes Qwen's window and `layer_types` from `use_sliding_window`, `max_window_layers`."""
     switch = overrides.get("use_sliding_window", getattr(config, "use_sliding_window", None))
     if switch is None:
         return

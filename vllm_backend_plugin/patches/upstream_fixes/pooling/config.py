@@ -68,10 +68,10 @@ def _choose_runner(
 
 
 @SIDE_FILE_PATCHES.wraps(f"{_OWNER}._get_convert_type")
-def _adopt_side_files(
+def _apply_side_files(
     original: Method, self: Any, architectures: list[str], runner_type: str, convert: str
 ) -> str:
-    """This is the last call before vLLM settles the pooling and the context's length."""
+    """Applies sentence-transformers' files, just before vLLM settles the pooling and context."""
     convert = original(self, architectures, runner_type, convert)
     if runner_type != "pooling" or getattr(self.hf_config, IGNORE, False):
         return convert
@@ -91,17 +91,17 @@ def _adopt_side_files(
     elif classifies and self.hf_config.num_labels == 1:
         pipeline = plain_reranker(files)
     if pipeline:
-        _fit_tokenizing(self, pipeline.inputs)
+        _apply_max_length(self, pipeline.inputs)
         if pipeline.embedding:
-            pipeline = replace(pipeline, embedding=_fit_pooling(self, pipeline.embedding))
+            pipeline = replace(pipeline, embedding=_apply_pooling(self, pipeline.embedding))
         self.sentence_transformers_pipeline = pipeline
     if classifies:
-        _fit_activation(self, files, is_cross_encoder=kind == "CrossEncoder")
+        _apply_activation(self, files, is_cross_encoder=kind == "CrossEncoder")
     return convert
 
 
-def _fit_tokenizing(model: Any, inputs: Inputs) -> None:
-    """vLLM's own lower-casing spoils special tokens, so only the length is passed on."""
+def _apply_max_length(model: Any, inputs: Inputs) -> None:
+    """Passes the maximum length on to vLLM, but not lower-casing, which spoils special tokens."""
     length, limit = inputs.max_length, inputs.tokenizer_max_length
     positions = getattr(model.hf_text_config, "max_position_embeddings", 0)
     if not length and limit and limit < positions and model.max_model_len in (None, -1):
@@ -109,8 +109,8 @@ def _fit_tokenizing(model: Any, inputs: Inputs) -> None:
     model.encoder_config = {"max_seq_length": length} if length else None
 
 
-def _fit_pooling(model: Any, embedding: Embedding) -> Embedding:
-    """What the user has set in --pooler-config comes first."""
+def _apply_pooling(model: Any, embedding: Embedding) -> Embedding:
+    """Fills in vLLM's pooler config from the checkpoint. --pooler-config takes precedence."""
     # A copy, or a second model with the user's object would take our choices for theirs.
     config = model.pooler_config = copy(model.pooler_config) or PoolerConfig()
     pooling = embedding.pooling
@@ -129,8 +129,8 @@ def _fit_pooling(model: Any, embedding: Embedding) -> Embedding:
     return replace(embedding, pooling=pooling)
 
 
-def _fit_activation(model: Any, files: SideFiles, is_cross_encoder: bool) -> None:
-    """vLLM puts `problem_type` before the activation, and takes a sigmoid for a softmax."""
+def _apply_activation(model: Any, files: SideFiles, is_cross_encoder: bool) -> None:
+    """Sets the scores' activation. vLLM prefers `problem_type`, and takes a sigmoid for softmax."""
     config, older_key = model.hf_config, "sbert_ce_default_activation_function"
     if isinstance(model.hf_overrides, dict) and "problem_type" in model.hf_overrides:
         return

@@ -23,7 +23,7 @@ async def _name_inputs_online(original: Method, self: Any, io_processor: Any, ct
     indexes = count()
 
     async def render(index: int, request: Any, *args: Any) -> Any:
-        with _naming(index, ctx.n_queries, request, f"put {field} in the request"):
+        with _naming_input(index, ctx.n_queries, request, f"put {field} in the request"):
             return await io_processor.render_async(request, *args)
 
     naming = SimpleNamespace(
@@ -40,7 +40,7 @@ def _name_inputs_offline(
     def render(numbered: tuple[int, Any]) -> Any:
         index, request = numbered
         remedy = 'pass tokenization_kwargs={"truncate_prompt_tokens": -1}'
-        with _naming(index, None, request, remedy):
+        with _naming_input(index, None, request, remedy):
             return io_processor.render(request)
 
     naming = SimpleNamespace(render=render)
@@ -48,8 +48,8 @@ def _name_inputs_offline(
 
 
 @contextmanager
-def _naming(index: int, queries: int | None, request: Any, remedy: str) -> Iterator[None]:
-    """An embedder that scores has its `queries` first among the inputs, and then the documents."""
+def _naming_input(index: int, queries: int | None, request: Any, remedy: str) -> Iterator[None]:
+    """Names the input in a validation error. When an embedder scores, its `queries` come first."""
     try:
         yield
     except VLLMValidationError as error:

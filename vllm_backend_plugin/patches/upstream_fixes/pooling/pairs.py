@@ -16,7 +16,7 @@ class PairTokenizer:
     max_length: int
     add_special_tokens: bool
     spares_query: bool
-    """Only the document is cut, if the query leaves it any room."""
+    """Whether only the document is cut, as long as the query leaves it any room."""
 
     def __call__(self, query: str, document: str) -> dict[str, list[int]]:
         """Returns the `input_ids`, and the `token_type_ids` if the model takes them."""
@@ -45,7 +45,7 @@ class PairTokenizer:
         }
 
     def _query_share(self, query: str, document: str, first: int, second: int, *, room: int) -> int:
-        """The longer text is cut first. Where both are cut, the longer gets the odd token."""
+        """Counts the query's kept tokens. The longer text is cut first, and gets any odd token."""
         if first <= room // 2 or (self.spares_query and first < room):
             return first
         if second <= room // 2:

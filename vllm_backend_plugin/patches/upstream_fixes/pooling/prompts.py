@@ -68,7 +68,7 @@ def _render(original: Method, self: Any, render_params: dict[str, Any]) -> Any:
 
 
 def _is_text(given: Any) -> bool:
-    """Token ids, chats and images are taken as they come."""
+    """Tells whether an input is plain text. Token ids, chats and images get no prompt."""
     has_text = isinstance(given, dict) and isinstance(given.get("prompt"), str)
     return has_text and "prompt_token_ids" not in given and not given.get("multi_modal_data")
 

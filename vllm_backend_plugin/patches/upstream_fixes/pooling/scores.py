@@ -27,7 +27,7 @@ _SCORING = "vllm.entrypoints.pooling.scoring"
 
 @PAIR_PATCHES.wraps(f"{_SCORING}.io_processor.ScoringIOProcessor._validate_text_length")
 def _accept_any_length(_original: Method, self: Any, num_chars: int, role: str) -> None:
-    """Every text is clipped before it is tokenized, so its tokens alone decide."""
+    """Skips vLLM's character limit. Every text is clipped first, so only its tokens count."""
 
 
 @PAIR_PATCHES.wraps(f"{_SCORING}.utils._truncate_text_to_tokens")
@@ -87,7 +87,7 @@ def _tokenize_pair(original: Method, self: Any, data_1: Any, data_2: Any, **opti
 
 
 def _clip_texts(tokenizer: Any, content: Any, kept: int) -> Any:
-    """The content is a text, or a list of parts."""
+    """Clips a text, or each text in a list of content parts."""
     if isinstance(content, str):
         return clip(tokenizer, content, kept, tokenizer.truncation_side)
     if isinstance(content, list):
@@ -110,5 +110,5 @@ def _compare_embeddings(original: Method, self: Any, outputs: list[Any], n_queri
 
 
 def _similarity(name: str, first: Tensor, second: Tensor) -> Tensor:
-    """A distance is negated, so that a higher score is always the better one."""
+    """Returns the dot product or the negated distance, so that higher is always more similar."""
     return first @ second if name == "dot" else -first.dist(second, 1 if name == "manhattan" else 2)

@@ -20,7 +20,7 @@ def _keep_special_tokens(_original: Method, *_args: Any) -> None:
 
 
 @LOWER_CASE_PATCHES.wraps("vllm.renderers.hf.HfRenderer._prepare_tokenizer")
-def _lower_the_case(original: Method, self: Any, tokenizer: Any) -> None:
+def _add_lowercasing(original: Method, self: Any, tokenizer: Any) -> None:
     from tokenizers.normalizers import Lowercase, Sequence
 
     original(self, tokenizer)

@@ -16,7 +16,7 @@ NUMBER_PATCHES = PatchSet(
 )
 _DAMAGED = "The file is damaged, or holds no audio. Export it again."
 # Full scale is 1, and lossy codecs overshoot it. Floats far beyond it are in another unit.
-_LOUDEST = 8
+_MAX_PEAK = 8
 _AUDIO = "vllm.multimodal.media.audio"
 
 
@@ -26,12 +26,12 @@ def _always_convert(
 ) -> Any:
     if not options.get("mono", True):
         return original(path, sr=sr, **options)
-    sr = sr or _own_rate(path)
+    sr = sr or _native_sample_rate(path)
     # A fraction sends every file through the resampler, which drops it, and gives float mono.
     return original(path, sr=sr + 0.01, **options)[0], sr
 
 
-def _own_rate(path: Any) -> int:
+def _native_sample_rate(path: Any) -> int:
     import av  # Most servers never read a sound.
 
     try:
@@ -45,7 +45,7 @@ def _own_rate(path: Any) -> int:
 
 
 @NUMBER_PATCHES.wraps(f"{_AUDIO}.load_audio")
-def _refuse_what_is_no_sound(original: Method, path: Any, **options: Any) -> Any:
+def _validate_audio(original: Method, path: Any, **options: Any) -> Any:
     if options.get("backend") == "pyav":  # vLLM's table of backends has the unpatched function.
         del options["backend"]
         original = import_module(_AUDIO).load_audio_pyav
@@ -56,4 +56,4 @@ def _refuse_what_is_no_sound(original: Method, path: Any, **options: Any) -> Any
     if not (samples.size and np.isfinite(samples).all()):
         raise ValueError("The audio has no samples, or some that are not numbers. Export it again.")
     peak = max(samples.max(), -samples.min())
-    return samples / peak if peak > _LOUDEST else samples, rate
+    return samples / peak if peak > _MAX_PEAK else samples, rate

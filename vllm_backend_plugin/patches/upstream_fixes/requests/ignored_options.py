@@ -15,7 +15,7 @@ _COMPLETION = "vllm.entrypoints.openai.completion.protocol.CompletionRequest"
 _CHAT = "vllm.entrypoints.openai.chat_completion.protocol.ChatCompletionRequest"
 _SPEECH = "vllm.entrypoints.speech_to_text.base.serving.SpeechToTextBaseServing"
 # Every other field is refused unless it has its default, so a new one of vLLM's is refused too.
-_FIT_FOR_BEAMS = frozenset(
+_BEAM_SEARCH_OPTIONS = frozenset(
     (
         *("allowed_token_ids", "ignore_eos", "include_stop_str_in_output", "logprobs"),
         *("max_tokens", "seed", "skip_special_tokens", "stream_interval", "watermarking"),
@@ -45,7 +45,7 @@ def _ignored_by_beams(request: Any, beams: Any) -> Iterator[str]:
     asked = request.model_copy(update=neutral).to_sampling_params(beams.max_tokens, {})
     plain = SamplingParams()
     for name in asked.__struct_fields__:
-        ignored = name not in _FIT_FOR_BEAMS and not name.startswith("_")
+        ignored = name not in _BEAM_SEARCH_OPTIONS and not name.startswith("_")
         if ignored and getattr(asked, name) != getattr(plain, name):
             yield name
     if request.temperature not in _UNSCALED:

@@ -15,7 +15,7 @@ _BITS_PER_SAMPLE, _PHOTOMETRIC, _WHITE_IS_ZERO = 258, 262, 0  # TIFF's tags, and
 @DEPTH_PATCHES.wraps("vllm.multimodal.media.image.normalize_image")
 @DEPTH_PATCHES.wraps("vllm.multimodal.parse.normalize_image")
 def _reduce_image(original: Method, image: Image.Image) -> Image.Image:
-    """Pillow itself reduces deep images in colour, so these are all grey."""
+    """Scales a greyscale image of over 8 bits down to 8. Pillow does so itself for colour."""
     upright = original(image)
     if image.mode != "F" and not image.mode.startswith("I"):
         return upright
@@ -43,7 +43,7 @@ def _to_8_bits(samples: np.ndarray, white: float | None = None) -> np.ndarray:
 
 
 def _black_and_white(samples: np.ndarray) -> tuple[float, float]:
-    """Floats and 32-bit integers have no set range, so the samples must tell which is meant."""
+    """Returns the values of black and white, inferring them for floats and 32-bit integers."""
     if samples.dtype.itemsize == 2:
         return 0, 2**16 - 1
     finite = samples[np.isfinite(samples)]

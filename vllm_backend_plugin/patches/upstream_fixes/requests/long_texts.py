@@ -1,4 +1,4 @@
-"""Keeps the work of tokenizing a prompt in step with the tokens that the model can take."""
+"""Tokenizes only as much of a long prompt as the model can take."""
 
 from copy import copy
 from dataclasses import replace
@@ -16,17 +16,17 @@ _PARAMS = "vllm.renderers.params.TokenizeParams"
 
 
 @LONG_TEXT_PATCHES.wraps(f"{_PARAMS}._text_len_check")
-def _leave_whole(_original: Method, self: Any, tokenizer: Any, text: str) -> str:
+def _skip_length_check(_original: Method, self: Any, tokenizer: Any, text: str) -> str:
     return text
 
 
 @LONG_TEXT_PATCHES.wraps(f"{_PARAMS}._get_text_truncation_offset")
-def _nothing_is_cut_yet(_original: Method, self: Any, tokenizer: Any, text: str) -> int:
+def _no_truncation_offset(_original: Method, self: Any, tokenizer: Any, text: str) -> int:
     return 0
 
 
 @LONG_TEXT_PATCHES.wraps("vllm.renderers.base.BaseRenderer._tokenize_text_prompt")
-def _tokenize_a_piece(original: Method, self: Any, prompt: Any, params: Any) -> Any:
+def _tokenize_clipped(original: Method, self: Any, prompt: Any, params: Any) -> Any:
     text, tokenizer = prompt["prompt"], self.get_tokenizer()
     side, truncates = params.truncation_side or tokenizer.truncation_side, kept_tokens(params)
     piece = clip_for(tokenizer, text, params, side)

@@ -12,6 +12,6 @@ CACHE_PATCHES = PatchSet(
 
 @CACHE_PATCHES.wraps("vllm.multimodal.cache.factories._get_cache_type")
 def _always_send(original: Method, vllm_config: Any) -> Any:
-    """vLLM does the same for several API servers. Sending costs little beside encoding on a CPU."""
+    """Always sends media to the engine, as with several API servers. On a CPU that costs little."""
     kind = original(vllm_config)
     return "processor_only" if kind == "lru" else kind

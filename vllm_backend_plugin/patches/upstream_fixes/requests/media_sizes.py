@@ -60,13 +60,13 @@ def _check_durations(info: Any, sounds: list[Any]) -> None:
 def _check_context(
     processor: Any, media: list[tuple[str, Any]], options: Mapping[str, Any]
 ) -> None:
-    """The text is left out of the count, since the request may have it truncated."""
+    """Refuses media that alone overflow the context. Text may be truncated, so is not counted."""
     context, tokens = processor.info.ctx.model_config.max_model_len, 0
     for count, (modality, item) in enumerate(media, 1):
         alone = processor.info.parse_mm_data({modality: [item]}, validate=False)
         own = _tokens_by_size(processor, alone, options)
         if own is None and len(media) > 1:
-            own = _tokens_by_trial(processor, alone, options)
+            own = _tokens_by_preprocessing(processor, alone, options)
         tokens += own or 0
         if tokens > context:
             raise VLLMValidationError(
@@ -78,11 +78,12 @@ def _check_context(
 
 
 def _tokens_by_size(processor: Any, alone: Any, options: Mapping[str, Any]) -> int | None:
-    """Returns None for a model that can count an item's tokens only once it is preprocessed."""
+    """Counts an item's tokens from its size, or returns None if the model must preprocess it."""
     from vllm.multimodal.inputs import MultiModalKwargsItems
 
     with suppress(Exception):  # Each such model misses its preprocessed item in another way.
-        return _length(processor._get_mm_prompt_updates(alone, options, MultiModalKwargsItems({})))
+        updates = processor._get_mm_prompt_updates(alone, options, MultiModalKwargsItems({}))
+        return _placeholder_length(updates)
     count = getattr(processor.info, "get_num_image_tokens", None)
     if "image" in alone and count and "image_processor" in inspect.signature(count).parameters:
         width, height = alone["image"].get_image_size(0)  # Qwen's models are asked like this.
@@ -95,18 +96,18 @@ def _tokens_by_size(processor: Any, alone: Any, options: Mapping[str, Any]) -> i
     return None
 
 
-def _tokens_by_trial(processor: Any, alone: Any, options: Mapping[str, Any]) -> int:
-    """One item at a time takes little memory, and the trials end once the context is full."""
+def _tokens_by_preprocessing(processor: Any, alone: Any, options: Mapping[str, Any]) -> int:
+    """Counts one item's tokens by preprocessing it alone, which takes little memory."""
     from vllm.multimodal.processing import ProcessorInputs, TimingContext
 
     inputs = ProcessorInputs([], alone, hf_processor_mm_kwargs=options)
     with suppress(Exception):  # vLLM meets the same fault with the whole prompt, and reports it.
         result = processor._apply_hf_processor(inputs, TimingContext(enabled=False))
-        return _length(result.prompt_updates)
+        return _placeholder_length(result.prompt_updates)
     return 0
 
 
-def _length(updates: Mapping[str, Any]) -> int:
-    """Takes the one item's ways of entering a prompt, of which vLLM will use one."""
+def _placeholder_length(updates: Mapping[str, Any]) -> int:
+    """Returns the fewest tokens that any of one item's prompt updates would insert."""
     ((ways,),) = (each for each in updates.values() if each)
     return min(len(way.content.full) for way in ways)

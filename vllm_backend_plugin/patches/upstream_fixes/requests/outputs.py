@@ -1,4 +1,4 @@
-"""Keeps a fault in turning one request's tokens into its answer from ending the other requests."""
+"""Keeps an error in processing one request's output from ending the other requests."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ def _process_each_alone(
         except Exception as error:
             logger.exception("The output of request %s could not be processed.", output.request_id)
             message = f"The output could not be processed: {error!r}. The log has the traceback."
-            processed.request_outputs += _fail(self, state, message)
+            processed.request_outputs += _fail_request(self, state, message)
             processed.reqs_to_abort.append(output.request_id)
         else:
             processed.request_outputs += own.request_outputs
@@ -34,8 +34,8 @@ def _process_each_alone(
     return processed
 
 
-def _fail(processor: Any, state: Any, message: str) -> list[Any]:
-    """A server answers with a 500. `LLM` gets the output that this returns, if there is one."""
+def _fail_request(processor: Any, state: Any, message: str) -> list[Any]:
+    """Fails one request. A server answers with a 500, and `LLM` gets the returned output."""
     from vllm.outputs import RequestError
     from vllm.v1.engine import FinishReason
     from vllm.v1.engine.detokenizer import IncrementalDetokenizer
@@ -56,5 +56,5 @@ def _fail(processor: Any, state: Any, message: str) -> list[Any]:
 
 @PADDING_PATCHES.wraps("vllm.tokenizers.detokenizer_utils._restore_leading_spaces")
 def _give_padding_no_text(original: Method, raw_token: str | None, *args: Any) -> str:
-    """Many models have more rows than tokens, and any row may be sampled or scored."""
+    """Gives no text to a padding row, which the tokenizer lacks but the model may sample."""
     return original(raw_token or "", *args)

@@ -1,4 +1,4 @@
-"""Turns away, with a 400, the requests that vLLM would let through to end or stall the engine."""
+"""Rejects, with a 400, the requests that vLLM would let through to crash or stall the engine."""
 
 from functools import cache
 from typing import Any
@@ -44,10 +44,10 @@ def _check_params(original: Method, self: Any, params: Any, *args: Any, **kwargs
 
 
 @VALIDATION_PATCHES.wraps(f"{_PROCESSOR}.process_inputs")
-def _check_finished_request(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
+def _check_processed_request(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
     request = original(self, *args, **kwargs)
     if request.sampling_params is not None:
-        _fit_to_model(request, self.model_config)
+        _check_against_model(request, self.model_config)
     labels = "request_id", "cache_salt", "session_id", "priority"
     _check_encodable({name: getattr(request, name) for name in labels})
     _check_decodable(request.params)
@@ -55,15 +55,15 @@ def _check_finished_request(original: Method, self: Any, *args: Any, **kwargs: A
 
 
 @VALIDATION_PATCHES.wraps("vllm.v1.engine.async_llm.AsyncLLM.add_request")
-async def _keep_the_message(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
-    """Some of vLLM's checks raise built-in errors, which would become a 500 with no message."""
+async def _raise_as_validation_error(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
+    """Turns the built-in errors of vLLM's checks into a 400, in place of a 500 with no message."""
     try:
         return await original(self, *args, **kwargs)
     except (OverflowError, TypeError, ValueError) as error:
         raise VLLMValidationError(str(error)) from error
 
 
-def _fit_to_model(request: Any, model: Any) -> None:
+def _check_against_model(request: Any, model: Any) -> None:
     params, vocabulary = request.sampling_params, model.get_vocab_size()
     for name in ("logprobs", "prompt_logprobs"):
         if (getattr(params, name) or 0) > vocabulary:
@@ -84,7 +84,7 @@ def _fit_to_model(request: Any, model: Any) -> None:
 
 
 def _check_encodable(fields: dict[str, Any]) -> None:
-    """A request travels to the engine as MessagePack, which holds less than JSON does."""
+    """Refuses values that JSON can hold, but not the MessagePack that takes them to the engine."""
     encoder = MsgpackEncoder()
     for name, value in fields.items():
         try:
@@ -96,7 +96,7 @@ def _check_encodable(fields: dict[str, Any]) -> None:
 
 
 def _check_decodable(params: Any) -> None:
-    """The engine hears nothing more once it has failed to decode a request."""
+    """Refuses parameters that the engine cannot decode, since it would then stop reading."""
     try:
         _decoder(params.__class__).decode(MsgpackEncoder().encode(params))
     except msgspec.ValidationError as error:

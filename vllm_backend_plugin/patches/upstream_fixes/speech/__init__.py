@@ -1,1 +1,1 @@
-"""What Whisper needs, from its weights to the answers of the transcription API."""
+"""Patches for Whisper, from loading its weights to the answers of the transcription API."""

@@ -30,12 +30,12 @@ Transcripts = Sequence[Sequence[int]]
 
 
 @SEGMENT_PATCHES.wraps(f"{_SERVING}._preprocess_verbose_prompt")
-def _ask_for_no_timestamps(original: Method, self: Any, prompt: Any) -> Any:
+def _prompt_without_timestamps(original: Method, self: Any, prompt: Any) -> Any:
     return prompt if transcribes(self.model_config.hf_config) else original(self, prompt)
 
 
 @SEGMENT_PATCHES.wraps(f"{_SERVING}._get_verbose_segments")
-def _keep_the_piece_whole(original: Method, self: Any, tokens: Any, **options: Any) -> Any:
+def _one_segment_per_piece(original: Method, self: Any, tokens: Any, **options: Any) -> Any:
     if not transcribes(self.model_config.hf_config):
         return original(self, tokens, **options)
     whole = _segment(self.tokenizer, _text_tokens(self, tokens), [], start=0, end=0)

@@ -27,14 +27,14 @@ _LONGEST_TOKEN = 64  # characters
 
 @WHISPER_PATCHES.wraps(f"{_WHISPER}.WhisperEncoderLayer.__init__")
 @WHISPER_PATCHES.wraps(f"{_WHISPER}.WhisperDecoderLayer.__init__")
-def _name_as_stored(original: Method, self: Any, *, vllm_config: Any, prefix: str = "") -> None:
+def _fix_prefix(original: Method, self: Any, *, vllm_config: Any, prefix: str = "") -> None:
     if prefix.startswith(".") and isinstance(vllm_config.quant_config, QuantizedConfig):
         prefix = f"model{prefix.removesuffix('.layers')}"
     original(self, vllm_config=vllm_config, prefix=prefix)
 
 
 @WHISPER_PATCHES.wraps(f"{_WHISPER}.WhisperForConditionalGeneration.load_weights")
-def _load_quantized_too(original: Method, self: Any, weights: Iterable[tuple[str, Tensor]]) -> Any:
+def _load_weights(original: Method, self: Any, weights: Iterable[tuple[str, Tensor]]) -> Any:
     head: list[tuple[str, Tensor]] = []
     keys: set[str] = set()
 
@@ -67,7 +67,7 @@ def _prompt_as_trained(original: Method, stt_params: Any) -> Any:
 
 
 def _end_of_prompt(stt_params: Any) -> str:
-    """Whisper takes it for earlier speech, and has learnt to read half a context of that."""
+    """Returns the end of a client's prompt: at most half the context, as Whisper was trained."""
     model, text = stt_params.model_config, stt_params.request_prompt.strip()
     tokenizer, most = cached_tokenizer_from_config(model), max(model.max_model_len // 2 - 1, 1)
     tail = f" {text[-most * _LONGEST_TOKEN :]}"
@@ -78,7 +78,7 @@ def _end_of_prompt(stt_params: Any) -> str:
 @PROMPT_PATCHES.wraps(
     "vllm.entrypoints.speech_to_text.base.serving.SpeechToTextBaseServing._detect_language"
 )
-async def _take_it_for_english(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
+async def _detect_language(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
     if knows_only_english(self.model_config.hf_config):
         return "en"
     return await original(self, *args, **kwargs)

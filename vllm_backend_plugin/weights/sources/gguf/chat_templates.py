@@ -1,4 +1,4 @@
-"""The chat templates of a GGUF model. In the place of one, a file may have llama.cpp's name."""
+"""A GGUF model's chat templates. A file may hold only the name of one built into llama.cpp."""
 
 import json
 import re
@@ -17,7 +17,10 @@ _CHATML = (
 
 
 def _early_mistral(before: str, after: str, answer: str = "message.content") -> str:
-    """A system message is part of the user's turn. Spaces stand `before` and `after` the marks."""
+    """Builds an early Mistral template, with spaces `before` and `after` its [INST] marks.
+
+    A system message is part of the user's turn.
+    """
     return (
         "{% for message in messages %}"
         "{% if loop.first or loop.previtem.role not in ['system', 'user'] %}"
@@ -54,7 +57,7 @@ _NAMED = {
 
 
 def chat_templates(model: GgufModel, adds_bos: bool) -> str | list[dict[str, str]] | None:
-    """Gives them as transformers keeps them in tokenizer_config.json."""
+    """Returns the model's chat templates as transformers keeps them in tokenizer_config.json."""
     stored = {
         key.removeprefix(_KEY)[1:] or "default": model.setting(key, str)
         for key in model.metadata
@@ -69,7 +72,7 @@ def chat_templates(model: GgufModel, adds_bos: bool) -> str | list[dict[str, str
 
 
 def _by_name(name: str, adds_bos: bool) -> str:
-    """An unknown name refuses each chat, and not the start, since completions need no template."""
+    """Returns a named template. An unknown one refuses each chat, so completions still work."""
     if name not in _NAMED:
         return _refusing(f"The GGUF file's chat template is only the name {name[:40]}")
     no_tools = _refusing(f"The GGUF file's chat template, {name}, has no place for tools")

@@ -122,6 +122,6 @@ def _modules(names: Iterable[str]) -> list[str]:
 
 
 def _token_ids(model: GgufModel) -> dict[str, Any]:
-    """None overrides a config class's default, which is some other model's."""
+    """Returns the special token ids. None overrides the config class's default, another model's."""
     ids = special_ids(model)
     return {f"{role}_token_id": ids.get(role) for role in ("bos", "eos", "pad")}

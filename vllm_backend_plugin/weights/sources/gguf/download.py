@@ -19,7 +19,7 @@ _TIMEOUT_SECONDS, _LISTING_SECONDS = 60, 10
 
 
 def list_files(repo: str, options: dict[str, Any]) -> list[PurePath]:
-    """Asks only once, unlike the hub's other listings, so that a cached model need not wait."""
+    """Lists a repo's files with no retries, so that a cached model starts promptly when offline."""
     revision, token = options["revision"], options["token"]
     info = hf_api().model_info(repo, revision=revision, token=token, timeout=_LISTING_SECONDS)
     return [PurePath(each.rfilename) for each in info.siblings or ()]
@@ -38,7 +38,7 @@ def download_parts(repo: str, parts: list[PurePath], options: dict[str, Any]) ->
 
 
 def check_headers(repo: str, parts: list[PurePath], options: dict[str, Any]) -> None:
-    """Refuses a type or an architecture from the first megabytes of each part."""
+    """Refuses an unsupported tensor type or architecture from each part's first megabytes."""
     headers = build_hf_headers(token=options["token"])
     for index, part in enumerate(parts):
         url = hf_hub_url(repo, str(part), revision=options["revision"], endpoint=hf_api().endpoint)
@@ -48,13 +48,13 @@ def check_headers(repo: str, parts: list[PurePath], options: dict[str, Any]) -> 
         ) as response:
             hf_raise_for_status(response)
             path = Path(repo, part)
-            header = parse_header(BufferedReader(_Body(response.iter_bytes())), path, size)
+            header = parse_header(BufferedReader(_HttpFile(response.iter_bytes())), path, size)
         if index == 0:
             architecture_of(GgufModel((path,), header.metadata, {}))
 
 
-class _Body(RawIOBase):
-    """A response as a file, of which no more arrives than is read."""
+class _HttpFile(RawIOBase):
+    """A streamed HTTP response as a file, which downloads only as much as is read."""
 
     def __init__(self, chunks: Iterator[bytes]) -> None:
         self._chunks, self._rest = chunks, b""

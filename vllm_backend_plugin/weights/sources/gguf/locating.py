@@ -38,7 +38,7 @@ def names_gguf(model: str) -> bool:
 
 
 def find_gguf(model: str, download: bool = True, **hub_options: Any) -> Path | None:
-    """Returns None for any other kind of model. `hub_options` are those of `hf_hub_download`."""
+    """Returns a model's GGUF file, or None if it is not GGUF. `hub_options` go to the download."""
     if not names_gguf(model):
         return None
     if tagged := split_tag(model):
@@ -106,7 +106,7 @@ def _files_under(folder: Path) -> list[PurePath]:
 
 
 def _choose(place: str, files: Iterable[PurePath], tag: str | None = None) -> PurePath:
-    """A `tag` is how the name of one model ends. An image projector beside it is no model."""
+    """Picks the one model whose name ends in `tag`. Image projectors (mmproj) are left out."""
     # Of one model's files, the last here is kept: the whole one, or else the first part.
     models = {
         (file.parent, model_name(file)): file

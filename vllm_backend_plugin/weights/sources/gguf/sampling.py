@@ -20,7 +20,7 @@ _ALIASES = {"temp": "temperature", "nucleus": "topp"}
 
 
 def sampling_defaults(model: GgufModel) -> dict[str, Any]:
-    """Gives them under vLLM's names, and within its ranges."""
+    """Returns the file's sampling defaults under vLLM's names, and within its ranges."""
     stored = {ours: _number(model, key) for key, ours, _ in _SAMPLERS.values()}
     defaults = {name: value for name, value in stored.items() if value is not None}
     # In llama.cpp, a value below zero does what zero does, and a top_p above one what one does.

@@ -1,4 +1,4 @@
-"""How each byte-level tokenizer cuts text into words. A GGUF file holds only a name for that."""
+"""The pre-tokenizers of byte-level BPE, by the name that a GGUF file gives in their place."""
 
 import re
 from typing import NamedTuple
@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 class Splitting(NamedTuple):
     patterns: tuple[str, ...]
-    """Each cuts the pieces of the one before it."""
+    """Regular expressions, each of which splits the pieces of the one before it."""
     prefers_whole_words: bool = False
-    """A word that is in the vocabulary is one token, whatever the merges would make of it."""
+    """BPE's `ignore_merges`: a word that is in the vocabulary is always one token."""
     adds_bos: bool = False
     composes_unicode: bool = False
 
@@ -26,8 +26,8 @@ def _by_letters(number: str, letters: str = r"\p{L}") -> str:
     return rf"(?i:{_ENDINGS})|{words}|{number}|{signs}[\r\n]*|\s*[\r\n]+|{_SPACES}"
 
 
-def _one_of(code_points: str) -> str:
-    """Takes hexadecimal code points, and ranges of them."""
+def _character_class(code_points: str) -> str:
+    """Builds a regex character class from hexadecimal code points and ranges."""
     return "[" + re.sub(r"(\w+) ?", r"\\x{\1}", code_points) + "]"
 
 
@@ -37,7 +37,7 @@ def _by_case(number: str, ending: str = "") -> str:
 
 
 # DeepSeek-V2's tokenizer lists the letters that have a case. No Unicode class is quite the same.
-_CASED = _one_of(
+_CASED = _character_class(
     "41-5A 61-7A B5 C0-D6 D8-F6 F8-1BA 1BC-1BF 1C4-293 295-2AF 370-373 376 377 37B-37D 37F 386 "
     "388-38A 38C 38E-3A1 3A3-3F5 3F7-481 48A-52F 531-556 10A0-10C5 13A0-13F5 13F8-13FD 1C90-1CBA "
     "1CBD-1CBF 1D00-1D2B 1D6B-1D77 1D79-1D9A 1E00-1F15 1F18-1F1D 1F20-1F45 1F48-1F4D 1F50-1F57 "
@@ -49,7 +49,7 @@ _CASED = _one_of(
     "1E900-1E943"
 )
 _CJK = "[\u0800-\u9fa5\uac00-\ud7ff]+"
-_DEEPSEEK_V2_SIGNS = _one_of("21-2F 3A-7E FF01-FF0F FF1A-FF5E 2018-201F 3000-3002")
+_DEEPSEEK_V2_SIGNS = _character_class("21-2F 3A-7E FF01-FF0F FF1A-FF5E 2018-201F 3000-3002")
 _DEEPSEEK_V3_WORDS = (
     r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*"
     rf"|\s*[\r\n]+|{_SPACES}"

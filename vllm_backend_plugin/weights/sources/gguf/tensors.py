@@ -21,7 +21,7 @@ _IN_LAYER = re.compile(r"blk\.(\d+)\.(.+)")
 
 
 def original_parameters(model: GgufModel) -> Parameters:
-    """Undoes what the converter did. A layer's experts stay one module, in a stack."""
+    """Returns the original checkpoint's parameters. A layer's experts stay stacked as one."""
     architecture, settings, found = architecture_of(model), ModelSettings(model), Parameters()
     # The last layers may only draft further tokens, and are no part of the model's own answer.
     drafting = range(layer_count(settings), settings.size("block_count"))

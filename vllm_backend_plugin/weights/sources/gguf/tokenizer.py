@@ -36,7 +36,7 @@ Merges = list[tuple[str, str]]
 
 def write_tokenizer(model: GgufModel, folder: Path) -> None:
     kind = model.setting(f"{PREFIX}model", str, "none")
-    builders = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _merged_characters}
+    builders = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _sentencepiece_from_merges}
     if kind not in builders:
         raise _refusal(model, f"the tokenizer {kind}")
     entries = tokens_and_types(model)
@@ -47,7 +47,7 @@ def write_tokenizer(model: GgufModel, folder: Path) -> None:
     if steps := _normalizers(model):
         own = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
         tokenizer.normalizer = normalizers.Sequence(steps + own)
-    tokenizer.add_tokens(_whole_tokens(entries, kind == "llama" and model.architecture == "phi3"))
+    tokenizer.add_tokens(_added_tokens(entries, kind == "llama" and model.architecture == "phi3"))
 
     # Gemma4 cannot do without its BOS, whatever its early files say.
     adds_bos = model.setting(f"{PREFIX}add_bos_token", bool, adds_bos) or kind == "gemma4"
@@ -75,7 +75,7 @@ def write_tokenizer(model: GgufModel, folder: Path) -> None:
 
 
 def _byte_level(model: GgufModel, entries: Entries) -> tuple[Tokenizer, bool]:
-    """Also tells whether such a tokenizer begins with BOS, where the file does not say."""
+    """Builds a byte-level BPE tokenizer, and tells whether it adds BOS by default."""
     name = "gpt-2" if _is_misnamed_granite(model) else model.setting(f"{PREFIX}pre", str, "default")
     if not (splitting := SPLITTINGS.get(name)):
         raise _refusal(model, f"the pre-tokenizer {name}")
@@ -93,7 +93,7 @@ def _byte_level(model: GgufModel, entries: Entries) -> tuple[Tokenizer, bool]:
 
 
 def _is_misnamed_granite(model: GgufModel) -> bool:
-    """Granite 3.1 to 3.3, known by their long context, do not cut digits off as `refact` does."""
+    """Detects Granite 3.1 to 3.3 by their context. Despite `refact`, they do not split digits."""
     return (
         model.architecture in ("granite", "granitemoe")
         and model.setting(f"{PREFIX}pre", str, "") == "refact"
@@ -126,15 +126,15 @@ def _sentencepiece(model: GgufModel, entries: Entries) -> tuple[Tokenizer, bool]
     if len(set(pieces.values())) == 1:  # It was made from a tokenizer.json, which has no scores.
         pieces = {token: -vocabulary[token] for token in pieces}
     merges = generate_merges({token: vocabulary[token] for token in pieces}, pieces)
-    return _on_characters(model, entries, merges, usual_prefix=True), True
+    return _character_bpe(model, entries, merges, usual_prefix=True), True
 
 
-def _merged_characters(model: GgufModel, entries: Entries) -> tuple[Tokenizer, bool]:
-    """It is SentencePiece's BPE, of which the file lists the merges in place of scores."""
-    return _on_characters(model, entries, _merges(model, _ids(entries)), usual_prefix=False), True
+def _sentencepiece_from_merges(model: GgufModel, entries: Entries) -> tuple[Tokenizer, bool]:
+    """Builds a SentencePiece BPE tokenizer from a file that lists merges in place of scores."""
+    return _character_bpe(model, entries, _merges(model, _ids(entries)), usual_prefix=False), True
 
 
-def _on_characters(
+def _character_bpe(
     model: GgufModel, entries: Entries, merges: Merges, usual_prefix: bool
 ) -> Tokenizer:
     unknown = next((token for token, kind in entries if kind == TokenType.UNKNOWN), None)
@@ -171,8 +171,8 @@ def _ids(entries: Entries) -> dict[str, int]:
     return {token: index for index, (token, _) in enumerate(entries)}
 
 
-def _whole_tokens(entries: Entries, take_following_space: bool) -> list[AddedToken]:
-    """Lists those that are found in the text before it is cut into words."""
+def _added_tokens(entries: Entries, take_following_space: bool) -> list[AddedToken]:
+    """Lists the added tokens, which are matched before the text is split into words."""
     return [
         AddedToken(
             token,

@@ -20,7 +20,7 @@ _ROLES = {
 _ENDING_ROLES = "eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"
 _SENTENCEPIECE_IDS = {"unk": 0, "bos": 1, "eos": 2}
 # The converter keeps only one of a model's end tokens, so llama.cpp too knows the rest by sight.
-_ENDS = {
+_END_TOKENS = {
     *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>"),
     *("<end_of_turn>", "<|end|>", "<|return|>", "<|call|>"),
     *("<eos>", "<turn|>", "<|tool_response>", "<|observation|>"),
@@ -40,7 +40,7 @@ def _token_count(model: GgufModel) -> int:
 
 
 def tokens_and_types(model: GgufModel) -> list[tuple[str, int]]:
-    """An end token is a control token, though some files have it as a normal one."""
+    """Lists each token with its type. End tokens become control tokens, whatever the file says."""
     stored = model.setting(f"{PREFIX}tokens", Strings).read()
     tokens = [token or f"[EMPTY_{index}]" for index, token in enumerate(stored)]
     types = model.integers(f"{PREFIX}token_type", [TokenType.NORMAL] * len(tokens))
@@ -50,13 +50,13 @@ def tokens_and_types(model: GgufModel) -> list[tuple[str, int]]:
         ((repeated, _),) = Counter(tokens).most_common(1)
         raise DamagedFileError(model.path, f"it has the token {repeated!r} twice")
     return [
-        (token, TokenType.CONTROL if token in _ENDS and kind == TokenType.NORMAL else kind)
+        (token, TokenType.CONTROL if token in _END_TOKENS and kind == TokenType.NORMAL else kind)
         for token, kind in zip(tokens, types, strict=True)
     ]
 
 
 def special_ids(model: GgufModel) -> dict[str, int]:
-    """Leaves out an id beyond the vocabulary, which some files have for a role that is unused."""
+    """Returns each role's token id, but for ids out of range, which mark a role as unused."""
     if not (count := _token_count(model)):
         return {}
     usual = _SENTENCEPIECE_IDS if model.setting(f"{PREFIX}model", str) == "llama" else {}
@@ -73,7 +73,7 @@ def stop_ids(model: GgufModel) -> list[int]:
     ends = {
         token: index
         for index, (token, kind) in enumerate(tokens_and_types(model))
-        if token in _ENDS or (token == _END_OR_TAG and kind == TokenType.CONTROL)
+        if token in _END_TOKENS or (token == _END_OR_TAG and kind == TokenType.CONTROL)
     }
     if ends.keys() & {"<|return|>", "<|flush|>"}:  # GPT-OSS and Solar go on after each message.
         ends.pop("<|end|>", None)

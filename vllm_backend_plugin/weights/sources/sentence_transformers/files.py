@@ -30,7 +30,7 @@ class Module:
 
     @property
     def kind(self) -> str:
-        """Its class, wherever a release has kept that. Another library's keeps its whole name."""
+        """The module's class name. A class from another library keeps its full path."""
         own = self.type.startswith("sentence_transformers.")
         return self.type.rpartition(".")[2] if own else self.type
 
@@ -47,13 +47,13 @@ class SideFiles:
         return file_or_path_exists(self.model, name, self.revision)
 
     def can_read(self, name: str) -> bool:
-        """Unlike `has`, it raises nothing for a model that does not exist."""
+        """Tells whether the file can be read. Unlike `has`, it never raises for a missing model."""
         with suppress(ValueError, OSError):
             return bool(self._bytes(name))
         return False
 
     def modules(self) -> list[Module]:
-        """Returns them in the order in which they run, and none for a plain checkpoint."""
+        """Returns the modules in the order in which they run. A plain checkpoint has none."""
         if not self.has(MODULES):
             return []
         try:
@@ -113,7 +113,7 @@ class Settings:
     values: dict[str, Any]
 
     def get(self, key: str, kind: type, default: Any = None) -> Any:
-        """A null counts as absent. Every number here is a size, so it must be positive."""
+        """Returns a value of this `kind`. A null counts as absent, and an int must be positive."""
         if (value := self.values.get(key)) is None:
             return default
         if type(value) is not kind or (type(value) is int and value < 1):

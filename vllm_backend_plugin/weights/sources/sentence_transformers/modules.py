@@ -27,7 +27,7 @@ MODES: dict[str, Callable[[Tensor, int], Tensor]] = {
     "weightedmean": _weighted_mean,
     "lasttoken": lambda states, _: states[-1],
 }
-"""Each takes the states of a passage's pooled tokens, and the position of the first of those."""
+"""The pooling functions. Each takes the pooled tokens' states, and the first one's position."""
 
 # Older files have a switch for each mode, and their vectors are joined in this order.
 _SWITCHES = {
@@ -45,7 +45,7 @@ _WIRING = "module_input_name", "module_output_name"
 @dataclass(frozen=True)
 class Pooling:
     modes: tuple[str, ...]
-    """The vectors of several are joined end to end."""
+    """The pooling modes, whose vectors are concatenated."""
     include_prompt: bool
 
     @property
@@ -104,7 +104,7 @@ LAYERS: dict[str, Callable[[Settings], nn.Module]] = {
 
 
 def build_layer(files: SideFiles, module: Module) -> nn.Module:
-    """Returns it with no weights, which checks its settings."""
+    """Builds a layer on the meta device, with no weights, which checks its settings."""
     settings = files.settings(module.file("config.json"), required=module.kind != "Normalize")
     for key in _WIRING:
         settings.require(key, _POOLED)

@@ -1,4 +1,4 @@
-"""What a checkpoint's files say must happen to a text before the transformer, and after it."""
+"""A sentence-transformers pipeline: the steps before the transformer, and those after it."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -38,7 +38,7 @@ class ChatFormat:
     """Texts go through the model's chat template, and a prompt is then the system's message."""
 
     structured: bool
-    """A message's content is a list of parts, and not a string."""
+    """Whether a message's content is a list of parts, and not a string."""
     options: dict[str, Any]
 
 
@@ -63,7 +63,7 @@ class Embedding:
     pooling: Pooling
     layers: tuple[Module, ...]
     normalizes: bool
-    """A Normalize comes last. It is not among the layers, since a request can turn it off."""
+    """Whether a Normalize comes last. It is not in `layers`, since a request can turn it off."""
     truncate_dim: int | None
     similarity: str
 
@@ -72,11 +72,11 @@ class Embedding:
 class Pipeline:
     inputs: Inputs
     embedding: Embedding | None
-    """A reranker has none."""
+    """None for a reranker."""
 
 
 def pipeline_of(model_config: Any) -> Pipeline | None:
-    """Returns the one that was read as vLLM's `ModelConfig` was made, if the model has one."""
+    """Returns the pipeline that was read while vLLM's `ModelConfig` was made, if there is one."""
     return getattr(model_config, "sentence_transformers_pipeline", None)
 
 
@@ -91,7 +91,7 @@ def transformer_settings(files: SideFiles) -> Settings:
 
 
 def read_pipeline(files: SideFiles) -> Pipeline:
-    """Refuses, by its name, any module or setting that would not be obeyed."""
+    """Reads the pipeline, and refuses by name any module or setting that would not be obeyed."""
     kind, settings = model_type(files), files.settings(MODEL_SETTINGS)
     modules = following_modules(files)
     if files.has("adapter_config.json"):
@@ -108,13 +108,13 @@ def read_pipeline(files: SideFiles) -> Pipeline:
 
 
 def plain_reranker(files: SideFiles) -> Pipeline:
-    """For a checkpoint that lists no modules, only its tokenizer has a say."""
+    """Returns the pipeline of a reranker that lists no modules, from its tokenizer's settings."""
     nothing = Settings(files, MODULES, {})
     return Pipeline(_read_inputs(files, nothing, nothing), None)
 
 
 def following_modules(files: SideFiles) -> list[Module]:
-    """Returns those after the transformer, once it has checked that each is of a known kind."""
+    """Returns the modules after the transformer, and refuses any of an unknown kind."""
     modules = [each for each in files.modules() if each.kind != "Dropout"]
     for index, module in enumerate(modules):
         if module.kind == "LogitScore":
