@@ -21,7 +21,7 @@ from vllm_backend_plugin.weights.schemes.smoothquant import SmoothQuantConfig
 
 
 class StoredOnlyConfig(SmoothQuantConfig):
-    """It leaves other tools' formats to the platform, and converts nothing."""
+    """Loads only stored SmoothQuant checkpoints, and leaves other formats to the platform."""
 
     def __init__(self) -> None:
         raise RefusalError(
@@ -36,6 +36,7 @@ class StoredOnlyConfig(SmoothQuantConfig):
 
 @cache
 def join(device_type: str) -> None:
+    """Registers our format, families and patches with another platform."""
     compute_on(device_type)
     register_quantization_config(METHOD)(StoredOnlyConfig)
     register_families(replace=requested_backend() != "auto")

@@ -35,7 +35,7 @@ class Patch:
     parameters: tuple[str, ...] | None = None
     """How the target's parameters must begin. By default, they must be the replacement's."""
     wraps: bool = False
-    """If set, it waits for its module, and its replacement's `__wrapped__` is the original."""
+    """Applies it once its module is imported, with the original in `replacement.__wrapped__`."""
 
     @property
     def target(self) -> str:
@@ -49,7 +49,7 @@ class PatchSet:
 
     reason: str
     stage: Stage | None = "process"
-    """Says whether every process of our platform gets them, or only workers. None is neither."""
+    """Where it is applied: in every process of our platform, in workers, or (None) on demand."""
     patches: list[Patch] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -64,7 +64,7 @@ class PatchSet:
         return declare
 
     def wraps(self, target: str) -> Callable[[F], F]:
-        """The wrapper of `module.Class.method` takes the original method, then its arguments."""
+        """Declares a wrapper of `module.Class.method`, called as `wrapper(original, *args)`."""
 
         def declare(wrapper: F) -> F:
             def replacement(*args: Any, **kwargs: Any) -> Any:
@@ -79,7 +79,7 @@ class PatchSet:
         return declare
 
     def sets(self, table: str, key: str, value: Any) -> None:
-        """Declares an entry of a dict."""
+        """Declares a patch that sets one entry of a dict."""
         self.patches.append(Patch(table, key, value, self.reason))
 
     def apply(self) -> None:
@@ -97,7 +97,7 @@ _applied: dict[tuple[int, str], tuple[Patch, Any]] = {}
 
 
 def apply(patch: Patch) -> None:
-    """Does nothing if the patch is already in place."""
+    """Checks the patch and puts it in place, unless it is there already."""
     owner = _resolve(patch)
     if earlier := _applied.get((id(owner), patch.attribute)):
         if earlier[0] == patch:
@@ -120,11 +120,11 @@ def check(patch: Patch) -> None:
     whole = patch.parameters is None
     expected = _parameters(patch.replacement) if patch.parameters is None else patch.parameters
     if (actual if whole else actual[: len(expected)]) != expected:
-        raise _misfit(patch, f"it takes ({', '.join(actual)}), not ({', '.join(expected)})")
+        raise _patch_error(patch, f"it takes ({', '.join(actual)}), not ({', '.join(expected)})")
 
 
 def undo(patch: Patch) -> None:
-    """Does nothing if the patch is not in place."""
+    """Restores what the patch replaced, if it is in place."""
     key = id(owner := _resolve(patch)), patch.attribute
     if key not in _applied or _applied[key][0] != patch:
         return
@@ -141,7 +141,7 @@ def _resolve(patch: Patch) -> Any:
         if not isinstance(owner, dict):
             getattr(owner, patch.attribute)
     except (ImportError, AttributeError) as error:
-        raise _misfit(patch, f"it does not exist ({error})") from error
+        raise _patch_error(patch, f"it does not exist ({error})") from error
     return owner
 
 
@@ -149,7 +149,7 @@ def _parameters(function: Callable[..., Any]) -> tuple[str, ...]:
     return tuple(inspect.signature(function).parameters)
 
 
-def _misfit(patch: Patch, cause: str) -> PatchError:
+def _patch_error(patch: Patch, cause: str) -> PatchError:
     return PatchError(
         f"Cannot patch {patch.target}: {cause}. The patch is needed because: {patch.reason} "
         "Install a vLLM release that vllm-backend-plugin supports."

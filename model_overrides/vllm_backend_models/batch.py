@@ -12,7 +12,7 @@ from vllm.v1.attention.backend import AttentionMetadataBuilder
 
 @dataclass
 class Pages:
-    """Says where the requests lie in one cache. Some of vLLM's layers set attributes of it."""
+    """The attention metadata for one KV cache. It is mutable, since some vLLM layers set it."""
 
     slot_mapping: Tensor
     block_table_tensor: Tensor
@@ -20,11 +20,11 @@ class Pages:
     seq_lens: Tensor
     max_query_len: int
     mm_prefix_range_tensor: Tensor | None = None
-    """Has `span_attention`'s lookaheads. vLLM 0.35's Gemma4 clears it by this name."""
+    """The lookaheads for `span_attention`. vLLM 0.35's Gemma4 clears them by this name."""
 
     @property
     def state_sequences(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Describes the requests to an op that carries a state."""
+        """The slots, query starts and lengths, as the recurrent ops take them."""
         return self.slot_mapping, self.query_start_loc, self.seq_lens
 
 
@@ -33,7 +33,7 @@ _COMMON_FIELDS = Pages.__match_args__[:-1]
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """The base functions hand this to each mixer, in the place of the positions."""
+    """One step's inputs. The base functions pass it to each mixer in place of the positions."""
 
     token_ids: Tensor | None
     positions: Tensor
@@ -41,14 +41,14 @@ class Batch:
     """What the previous pipeline stage has sent."""
     embeddings: Tensor | None
     pages: Mapping[str, Pages]
-    """By the name of each layer that has a cache."""
+    """The attention metadata, by the name of each layer that has a cache."""
     encoder_outputs: Sequence[Tensor] = ()
     layer_inputs: Sequence[Tensor] = ()
-    """What the layers' endings take."""
+    """Extra inputs for each layer's `ending`, such as per-layer embeddings."""
     prompt_lens: Tensor | None = None
-    """The runner gives these if the family takes its prompts whole."""
+    """Each request's prompt length, if the family takes its prompts whole."""
     prefix_lens: Tensor | None = None
-    """How many of each request's first tokens all of its tokens see."""
+    """The length of each request's prefix with bidirectional attention."""
     image_rows: Any = None
     replayable: bool = True
     """False if the step's kernels depend on more than its sizes, so that no graph can hold them."""
@@ -65,18 +65,18 @@ class PagesBuilder(AttentionMetadataBuilder):
     ) -> Pages:
         pages = Pages(*(getattr(common_attn_metadata, name) for name in _COMMON_FIELDS))
         spans = common_attn_metadata.mm_req_doc_ranges
-        if spans and pages.max_query_len > 1 and self._images_see_ahead():
+        if spans and pages.max_query_len > 1 and self._uses_mm_prefix():
             pages.mm_prefix_range_tensor = _lookaheads(pages, spans)
         return pages
 
-    def _images_see_ahead(self) -> bool:
-        """They do not in Gemma4's global layers, which have a builder of their own."""
+    def _uses_mm_prefix(self) -> bool:
+        """Tells whether these layers attend both ways in an image. Gemma4's global ones do not."""
         layers = self.vllm_config.compilation_config.static_forward_context
         return getattr(layers[self.layer_names[0]], "use_mm_prefix", False)
 
 
 def _lookaheads(pages: Pages, spans: Mapping[int, list[tuple[int, int]]]) -> Tensor | None:
-    """Each token of an image sees up to that image's last. The scheduler never cuts one."""
+    """Counts the later tokens that each token sees: the rest of its image, which is never cut."""
     starts, lengths = pages.query_start_loc.tolist(), pages.seq_lens.tolist()
     lookaheads = torch.zeros(starts[-1], dtype=torch.int32)
     for request, own in spans.items():

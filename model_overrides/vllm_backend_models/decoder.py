@@ -10,7 +10,7 @@ from vllm_backend_models.sharing_groups import SHARED_KV_NAMES, KvStates, share_
 from vllm_backend_ops.pauses import between_kernels
 
 Positions = Any
-"""These functions only pass it on, so it may be a tensor or a whole `Batch`."""
+"""A tensor or a whole `Batch`. The base functions only pass it on."""
 Norm = Callable[[Tensor], Any]
 Embedding = Callable[[Tensor], Tensor]
 Join = Callable[[Tensor, Tensor], Tensor]

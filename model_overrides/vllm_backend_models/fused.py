@@ -48,7 +48,7 @@ class FusedLayer:
     ending: Callable[[Batch, Tensor], Tensor] | None = None
 
     def __call__(self, batch: Batch, hidden_states: Tensor, *kv_states: Any) -> Any:
-        """A layer that shares keys and values is given `kv_states`, and returns them too."""
+        """Runs the layer. One that shares keys and values also takes and returns `kv_states`."""
         base: Any = hunyuan_decoder_layer_forward_base if kv_states else decoder_layer_forward_base
         output = base(
             batch,
@@ -79,12 +79,12 @@ class FusedDecoder:
     here: range
     final_norm: Callable[[Tensor], Any]
     rows: Tensor
-    """Counts from 0 to the most tokens in a step, in int32."""
+    """An int32 `arange` over the most tokens in a step."""
     before_step: Sequence[Callable[[Batch], Batch]]
     layer_inputs: Callable[[Batch, Tensor], Sequence[Tensor]] | None
 
     def prepare(self, batch: Batch) -> Batch:
-        """Does what must precede each step, and what no graph can hold."""
+        """Runs the `before_step` hooks, which no graph can hold."""
         for change in self.before_step:
             batch = change(batch)
         return batch
@@ -111,7 +111,7 @@ class FusedDecoder:
         return {"hidden_states": self.config.hidden_size}
 
     def _in_float32(self, embeddings: Tensor) -> Tensor:
-        """Converts them by an op, which a graph can hold."""
+        """Converts embeddings to float32 by an op, so that a graph can hold the conversion."""
         return ops.embedding(self.rows[: len(embeddings)], embeddings)
 
     def _stage(self, batch: Batch, inputs: Any, embed: Any) -> Tensor | IntermediateTensors:

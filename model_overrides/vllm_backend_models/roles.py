@@ -23,22 +23,22 @@ class NotExpressibleError(Exception):
 
 @dataclass
 class Binder:
-    """Specs bind themselves through this. It lasts for one pass over a decoder's layers."""
+    """The state of one pass that binds specs to a decoder's modules, and tracks those used."""
 
     decoder: nn.Module
     max_positions: int
     max_step_tokens: int
     mlp_chunk_tokens: int
     with_lora: bool = False
-    """If false, it passes over the LoRA layers that vLLM may have put in."""
+    """Whether to bind vLLM's LoRA wrappers, or the base layers inside them."""
     before_step: list[Callable[[Batch], Batch]] = field(default_factory=list)
-    """Each step's batch goes through these first. They run outside any graph."""
+    """Hooks that transform each step's batch first, outside any graph."""
     _claimed: set[nn.Module] = field(default_factory=set)
     _shared: dict[Hashable, Any] = field(default_factory=dict)
 
     @cached_property
     def rows(self) -> Tensor:
-        """Counts from 0 to the most tokens in a step, in int32."""
+        """An int32 `arange` over the most tokens in a step."""
         device = next(self.decoder.parameters()).device
         return torch.arange(self.max_step_tokens, dtype=torch.int32, device=device)
 

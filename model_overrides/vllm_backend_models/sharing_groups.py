@@ -29,7 +29,7 @@ def share_factor(config: Any) -> int:
 
 
 def stage_layers(layers: int, factor: int, stage: int, stages: int) -> range:
-    """The user's split; else one between groups, if there are enough of them."""
+    """Returns a stage's layers: the user's split, or else one between groups if possible."""
     groups = -(-layers // factor)
     if envs.VLLM_PP_LAYER_PARTITION is not None or groups < stages:
         return range(*get_pp_indices(layers, stage, stages))

@@ -61,7 +61,7 @@ class Layer:
     feed_forward_output_norm: str | None = None
     residual: Residual = Residual()
     ending: Spec | None = None
-    """What it binds takes the batch and the layer's output, and returns a new output."""
+    """A last step, bound to a function of the batch and the layer's output."""
 
     def bind(self, binder: Binder, layer: nn.Module) -> Callable[[Batch, Tensor], Tensor]:
         def join(output_norm: str | None) -> Join | None:
@@ -94,12 +94,12 @@ class Prompts:
     """States what a family demands of its prompts."""
 
     whole: bool = False
-    """A prompt's tokens see later ones, so none of it can be computed or cached apart."""
+    """Whether prompt tokens see later ones, which rules out chunking and prefix caching."""
     ending: Callable[[Any], list[int]] = lambda _: []
     check: Callable[[Any, Sequence[int], int], None] = lambda *_: None
-    """Takes the whole config, the tokens and the number of images, and may raise a ValueError."""
+    """Validates a prompt, given the whole config, the tokens and the number of images."""
     longest_sound: Callable[[Any], float] | None = None
-    """Takes transformers' processor, and gives the seconds past which it drops a sound's end."""
+    """Returns the seconds of audio after which transformers' processor truncates."""
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ class Family:
     name: str
     architectures: tuple[str, ...]
     layer: Callable[[Any, int], Layer] = lambda cfg, _: Layer(Attention(), Mlp(cfg.hidden_act))
-    """Takes the text model's config and a layer's index."""
+    """Returns a layer's spec, from the text model's config and the layer's index."""
     layer_count: str = "num_hidden_layers"
 
     decoder: str = "model"
@@ -121,37 +121,37 @@ class Family:
     state_divisor: Callable[[Any], float] = lambda _: 1.0
     """Gives what vLLM's outer forward divides the last states by, before the head."""
     summed_embeddings: SummedEmbeddings | None = None
-    """Where several tables make a token's embedding, this takes the place of `embedding`."""
+    """Replaces `embedding` where a token's embedding is a sum over several tables."""
     encoders: tuple[str, ...] = ()
-    """These turn images or audio into embeddings. All but their `tower` stay in float."""
+    """The paths of the image and audio encoders. All but their `tower` stay in float."""
     tower: Tower | None = None
     prompts: Prompts = Prompts()
     sampling_rules: str | None = None
     """Names a logits processor, as `module:class`, that applies to every request."""
     layer_inputs_argument: str = ""
-    """By this keyword, vLLM's outer model hands the decoder its batch's `layer_inputs`."""
+    """The keyword by which vLLM's outer model passes `Batch.layer_inputs` to the decoder."""
     layer_inputs: Callable[[Binder], Any] = lambda _: None
-    """It may bind a function that makes those anew, from the batch and its embeddings."""
+    """Binds a function that computes `Batch.layer_inputs` from the batch and its embeddings."""
 
     definition: str | None = None
     """Names its `DefinedModel`, as `module:class`, if vLLM cannot build the family on our ops."""
     config_class: Any = None
     """Its `PlainConfig`, if transformers has none."""
     amend_config: Mapping[str, Callable[[Any], None]] = field(default_factory=dict)
-    """By `model_type`, what changes a config before vLLM draws conclusions from it."""
+    """Functions that change a config before vLLM reads it, by `model_type`."""
     vllm_ignores_layer_types: bool = False
-    """A config with a window in only some layers is then built on transformers' modules."""
+    """If set, a config with a window in only some layers is built on transformers' modules."""
     inexpressible_options: tuple[str, ...] = ()
     """Config keys that, when set, change the maths in a way that the specs do not show."""
     refused_options: tuple[str, ...] = ()
-    """Config keys that vLLM's own forward would overlook too."""
+    """Config keys that are refused when set, since vLLM's own forward would ignore them too."""
     one_stage_options: tuple[str, ...] = ()
     """Config keys that tie layers together in a way that pipeline stages cannot follow."""
     tensor_parallel: bool = True
-    """It is false where vLLM's class does not divide its layers rightly among ranks."""
+    """False if vLLM's class does not shard its layers correctly."""
 
     def layer_specs(self, config: Any) -> list[Layer]:
-        """Raises a NotExpressibleError if the config alone shows that the model does not fit."""
+        """Returns each layer's spec. Raises a NotExpressibleError if the config does not fit."""
         for option in self.inexpressible_options:
             if getattr(config, option, None):
                 raise NotExpressibleError(f"its config sets {option}")

@@ -17,15 +17,15 @@ class Tower:
     """Describes a stack of layers in which each patch or frame sees all the others."""
 
     path: str
-    """Leads from the model to the module whose forward runs the `layers`."""
+    """The path from the model to the module whose forward runs the `layers`."""
     layer: Callable[[Any], Any]
-    """Takes the whole config, and returns a `Layer`."""
+    """Returns the `Layer` spec, from the whole config."""
     modality: Literal["image", "audio"] = "image"
     stem: Callable[[Binder, nn.Module], Callable[[Tensor], Tensor]] | None = None
-    """Binds what turns one item into rows, if the module is not given those."""
+    """Binds the function that embeds one item, if the module is not given embeddings."""
     final_norm: str | None = None
     one_tile: Mapping[str, Any] = field(default_factory=dict)
-    """The processor's options with which an image goes through only once."""
+    """The processor options that turn off the splitting of an image into tiles."""
 
     def bind(self, binder: Binder, config: Any) -> "FusedTower":
         module, spec = binder.decoder, self.layer(config)
@@ -45,6 +45,6 @@ class FusedTower:
     final_norm: Callable[[Tensor], Any]
 
     def __call__(self, items: Sequence[Tensor] | Tensor) -> Tensor:
-        """Returns float32. Taken one at a time, any number of items need the memory of one."""
+        """Encodes the items to float32, one at a time to bound the memory."""
         parts = self.layers, self.stem, self.final_norm
         return torch.stack([decoder_model_forward_base(each, None, *parts) for each in items])

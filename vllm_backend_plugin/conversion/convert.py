@@ -37,7 +37,7 @@ from vllm_backend_plugin.weights.schemes.smoothquant import SmoothQuantConfig
 from vllm_backend_plugin.weights.sources.sentence_transformers.files import SideFiles
 
 # The tokenizer, the chat template, any remote code and the licence.
-_COMPANIONS = (
+_COPIED_FILES = (
     "*.json",
     "*.txt",
     "*.model",
@@ -94,7 +94,7 @@ def float_engine(source: Source, folder: Path) -> Any:
 def write_checkpoint(
     llm: LLM, folder: Path, recipe: Recipe, text: Text | None = None
 ) -> dict[str, Any]:
-    """Returns its `quantization_config`."""
+    """Calibrates and quantizes the model into `folder`, and returns its `quantization_config`."""
     model = scoring.model_of(llm)
     # vllm-mlu's layout cannot say that a layer is float.
     sensitive = [] if recipe.mlu_layout else kept_float.sensitive_linears(model)
@@ -104,7 +104,7 @@ def write_checkpoint(
     recipe, layers = _choose_layers(model, llm.model_config, asked, tower)
 
     origin = loader.weight_files(llm.model_config.model, llm.model_config.revision)[0].parent
-    companions = _companions(origin)
+    companions = _files_to_copy(origin)
     windows = samples.calibration_windows(llm.model_config, recipe, text)
     _require_room(folder, layers, recipe, sum(map(len, windows)))
     transforms: dict[str, InputTransform] = {}
@@ -137,7 +137,7 @@ def write_checkpoint(
 def _choose_layers(
     model: Any, config: Any, recipe: Recipe, tower: Tower | None
 ) -> tuple[Recipe, dict[str, Any]]:
-    """Returns the recipe with all that keeps more bits, and the layers that it quantizes."""
+    """Returns the recipe with its exceptions filled in, and the layers that it quantizes."""
     encoders = kept_float.encoders(model, config, but=tower.path if tower else None)
     if encoders and recipe.mlu_layout:
         raise RefusalError(
@@ -200,8 +200,8 @@ def _engine_arguments(source: Source, settings: dict[str, Any], plan: LoadPlan) 
     return asdict(source) | {"hf_overrides": overrides} | plan.engine_arguments()
 
 
-def _companions(origin: Path) -> set[Path]:
-    files = [file for pattern in _COMPANIONS for file in origin.glob(pattern)]
+def _files_to_copy(origin: Path) -> set[Path]:
+    files = [file for pattern in _COPIED_FILES for file in origin.glob(pattern)]
     # These are sentence-transformers' pooling and layers. The transformer's folder is the model's.
     for folder in {origin / module.path for module in SideFiles(str(origin)).modules()} - {origin}:
         files += folder.glob("*")

@@ -15,7 +15,7 @@ _LEAST_INT8_WIDTH = 16
 
 
 def encoders(model: nn.Module, model_config: ModelConfig, but: str | None = None) -> list[str]:
-    """Returns patterns for the linears of images and audio, `but` for those under that path."""
+    """Returns patterns for the image and audio encoders' linears, except those under `but`."""
     family = find_family(model_config.hf_config)
     towers = family.encoders if family else ()
     spared = set(_linears_under(model, but) if but else ())
@@ -28,12 +28,14 @@ def encoders(model: nn.Module, model_config: ModelConfig, but: str | None = None
 
 
 def _linears_under(model: nn.Module, path: str) -> list[str]:
-    layers = (each for name, each in _offered(model) if f"{name}.".startswith(f"{path}."))
+    layers = (
+        each for name, each in _quantizable_linears(model) if f"{name}.".startswith(f"{path}.")
+    )
     return [part for each in layers for part in each.quant_config.parts_of(each.prefix)]
 
 
 def sensitive_linears(model: nn.Module) -> list[str]:
-    """Names the routers and classifiers. They cost little, and an error in them goes a long way."""
+    """Names the routers and classifiers, which are small and sensitive to rounding."""
     widths = {each.moe.num_experts for each in experts_in(model).values()}
     mixers = (each for each in model.modules() if isinstance(each, MixerLayer))
     named = {mixer.get_submodule(name) for mixer in mixers for name in mixer.kept_in_float}
@@ -44,13 +46,13 @@ def sensitive_linears(model: nn.Module) -> list[str]:
 
     return [
         part
-        for _, layer in _offered(model)
+        for _, layer in _quantizable_linears(model)
         if layer in named or (isinstance(layer, ReplicatedLinear) and routes(layer))
         for part in layer.quant_config.parts_of(layer.prefix)
     ]
 
 
-def _offered(model: nn.Module) -> Iterator[tuple[str, Any]]:
+def _quantizable_linears(model: nn.Module) -> Iterator[tuple[str, Any]]:
     for name, layer in model.named_modules():
         if isinstance(layer, LinearBase) and layer.quant_config is not None:
             yield name, layer

@@ -49,7 +49,7 @@ def layers_to_quantize(model: nn.Module, recipe: Recipe) -> dict[str, Any]:
 
 
 def is_table(layer: nn.Module) -> bool:
-    """Tells whether it has a row for each token, as a head and an embedding do."""
+    """Tells whether a layer is an embedding or a head, with a row for each token."""
     return isinstance(layer, VocabParallelEmbedding)
 
 
@@ -78,7 +78,7 @@ def tied_table(model: nn.Module, layers: Mapping[str, Any], recipe: Recipe) -> d
 
 
 def layers_in_4_bits(layers: Mapping[str, Any], recipe: Recipe) -> list[str]:
-    """Names them as if the head passed its trial."""
+    """Names the layers that get 4 bits, assuming that the head passes its accuracy trial."""
     if recipe.bits == 8:
         return []
     linears = {name: layer for name, layer in layers.items() if not is_table(layer)}

@@ -28,7 +28,7 @@ class HostPlatform(Platform):
     simple_compile_backend = "eager"
 
     def __init__(self) -> None:
-        """Readies the process: vLLM makes one as soon as it has chosen this platform."""
+        """Sets up the process. vLLM calls this as soon as it has chosen the platform."""
         super().__init__()
         set_process_defaults()
         drop_irrelevant_messages()
@@ -37,7 +37,7 @@ class HostPlatform(Platform):
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
-        """Runs before vLLM fills in its own defaults, so what is set here is the user's."""
+        """Checks the user's options and sets ours, before vLLM fills in its own defaults."""
         from vllm.config import CompilationMode, CUDAGraphMode
 
         from vllm_backend_ops import BackendError
@@ -173,7 +173,7 @@ class HostPlatform(Platform):
 
 
 def _keep_states_in_float32(cache: Any) -> None:
-    """A state that was rounded between steps would depend on where its prefill was cut."""
+    """Forces float32 recurrent states, so that results do not depend on prefill chunking."""
     from vllm.logger import init_logger
 
     if {cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype} - {"auto", "float32"}:

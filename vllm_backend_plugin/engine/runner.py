@@ -133,7 +133,10 @@ class HostModelRunner(StandaloneCPUModelRunner):
         return SamplerOutput(tokens.view(-1, 1), None, None, sampled, rejected), sampled, rejected
 
     def sample_tokens(self, grammar_output: Any) -> Any:
-        """Also marks each dead end. The mark is no index, so no table of the runner's sees it."""
+        """Samples, and reports `NO_TOKEN` for a request whose logits are all masked.
+
+        That is no valid token id, so it is set only after the runner has updated its tables.
+        """
         step = super().sample_tokens(grammar_output)
         # A step that sampled inside its graph has left no logits, and had no constraints.
         if step is not None and (logits := getattr(self.sampler, "sampled_logits", None)):

@@ -66,7 +66,7 @@ class HostScheduler(Scheduler):
             for output in (each for batch in outputs.values() for each in batch.outputs):
                 # Only a grammar that rejects its own choice ends a request with both of these.
                 if output.finish_reason == FinishReason.ERROR and output.new_token_ids:
-                    _explain(output, "The grammar of structured_outputs is stuck. Simplify it.")
+                    _set_error(output, "The grammar of structured_outputs is stuck. Simplify it.")
         for client, failure in self._failures:
             outputs.setdefault(client, EngineCoreOutputs()).outputs.append(failure)
         self._failures.clear()
@@ -82,11 +82,11 @@ class HostScheduler(Scheduler):
                 finish_reason=request.get_finished_reason(),
                 events=request.take_events(),
             )
-            _explain(output, message)
+            _set_error(output, message)
             self._failures.append((request.client_index, output))
 
 
-def _explain(output: EngineCoreOutput, message: str) -> None:
+def _set_error(output: EngineCoreOutput, message: str) -> None:
     logger.warning("Request %s failed: %s", output.request_id, message)
     output.stop_reason = message
     output.error = RequestError(code="validation_error", message=message)

@@ -8,7 +8,7 @@ from vllm_backend_plugin.weights.schemes.smoothquant import SmoothQuantConfig
 
 
 def summary(config: VllmConfig, backend: Backend, fused: bool, threads: int, cache: int) -> str:
-    """`cache` is the most bytes that this worker's KV cache may take."""
+    """Returns the log line. `cache` is the size limit of this worker's KV cache, in bytes."""
     model, kind = config.model_config, config.cache_config.cache_dtype
     floats = str(model.dtype).removeprefix("torch.")
     forward = "the fused decoder" if fused else "vLLM's forward and the plugin's ops"

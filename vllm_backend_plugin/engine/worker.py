@@ -89,7 +89,7 @@ class HostWorker(Worker):
         torch.set_num_threads(self.threads)  # vLLM leaves one, which suits a GPU
 
     def execute_model(self, scheduler_output: Any) -> Any:
-        with self._ending_on_failure():
+        with self._exit_on_error():
             output = super().execute_model(scheduler_output)
             # With no grammar to wait for, ranks need no second message from the engine.
             ranks_alone = get_tp_group().world_size > 1 == get_pp_group().world_size
@@ -102,12 +102,15 @@ class HostWorker(Worker):
             return output
 
     def sample_tokens(self, grammar_output: Any) -> Any:
-        with self._ending_on_failure():
+        with self._exit_on_error():
             return super().sample_tokens(grammar_output)
 
     @contextmanager
-    def _ending_on_failure(self) -> Iterator[None]:
-        """vLLM hears only one worker. Any other would go on, and pair with the wrong batch."""
+    def _exit_on_error(self) -> Iterator[None]:
+        """Exits the process on an error, unless this is the worker whose output vLLM reads.
+
+        Any other would go on unnoticed, and pair with the wrong batch.
+        """
         try:
             yield
         except Exception:

@@ -10,7 +10,7 @@ from vllm_backend_errors import RefusalError
 
 
 def check_attention(model: nn.Module, model_config: ModelConfig) -> None:
-    """Holds for any model, on the fused decoder or on vLLM's forward."""
+    """Checks each layer's window and rotary table, on the fused decoder or vLLM's forward."""
     for parent in model.modules():
         for layer in parent.children():
             if isinstance(layer, Attention):

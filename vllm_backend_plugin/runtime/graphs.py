@@ -17,7 +17,7 @@ MOST_MIXED_TOKENS = 16
 
 
 class Graphs:
-    """vLLM's runner lays out each batch in the same buffers, which is what lets this work."""
+    """Recorded steps by shape. Replay relies on vLLM's runner reusing its input buffers."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder

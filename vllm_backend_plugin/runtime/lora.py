@@ -22,7 +22,7 @@ Runs = list[tuple[int, slice]]
 
 @contextmanager
 def ready_for_lora(model: Any, config: Any) -> Iterator[None]:
-    """Lasts while vLLM wraps the model's linears, and hides those that it must leave alone."""
+    """Prepares a model while vLLM adds LoRA layers, hiding the modules that must get none."""
     # vLLM ignores an adapter of a linear that is stored fused, unless it is listed as such.
     kinds = QKVParallelLinear, MergedColumnParallelLinear
     names = (name for name, module in model.named_modules() if isinstance(module, kinds))
@@ -60,6 +60,7 @@ def paths_without_lora(model: nn.Module) -> list[str]:
 
 
 def _runs(slots: Tensor) -> Iterator[tuple[int, slice]]:
+    """Yields each run of adjacent rows that use one adapter, with that adapter's slot."""
     begin = 0
     for slot, rows in groupby(slots.tolist()):
         end = begin + len(list(rows))
@@ -80,7 +81,7 @@ def _add_low_rank(y: Tensor, x: Tensor, a: Tensor, b: Tensor, runs: Runs, scale:
 
 
 class LoraKernels(PunicaWrapperBase):
-    """Runs on our linear. vLLM's own kernels for a CPU copy the weights for every token."""
+    """LoRA on our linear op. vLLM's own CPU kernels copy the weights for every token."""
 
     _token_runs: Runs
 

@@ -22,7 +22,7 @@ _SMALL = {
 
 
 def try_encoders(model: ModelConfig, encoder_runner: Any) -> None:
-    """It leaves out a family's own encoder, which is tested, and may take seconds."""
+    """Runs each encoder on a dummy input, except a family's own, which are tested and slow."""
     family = find_family(model.hf_config)
     known = {"image", "video"} if family and family.encoders else set()
     known |= {family.tower.modality} if family and family.tower else set()

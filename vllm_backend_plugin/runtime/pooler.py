@@ -21,7 +21,7 @@ from vllm_backend_plugin.weights.sources.sentence_transformers.pipeline import (
 
 
 class PipelinePooler(Pooler):
-    """It takes one passage at a time, so that an embedding is the same bits in any batch."""
+    """Pools one passage at a time, so that an embedding is the same bits in any batch."""
 
     def __init__(self, files: SideFiles, embedding: Embedding) -> None:
         super().__init__()

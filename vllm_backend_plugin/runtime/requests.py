@@ -14,7 +14,7 @@ _TRANSFERS = "kv_transfer_params", "ec_transfer_params"
 
 
 def check_parameters(inputs: Any, params: Any) -> None:
-    """Checks what does not depend on the model."""
+    """Rejects the sampling parameters that no model could be served with."""
     if not isinstance(params, SamplingParams):
         return
     from vllm.v1.worker.cpu import logits_processors as tables

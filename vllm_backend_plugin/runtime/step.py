@@ -21,9 +21,9 @@ class StepRequest:
     """What a step needs to know beyond the tensors that vLLM passes to a model."""
 
     sampler: Sampler | None = None
-    """Its rows are set for this batch. It runs only as part of a graph."""
+    """The sampler, with its rows set for this batch. It runs only as part of a graph."""
     has_drafts: bool = False
-    """A request with several tokens is then no prefill, and a small step is worth recording."""
+    """Whether drafts are being verified, so that several tokens of a request are no prefill."""
     use_graph: bool = True
     prompt_lens: Tensor | None = None
     """Each request's prompt length, for the families that take their prompts whole."""
@@ -35,7 +35,7 @@ class StepResult(NamedTuple):
     tokens: Tensor | None = None
     """The sampled tokens. Without them, the caller must sample from the hidden states."""
     logits: Tensor | None = None
-    """Those that the tokens were drawn from. The next step overwrites them."""
+    """The logits that the tokens were drawn from. The next step overwrites them."""
 
 
 class Step:
@@ -60,7 +60,7 @@ class Step:
 
 
 def _suits_a_graph(batch: Batch, request: StepRequest) -> bool:
-    """Prefills come in too many shapes, and their kernels far outlast the Python between them."""
+    """Tells whether to record this step. Prefills have too many shapes, and would gain little."""
     if not (request.use_graph and batch.replayable):
         return False
     if next(iter(batch.pages.values())).max_query_len <= 1:
@@ -70,7 +70,7 @@ def _suits_a_graph(batch: Batch, request: StepRequest) -> bool:
 
 
 def _copied(output: Any) -> Any:
-    """Takes an output out of the memory that all graphs share."""
+    """Clones an output, since the next replay overwrites the memory that all graphs share."""
     if isinstance(output, IntermediateTensors):
         return IntermediateTensors({name: each.clone() for name, each in output.items()})
     return None if output is None else output.clone()

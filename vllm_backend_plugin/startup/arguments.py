@@ -27,7 +27,7 @@ _TOKENIZER_FILES = "special_tokens_map.json", "tokenizer_config.json"
 def checked_config(
     arguments: EngineArgs, usage_context: Any = None, headless: bool = False
 ) -> VllmConfig:
-    """Refuses what the arguments and the model's config show to be unservable. It is quick."""
+    """Creates vLLM's config, with the quick checks that need only arguments and config files."""
     redirect_gguf(arguments)
     if arguments.quantization not in (None, *QUANTIZATION_METHODS):
         raise RefusalError(

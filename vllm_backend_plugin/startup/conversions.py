@@ -24,7 +24,7 @@ def is_converted(config: VllmConfig, checkpoint: Checkpoint) -> bool:
 
 
 def conversion_folder(config: VllmConfig, checkpoint: Checkpoint, load_format: str) -> Path:
-    """`load_format` is the one in which the `checkpoint` was found."""
+    """Returns the cached conversion of a checkpoint in `load_format`, converting if need be."""
     fill = partial(_convert, replace(Source.of(config), load_format=load_format), _recipe(config))
     # A worker that has packed the int8 tensors before never reads them here.
     folder = cache.provide(_key(config, checkpoint), fill, check_int8=False)

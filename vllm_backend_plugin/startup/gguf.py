@@ -14,7 +14,7 @@ from vllm_backend_plugin.weights.sources.gguf.locating import find_gguf, names_g
 
 
 def redirect_gguf(arguments: EngineArgs, download: bool = True) -> None:
-    """The served name stays as the user spelled it. A second call does nothing."""
+    """Rewrites a GGUF model or tokenizer argument in place, once. The served name is kept."""
     hub = {"download": download, "cache_dir": arguments.download_dir, "token": arguments.hf_token}
     tokenizer = None
     if arguments.quantization not in (None, "gguf") and names_gguf(arguments.model):
@@ -51,7 +51,7 @@ def _redirect_model(arguments: EngineArgs, path: Path) -> None:
     else:
         config = own_config(model)
     if (pooling := pooling_of(model)) and arguments.runner in ("auto", "pooling"):
-        _pool(arguments, pooling)
+        _enable_pooling(arguments, pooling)
     elif arguments.generation_config == "auto":
         require_vllm_sampling(model)
 
@@ -64,8 +64,8 @@ def _redirect_model(arguments: EngineArgs, path: Path) -> None:
     arguments.hf_config_path = None
 
 
-def _pool(arguments: EngineArgs, pooling: SequencePoolingType) -> None:
-    """The user's own choice of pooling comes first."""
+def _enable_pooling(arguments: EngineArgs, pooling: SequencePoolingType) -> None:
+    """Selects the pooling runner, with the file's pooling type unless the user has set one."""
     given: Any = arguments.pooler_config or {}
     pooler = PoolerConfig(**given) if isinstance(given, dict) else copy(given)
     pooler.seq_pooling_type = pooler.seq_pooling_type or pooling

@@ -9,7 +9,7 @@ from vllm_backend_ops.registry import load_backend
 
 
 def require_invariance(model: ModelConfig, fused: bool = True) -> None:
-    """`fused` is false once the loaded model has turned out to keep vLLM's forward."""
+    """Refuses the setting if it cannot hold. `fused` is false if vLLM's forward was kept."""
     if envs.VLLM_BATCH_INVARIANT and (obstacle := _obstacle(model, fused)):
         raise RefusalError(
             f"VLLM_BATCH_INVARIANT=1 cannot be promised for {model.model}, because {obstacle}. "

@@ -34,7 +34,7 @@ class MemoryPlan:
     serving_bytes: int
     converting_bytes: int
     cache_tokens: int
-    """How many the KV cache of the default size would hold."""
+    """How many tokens a KV cache of the default size would hold."""
     quantized: bool
 
     def require_room(self) -> None:
@@ -60,7 +60,10 @@ class MemoryPlan:
 def plan_memory(
     config: VllmConfig, headers: Headers, in_int8: bool, converts: bool, converts_here: bool
 ) -> MemoryPlan:
-    """`in_int8` says that a conversion's result is served, and `converts` that it is yet to run."""
+    """Estimates the memory to serve the model, and to convert it.
+
+    `in_int8` says that a conversion's result is served, and `converts` that it is yet to run.
+    """
     model, parallel = config.model_config, config.parallel_config
     replicas = Settings.parse(config.additional_config).local_replicas
     workers, quantized = parallel.local_world_size * replicas, config.quant_config is not None
@@ -113,7 +116,7 @@ def require_shared_memory(workers: int) -> None:
 
 
 def _layer_bytes(headers: Headers, bits: int) -> int:
-    """Returns what the one layer takes that a conversion holds at a time."""
+    """Returns a conversion's peak memory for one layer, which is all that it holds at a time."""
     shapes = [each["shape"] for each in headers.values() if len(each["shape"]) == 2] or [[0, 0]]
     # A layer is packed and written as a copy or two. Feedback adds the inputs, their second
     # moments and the factor of those, in float32.

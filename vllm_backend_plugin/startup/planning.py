@@ -18,9 +18,9 @@ logger = init_logger(f"vllm.{__name__}")
 
 
 def prepare_weights(config: VllmConfig) -> None:
-    """Reaches the verdict, downloads and converts. A second call does nothing."""
+    """Checks, downloads and converts the weights, and sets the load plan, once per config."""
     if reads_checkpoint(config.load_config):
-        _adopt(config, _make_plan(config))
+        _apply_plan(config, _make_plan(config))
 
 
 def _make_plan(config: VllmConfig) -> LoadPlan:
@@ -39,7 +39,7 @@ def _make_plan(config: VllmConfig) -> LoadPlan:
     return LoadPlan(quantized, verdict.load.load_format, model.model, files, uses_cache=quantized)
 
 
-def _adopt(config: VllmConfig, plan: LoadPlan) -> None:
+def _apply_plan(config: VllmConfig, plan: LoadPlan) -> None:
     model, load = config.model_config, config.load_config
     if plan.conversion:
         file = plan.conversion / "config.json"
@@ -52,10 +52,10 @@ def _adopt(config: VllmConfig, plan: LoadPlan) -> None:
     for field, value in plan.engine_arguments(load.model_loader_extra_config).items():
         setattr(load, field, value)
     if settings:
-        _tell_accuracy(model, settings, schemes.weight_bits(config))
+        _log_accuracy(model, settings, schemes.weight_bits(config))
 
 
-def _tell_accuracy(model: ModelConfig, settings: dict[str, Any], bits: int) -> None:
+def _log_accuracy(model: ModelConfig, settings: dict[str, Any], bits: int) -> None:
     if (accuracy := Accuracy.stored_in(settings)) is None:
         return
     if warning := accuracy.warning(model.model, bits):

@@ -37,7 +37,7 @@ def layer_weights(model: ModelConfig) -> int:
 
 
 def step_tokens(model: ModelConfig, threads: int) -> int:
-    """Returns about a second's work, but enough that reading the weights is a small part of it."""
+    """Returns a step's token budget: about a second's work, but enough to be compute-bound."""
     per_token = layer_weights(model) * model.get_total_num_hidden_layers()
     tokens = threads * (_INT8_RATE if model.quantization else _FLOAT_RATE) / max(per_token, 1)
     return max(_LEAST_TOKENS, min(int(tokens) // 32 * 32, _MOST_TOKENS))

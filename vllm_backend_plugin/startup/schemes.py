@@ -71,7 +71,7 @@ def _flag_for_floats(config: VllmConfig) -> str | None:
 
 
 def examine_checkpoint(config: VllmConfig, checkpoint: Checkpoint) -> None:
-    """Shows a quantized checkpoint's headers to its config, and refuses what they give away."""
+    """Checks a quantized checkpoint's tensor headers, and passes them to its quant config."""
     try:
         mlx.refuse_by_tensors(checkpoint.headers)
         require_float_routers(config.model_config, checkpoint.headers)
@@ -90,12 +90,13 @@ def weight_bits(config: VllmConfig) -> int:
 
 
 def stored_settings(model: ModelConfig) -> dict[str, Any] | None:
+    """Returns the checkpoint's own quantization settings, or None for a float one."""
     settings = model.model_arch_config.quantization_config or _side_file(model)
     return {"quant_method": "mxfp4"} if settings is None and _keeps_mxfp4(model) else settings
 
 
 def _keeps_mxfp4(model: ModelConfig) -> bool:
-    """Asked for one of our own formats, it is widened and converted like a float model."""
+    """Tells whether MXFP4 experts stay as stored. For our formats they are widened first."""
     return has_mxfp4_experts(model.hf_config) and model.quantization not in METHODS
 
 

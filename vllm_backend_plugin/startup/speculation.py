@@ -37,7 +37,7 @@ _OPTIONS = {
 
 
 def check_options(options: dict[str, object]) -> None:
-    """Runs before vLLM reads them, since it fetches a method's model before it checks anything."""
+    """Refuses unsupported options early, since vLLM downloads a draft before it checks them."""
     method = options.get("method")
     if method not in (None, "[ngram]", *_METHODS):
         raise RefusalError(f"vllm-backend-plugin does not support {_other_method(method)}")
@@ -122,7 +122,7 @@ def _own_tokenizer(draft: ModelConfig) -> str | None:
 
 
 def _require_same_tokens(model: ModelConfig, draft: ModelConfig) -> None:
-    """A few special tokens may differ, as they do between a base model and its tuned one."""
+    """Refuses a draft with another vocabulary. A few special tokens may differ, as by tuning."""
     ours, theirs = (cached_tokenizer_from_config(each).get_vocab() for each in (model, draft))
     if 10 * len(ours.items() - theirs.items()) > len(ours):
         raise RefusalError(

@@ -12,7 +12,7 @@ from vllm_backend_plugin.system import host
 
 _ONE_WORKER = "one worker, which is the default"
 _HEAD_SHARE = 0.75
-"""A prompt's tokens skip the head, so it counts for less than its weights."""
+"""The head's cost relative to its size. It is below 1 because prompt tokens skip the head."""
 
 
 def stage_sizes(model: ModelConfig, stages: int) -> list[int] | None:
@@ -33,7 +33,10 @@ def stage_sizes(model: ModelConfig, stages: int) -> list[int] | None:
 
 
 def balanced_sizes(layers: int, head: float, factor: int, stages: int) -> list[int] | None:
-    """The `head` counts in layers. Stages end between groups of `factor`, if there are enough."""
+    """Splits the layers evenly, with a head that costs as much as `head` layers.
+
+    Stages end between groups of `factor` layers, if there are enough groups.
+    """
     factor = factor if math.ceil(layers / factor) >= stages else 1
     if (groups := math.ceil(layers / factor)) < stages:
         return None
@@ -47,7 +50,7 @@ def recommended_split(model: ModelConfig, weight_bytes: int = 0) -> dict[str, st
     """Returns the flags for this host, by what they are for. Each NUMA node gets one worker."""
     nodes = host.node_count()
     sizes = [size for size in range(1, nodes + 1) if nodes % size == 0]
-    rank_counts = [ranks for ranks in sizes if _takes_ranks(model, ranks)]
+    rank_counts = [ranks for ranks in sizes if _supports_tp_size(model, ranks)]
     # Half of a node's memory is left for the KV cache and the processes.
     room = host.total_memory() // nodes // 2
     least_workers = next((size for size in sizes if weight_bytes <= size * room), nodes)
@@ -77,7 +80,7 @@ def why_one_stage(model: ModelConfig) -> str | None:
     return next((each for each in options if getattr(model.hf_text_config, each, None)), None)
 
 
-def _takes_ranks(model: ModelConfig, ranks: int) -> bool:
+def _supports_tp_size(model: ModelConfig, ranks: int) -> bool:
     if (family := find_family(model.hf_config)) and not family.tensor_parallel:
         return ranks == 1
     config, kv_heads = model.hf_text_config, model.get_total_num_kv_heads()

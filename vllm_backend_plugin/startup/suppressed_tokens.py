@@ -6,7 +6,7 @@ from vllm_backend_errors import RefusalError
 
 
 def suppressed_tokens(model: ModelConfig) -> list[int]:
-    """Whisper lists those that stand for no speech, and Gemma4 those that stand for media."""
+    """Reads `suppress_tokens`: Whisper's non-speech tokens, or Gemma4's media placeholders."""
     if model.runner_type == "pooling":
         return []
     generation = model.try_get_generation_config() | model.override_generation_config

@@ -47,7 +47,7 @@ _FAILED_STARTS = {
     ),
 }
 # An exception that passes through one of these functions has ended a start.
-_STARTERS = {
+_STARTUP_FUNCTIONS = {
     ("vllm.entrypoints.cli.serve", "cmd"),
     ("vllm.entrypoints.llm", "__init__"),
     ("vllm.plugins", "load_general_plugins"),
@@ -64,8 +64,8 @@ def drop_irrelevant_messages() -> None:
         logging.getLogger(name).addFilter(
             lambda record: not str(record.msg).startswith(irrelevant[record.name])
         )
-    logging.getLogger("vllm.model_executor.models.utils").addFilter(_is_no_cast_of_floats)
-    logging.getLogger("vllm.v1.engine.core_client").addFilter(_is_no_false_alarm)
+    logging.getLogger("vllm.model_executor.models.utils").addFilter(_filter_cast_warnings)
+    logging.getLogger("vllm.v1.engine.core_client").addFilter(_filter_shutdown_error)
     logging.getLogger("vllm.config.scheduler").addFilter(
         lambda record: not record.getMessage().startswith(_OUR_SCHEDULER)
     )
@@ -73,15 +73,15 @@ def drop_irrelevant_messages() -> None:
     warnings.filterwarnings("ignore", "The given buffer is not writable", module="vllm.distributed")
 
 
-def _is_no_cast_of_floats(record: logging.LogRecord) -> bool:
-    """vLLM has said once that it casts the model, and would warn again for each tensor."""
+def _filter_cast_warnings(record: logging.LogRecord) -> bool:
+    """Drops vLLM's warning for each cast float tensor, since it has logged the cast once."""
     if not str(record.msg).startswith("Attempted to load weight"):
         return True
     _, *dtypes = record.args or ()
     return not all(getattr(dtype, "is_floating_point", False) for dtype in dtypes)
 
 
-def _is_no_false_alarm(record: logging.LogRecord) -> bool:
+def _filter_shutdown_error(record: logging.LogRecord) -> bool:
     """Drops the error that vLLM logs as a script ends, on missing the engine that it stopped."""
     return threading.main_thread().is_alive() or "exited unexpectedly" not in str(record.msg)
 
@@ -95,7 +95,9 @@ def shorten_refusals() -> None:
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         frames = (frame for frame, _ in traceback.walk_tb(trace))
-        starting = any((f.f_globals.get("__name__"), f.f_code.co_name) in _STARTERS for f in frames)
+        starting = any(
+            (f.f_globals.get("__name__"), f.f_code.co_name) in _STARTUP_FUNCTIONS for f in frames
+        )
         if starting and isinstance(error, KeyboardInterrupt):
             print("Interrupted before the engine had started.", file=sys.stderr)
         elif is_shown_briefly(cause := as_refusal(error) if starting else error):
@@ -107,7 +109,7 @@ def shorten_refusals() -> None:
 
 
 def _report_failed_start(record: logging.LogRecord) -> bool:
-    """vLLM's children let no exception out, so their logs are the one place to see it."""
+    """Passes a child's start-up error to its parent. vLLM only logs it, so this is a filter."""
     error = record.exc_info[1] if record.exc_info else None
     if error and record.msg in _FAILED_STARTS[record.name]:
         report_to_parent(as_refusal(error))

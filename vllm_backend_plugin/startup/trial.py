@@ -31,7 +31,7 @@ from vllm_backend_plugin.weights.schemes.smoothquant import SmoothQuantConfig
 
 
 def build_without_weights(config: VllmConfig) -> None:
-    """Its parameters are allocated and never touched, so they take no memory."""
+    """Builds and checks the model. Its parameters are never touched, so they take no memory."""
     cached_tokenizer_from_config(config.model_config)
     if config.model_config.supports_multimodal_inputs:  # This loads its processor.
         MultiModalBudget(config, MULTIMODAL_REGISTRY, enable_cache=False)

@@ -12,15 +12,15 @@ from vllm_backend_plugin.weights.sources.files import NAMINGS, Checkpoint
 
 
 def reads_checkpoint(load: LoadConfig) -> bool:
-    """Tells vLLM's default loader from its others, and from ours, which come after the verdict."""
+    """Tells whether the load format is one of vLLM's default loader, which ours replace."""
     return load.load_format in ("auto", *NAMINGS)
 
 
 class Verdict:
-    """Judges a config that `checked_config` has passed. It reads no weight, and downloads none."""
+    """The checks on a config that `checked_config` has passed. They read or fetch no weights."""
 
     def __init__(self, config: VllmConfig, converts_here: bool = False) -> None:
-        """`converts_here` says that this process will convert the model, and not serve it."""
+        """Set `converts_here` if this process will convert the model instead of serving it."""
         self._config, self._converts_here = config, converts_here
         model = config.model_config
         place = model.model, model.revision

@@ -47,7 +47,7 @@ class CheckpointLoader(DefaultModelLoader):
         return self._files[model]
 
     def load_weights(self, model: nn.Module, model_config: ModelConfig) -> None:
-        """vLLM would serve a float head that it never loaded, with whatever its memory held."""
+        """Loads the weights, and refuses a missing float head, which vLLM leaves as garbage."""
         check_layers(model, model_config)  # Before the long work, and before vLLM's own refusal.
         if not model_config.quantization:
             _move_to_huge_pages(model)
@@ -97,7 +97,7 @@ class CheckpointLoader(DefaultModelLoader):
 
 
 def _move_to_huge_pages(model: nn.Module) -> None:
-    """Each matrix has a mapping of its own, so that one which is replaced later gives it back."""
+    """Gives each large matrix its own huge-page mapping, which is freed if it is replaced."""
     # Experts are stacked anew, and may be more than a process can have mappings.
     experts = {id(each) for name, each in model.named_parameters() if ".experts." in name}
     for each in empty_matrices(model):

@@ -17,7 +17,7 @@ from vllm_backend_plugin.weights.sources.gguf.config import generation_config
 
 
 def model_folder(model: GgufModel, config: dict[str, Any]) -> Path:
-    """It has the model's own name, after which the entries of its weights are named."""
+    """Returns the config's folder. It has the model's name, which its cache entries take."""
     name = model_name(model.path) or "model"
     files = {
         "config.json": config,
@@ -34,12 +34,12 @@ def model_folder(model: GgufModel, config: dict[str, Any]) -> Path:
 
 
 def tokenizer_folder(model: GgufModel) -> Path:
-    """It is apart from the config, since transformers would choose another class by that."""
+    """Returns the tokenizer's folder. Beside the config, transformers would pick another class."""
     return cache.provide(_key("tokenizer", model), partial(tokenizer.write_tokenizer, model))
 
 
 def _key(kind: Kind, model: GgufModel, settings: Any = None) -> cache.Key:
-    """These folders come from the header alone, so `doctor` need not read the weights."""
+    """Returns a cache key from the header alone, so that `doctor` need not read the weights."""
     offsets = (each.offset for each in model.tensors.values() if each.path == model.path)
     with opened(model.path) as file:
         header = blake3(file.read(min(offsets, default=-1))).hexdigest()

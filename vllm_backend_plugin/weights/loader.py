@@ -202,6 +202,6 @@ class QuantizedLoader(CheckpointLoader):
 
 
 def _is_from_vllm(error: Exception) -> bool:
-    """vLLM's loaders meet a tensor that does not fit with an error of any kind. Ours refuse it."""
+    """Tells whether vLLM raised the error, as its loaders do for a tensor that does not fit."""
     modules = (frame.f_globals["__name__"] for frame, _ in traceback.walk_tb(error.__traceback__))
     return [name for name in modules if name.startswith("vllm")][-1].startswith("vllm.")

@@ -42,7 +42,7 @@ class DiskMemory:
 
 
 def empty_matrices(model: nn.Module) -> list[nn.Parameter]:
-    """Lists those of a model that is yet to be loaded, each once."""
+    """Lists the weight matrices of a model that is yet to be loaded, each once."""
     matrices = (
         parameter
         for module in model.modules()
@@ -54,7 +54,7 @@ def empty_matrices(model: nn.Module) -> list[nn.Parameter]:
 
 
 def move_to_disk(model: nn.Module, folder: Path) -> None:
-    """Moves the model's empty matrices. One file keeps experts in a stack."""
+    """Backs the model's empty matrices by one file, so that experts can be stacked in place."""
     matrices = empty_matrices(model)
     memory = DiskMemory(folder, sum(map(_aligned, matrices)))
     for parameter in matrices:

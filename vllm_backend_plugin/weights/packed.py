@@ -18,7 +18,7 @@ _BUFFER_BYTES = 32 << 20  # Linux caches a file in huge pages only if it is writ
 
 
 def layout(kind: type[Weight]) -> str:
-    """Differs whenever the backend, or its instruction set, packs in another way."""
+    """Returns a fingerprint of how this backend and instruction set pack a weight format."""
     packed = kind.pack(kind.sample())
     return hashlib.sha256(str(packed.shape).encode() + _bytes(packed)).hexdigest()
 

@@ -25,7 +25,7 @@ class LoadPlan:
     conversion: Path | None = None
     """The folder of a conversion, whose weights are read in the place of the model's own."""
     uses_cache: bool = False
-    """Packed weights are written to the cache once, and mapped from there by every process."""
+    """Whether packed weights are written to the cache once, and mapped by every process."""
     scratch_folder: Path | None = None
     """If set, the weights are kept in unnamed files there, and not in anonymous memory."""
 
@@ -38,7 +38,7 @@ class LoadPlan:
 
 
 def plan_of(load: LoadConfig) -> LoadPlan | None:
-    """Returns None until start-up has made one, and for vLLM's other loaders."""
+    """Returns the load plan; or None before start-up has made it, and for vLLM's loaders."""
     if load.load_format not in (FLOAT_LOADER, QUANTIZED_LOADER):
         return None
     if _KEY not in load.model_loader_extra_config:

@@ -82,6 +82,7 @@ def in_turn(
     weights: Tensor,
     residual: Tensor | None,
 ) -> Tensor:
+    """Runs the chosen experts one after another, for those that the stacked op cannot take."""
     y = torch.zeros_like(x) if residual is None else residual.clone()
     for expert in ids.unique().tolist():
         tokens, choices = torch.where(ids == expert)

@@ -30,12 +30,12 @@ class Linear:
     weight: Weight
     bias: Tensor | None = None
     rank: int | None = None
-    """Set if the tensor-parallel ranks' outputs must be summed."""
+    """This tensor-parallel rank, if the ranks' outputs must be summed."""
 
     def __call__(
         self, x: Tensor, x_scales: Tensor | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        """`x` is float, or int8 with its `x_scales` if a fused op has quantized it."""
+        """Applies the linear to floats, or to int8 values and their `x_scales`."""
         bias, residual = (None, None) if self.rank else (self.bias, residual)
         y = self.weight.linear(x, x_scales, bias, residual)
         return y if self.rank is None else tensor_model_parallel_all_reduce(y)
@@ -54,7 +54,7 @@ class WithLora(Weight):
 
 @dataclass(frozen=True)
 class AllGathered(Weight):
-    """Gives every rank's outputs, side by side."""
+    """A column-parallel weight whose outputs are gathered from all ranks."""
 
     shard: Linear
 
@@ -64,7 +64,7 @@ class AllGathered(Weight):
 
 @dataclass(frozen=True)
 class InputShard(Weight):
-    """Takes this rank's columns of a whole input."""
+    """A row-parallel weight that takes this rank's columns of an unsharded input."""
 
     shard: Weight
     rank: int
@@ -76,7 +76,7 @@ class InputShard(Weight):
 
 @dataclass(frozen=True)
 class InputsGathered(Weight):
-    """Gives every rank's inputs to a weight whose reordered columns are spread over them all."""
+    """A weight that gathers all ranks' inputs, since its reordered columns span them all."""
 
     shard: Weight
 

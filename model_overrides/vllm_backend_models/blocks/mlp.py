@@ -25,12 +25,12 @@ _ACTIVATIONS = {
 @dataclass(frozen=True)
 class Mlp:
     activation: str
-    """Has transformers' name for it."""
+    """The activation's name in transformers."""
     path: str = "mlp"
     up: str = "gate_up_proj"
     down: str = "down_proj"
     gated: bool = True
-    """The outputs of `up` are the gates, and then what they multiply."""
+    """Whether `up` gives the gates, followed by the values that they multiply."""
 
     def __post_init__(self) -> None:
         if (name := self.activation) not in _ACTIVATIONS:

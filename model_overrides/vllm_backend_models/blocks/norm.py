@@ -33,7 +33,7 @@ class Norm:
 
 
 class NoNorm:
-    """Stands where a layer has no norm before a branch."""
+    """The identity, for a branch with no norm before it."""
 
     quantizes = None
 
@@ -75,7 +75,7 @@ def head_norms(query: nn.Module, key: nn.Module, head_size: int) -> tuple[Norm, 
 
 @dataclass(frozen=True, slots=True)
 class Join:
-    """Adds a branch to the residual, where that takes more than its last linear can do."""
+    """Adds a branch to the residual with a norm or scales, which its last linear cannot fuse."""
 
     norm: Norm | None = None
     scale: float = 1.0

@@ -8,7 +8,7 @@ from vllm_backend_ops import ops
 
 
 class Routing(NamedTuple):
-    """These are `grouped_route`'s arguments."""
+    """Chooses experts from a router's logits. The fields are `grouped_route`'s arguments."""
 
     top_k: int
     renormalize: bool

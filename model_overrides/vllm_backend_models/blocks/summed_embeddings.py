@@ -23,7 +23,7 @@ class SummedEmbeddings:
     positions: str | None = "position_embeddings"
     norm: str | None = "LayerNorm"
     after_padding: bool = False
-    """Positions count on from the padding token's id, as in RoBERTa."""
+    """Whether positions start after the padding token's id, as in RoBERTa."""
 
     def bind(self, binder: Binder, decoder: nn.Module) -> Callable[[Batch], Batch]:
         # vLLM hands a token's type to its BERTs in this bit of the token's id.

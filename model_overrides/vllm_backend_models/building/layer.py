@@ -27,6 +27,7 @@ from vllm_backend_models.spec import Layer
 
 
 def place(root: nn.Module, path: str, part: nn.Module | nn.Parameter) -> None:
+    """Sets a module or parameter at a dotted path, creating any missing parents."""
     *parents, name = path.split(".")
     for parent in parents:
         if not hasattr(root, parent):
@@ -61,7 +62,7 @@ class LayerBuilder:
         return count // self._ranks
 
     def split_parameter(self, path: str, *shape: int) -> nn.Parameter:
-        """`shape` is this rank's. The ranks' parts are stacked in the checkpoint."""
+        """Adds a parameter that is sharded along its first dimension. `shape` is this rank's."""
         parameter = nn.Parameter(torch.empty(shape), requires_grad=False)
         set_weight_attrs(parameter, {"weight_loader": sharded_weight_loader(0)})
         place(self.layer, path, parameter)

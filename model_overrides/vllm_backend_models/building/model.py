@@ -33,7 +33,7 @@ NamedTensors = Iterable[tuple[str, Tensor]]
 
 
 class DefinedModel(nn.Module, SupportsLoRA, SupportsPP):
-    """Its modules have the names of the family's roles, which are those of the checkpoints."""
+    """A model that the plugin builds from its family's specs, with the checkpoints' names."""
 
     family: ClassVar[Family]
     norm_class: ClassVar[type] = RMSNorm
@@ -93,7 +93,7 @@ class DefinedModel(nn.Module, SupportsLoRA, SupportsPP):
         self.logits_processor = LogitsProcessor(config.vocab_size, soft_cap=soft_cap)
 
     def build_layer(self, builder: LayerBuilder, index: int) -> None:
-        """Adds all but the two norms."""
+        """Adds a layer's mixer and feed-forward. The builder has added its two norms."""
         raise NotImplementedError
 
     def lora_outputs(self, name: str, lora_b: Tensor) -> Tensor:

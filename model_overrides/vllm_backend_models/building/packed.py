@@ -7,7 +7,7 @@ from torch import Tensor
 from vllm_backend_errors import RefusalError
 
 # These prepare the input, so each part gets a copy. So it does of any single number.
-_OF_THE_INPUT = ".smooth", ".scale_to_int", ".input_order"
+_INPUT_TENSORS = ".smooth", ".scale_to_int", ".input_order"
 
 
 def unpacked(
@@ -18,7 +18,7 @@ def unpacked(
     split_outputs: Callable[[Tensor], Sequence[Tensor]],
 ) -> Iterator[tuple[str, Tensor]]:
     """Yields a tensor of the linear called `packed` as the same tensor of each of its `parts`."""
-    shared = name.endswith(_OF_THE_INPUT) or tensor.numel() == 1
+    shared = name.endswith(_INPUT_TENSORS) or tensor.numel() == 1
     try:
         pieces = [tensor] * len(parts) if shared else split_outputs(tensor)
     except RuntimeError:

@@ -7,7 +7,7 @@ from vllm_backend_models.spec import Family, Layer, Mlp, Residual
 
 
 def _layer(config: Any, _index: int) -> Layer:
-    """It norms each branch's sum with the residual."""
+    """Describes a post-norm layer, which norms each branch's sum with the residual."""
     return Layer(
         EncoderAttention("attention", "self.qkv_proj", "output.dense", "self.attn", rotary=None),
         Mlp(config.hidden_act, "", "intermediate.dense", "output.dense", gated=False),

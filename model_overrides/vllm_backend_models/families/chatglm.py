@@ -4,7 +4,7 @@ from vllm_backend_models.spec import Attention, Family, Layer, Mlp, Residual
 
 
 def _mark_second_generation(config: Any) -> None:
-    """ChatGLM2-32k divides the positions by `rope_ratio`, where later models multiply the base."""
+    """Flags ChatGLM2-32k, whose `rope_ratio` divides positions. Later ones scale the base."""
     if (ratio := getattr(config, "rope_ratio", 1)) != 1:
         config.chatglm2_rope_ratio = ratio == 16 or "chatglm2-6b" in config.name_or_path.lower()
 

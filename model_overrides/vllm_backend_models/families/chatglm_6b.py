@@ -38,8 +38,8 @@ def _check_prompt(config: Any, tokens: Sequence[int], images: int) -> None:
         )
 
 
-def _recognize(config: Any) -> None:
-    """Its config has ChatGLM2's architecture, and one key that no later model has."""
+def _amend_config(config: Any) -> None:
+    """Gives ChatGLM-6B its own architecture. Only one key tells its config from ChatGLM2's."""
     if hasattr(config, "position_encoding_2d"):
         config.architectures = list(FAMILY.architectures)
         config.one_position = not config.position_encoding_2d
@@ -60,13 +60,13 @@ FAMILY = Family(
     final_norm="final_layernorm",
     prompts=Prompts(whole=True, ending=_ending, check=_check_prompt),
     definition=f"{__name__}:ChatGlm6bForCausalLM",
-    amend_config={"chatglm": _recognize},
+    amend_config={"chatglm": _amend_config},
     refused_options=("pre_seq_len", "quantization_bit", "one_position"),
 )
 
 
 class TwoPositions(nn.Module):
-    """Positions follow from the prompts' lengths, so they are right after a preemption too."""
+    """The 2D rotary. Its positions come from prompt lengths, so they survive a preemption."""
 
     def __init__(self, head_size: int) -> None:
         super().__init__()
@@ -77,11 +77,11 @@ class TwoPositions(nn.Module):
         angles = torch.arange(binder.max_positions)[:, None] * frequencies.repeat(2)
         table = torch.cat([angles.cos(), angles.sin()], dim=1).float()
         axes = AxisAngles(table, [0] * self._pairs + [1] * self._pairs, binder.max_step_tokens)
-        binder.before_step += [_on_both_axes, axes]
+        binder.before_step += [_to_2d_positions, axes]
         return Rotary(axes.cos_sin)
 
 
-def _on_both_axes(batch: Batch) -> Batch:
+def _to_2d_positions(batch: Batch) -> Batch:
     positions, pages = batch.positions, next(iter(batch.pages.values()))
     if batch.prompt_lens is None:  # This is the warm-up.
         return replace(batch, positions=positions.expand(2, -1))

@@ -30,7 +30,7 @@ class HunyuanConfig(PlainConfig):
 
 
 def _is_v1(config: Any) -> bool:
-    """The V1 architectures follow transformers; the first one follows Tencent's own code."""
+    """Tells a V1 architecture, which follows transformers, from Tencent's original."""
     return "HunYuanForCausalLM" not in config.architectures
 
 
@@ -104,7 +104,7 @@ class HunyuanForCausalLM(DefinedModel):
         return getattr(self.config, "num_key_value_heads", None) or self.config.num_attention_heads
 
     def split_linears(self, weights: NamedTensors) -> NamedTensors:
-        """Tencent's own checkpoints may pack the projections that share an input."""
+        """Splits the fused QKV and gate-up projections that Tencent's checkpoints may have."""
         for name, tensor in weights:
             if ".qkv_proj." in name:
                 parts = self.packed_modules_mapping["qkv_proj"]
@@ -116,7 +116,7 @@ class HunyuanForCausalLM(DefinedModel):
                 yield name, tensor
 
     def _split_qkv(self, outputs: Tensor) -> list[Tensor]:
-        """Each KV head has its group of query heads, then its key, and then its value."""
+        """Splits outputs that are stored by KV head: its query heads, its key, then its value."""
         group = self.config.num_attention_heads // self._kv_heads
         by_head = outputs.unflatten(0, (self._kv_heads, group + 2, -1))
         return [part.flatten(0, 2) for part in by_head.split_with_sizes([group, 1, 1], dim=1)]
@@ -131,7 +131,7 @@ class HunyuanForCausalLM(DefinedModel):
 
 
 def _checked_projections(weights: NamedTensors, config: Any, whole: bool) -> NamedTensors:
-    """Passes a checkpoint's tensors on, unless they contradict its config about who shares."""
+    """Passes the tensors on, and refuses K and V projections that contradict `use_cla`."""
     factor = share_factor(config)
     setting = f"cla_share_factor {factor}" if factor > 1 else "no cross-layer attention"
     remedy = "Correct use_cla and cla_share_factor in config.json."

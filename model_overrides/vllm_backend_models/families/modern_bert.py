@@ -6,7 +6,7 @@ from vllm_backend_models.spec import Family, Layer, Mlp
 
 
 def _drop_the_masked_head(config: Any) -> None:
-    """vLLM has no class for the published base model, but its encoder embeds as any other."""
+    """Serves the masked-LM checkpoint as a plain encoder, since vLLM has no class for it."""
     if config.architectures == ["ModernBertForMaskedLM"]:
         config.architectures = ["ModernBertModel"]
 

@@ -16,14 +16,14 @@ from vllm_backend_models.mixers.state import OnOurState
 
 def check_layers(model: nn.Module, model_config: ModelConfig) -> None:
     own_state = "a model runner for GPUs" if hasattr(model, "get_model_state_cls") else None
-    if missing := next(filter(None, map(_what_we_lack, model.modules())), own_state):
+    if missing := next(filter(None, map(_unsupported_feature, model.modules())), own_state):
         raise RefusalError(
             f"vllm-backend-plugin does not support {model_config.model}, which needs {missing}. "
             "Serve a model from docs/models.md."
         )
 
 
-def _what_we_lack(layer: nn.Module) -> str | None:
+def _unsupported_feature(layer: nn.Module) -> str | None:
     if isinstance(layer, MambaBase) and not isinstance(layer, OnOurState):
         return f"the recurrent layer {type(layer).__name__}"
     if isinstance(layer, PrefillPrefixLMAttention):

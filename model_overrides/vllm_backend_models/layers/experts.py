@@ -21,11 +21,11 @@ from vllm_backend_models.blocks.mlp import FusedMlp
 from vllm_backend_models.layers.activations import expert_activation
 
 # From vLLM's names of an expert's projections to our linear, and its shard.
-_PLACES = {"w1": ("w13", (0,)), "w3": ("w13", (1,)), "w2": ("w2", ())}
+_SHARDS = {"w1": ("w13", (0,)), "w3": ("w13", (1,)), "w2": ("w2", ())}
 
 
 class LinearExperts(UnquantizedFusedMoEMethod):
-    """vLLM uses this for experts that no quantization config claims, and ours claim none.
+    """The MoE method for all of vLLM's experts, since our quantization configs claim none.
 
     Models load experts into stacks with names such as `w13_weight`. Those are empty here, and their
     loaders hand each expert's tensor on to its own linear.
@@ -76,7 +76,7 @@ class LinearExperts(UnquantizedFusedMoEMethod):
         expert_id: int,
         return_success: bool = False,
     ) -> bool:
-        role, shard = _PLACES[shard_id]
+        role, shard = _SHARDS[shard_id]
         stored = loaded_weight if loaded_weight.ndim == 3 else [loaded_weight]
         for index, own in enumerate(stored, start=expert_id):
             parameter: Any = self.get_parameter(path := f"each.{index}.{role}.{tensor}")
@@ -89,7 +89,7 @@ class LinearExperts(UnquantizedFusedMoEMethod):
         for path, _ in self.named_parameters():
             _, index, role, tensor = path.split(".")
             for shard, name in self._stored.items():
-                if _PLACES[shard][0] == role:
+                if _SHARDS[shard][0] == role:
                     yield path, shard, f"{self._prefix}.{index}.{name}.{tensor}"
 
     def missing(self) -> dict[str, str]:
@@ -101,7 +101,7 @@ class LinearExperts(UnquantizedFusedMoEMethod):
     def stored_tensors(self) -> Iterator[tuple[str, str, Tensor]]:
         """Yields a float layer's projections apart: each one's parameter, name and values."""
         for path, shard, name in self._parts():
-            values, place = self.get_parameter(path).data, _PLACES[shard][1]
+            values, place = self.get_parameter(path).data, _SHARDS[shard][1]
             yield path, name, values.chunk(len(self._stored) - 1)[place[0]] if place else values
 
     def process_weights_after_loading(self, layer: Any) -> None:
@@ -119,7 +119,7 @@ class LinearExperts(UnquantizedFusedMoEMethod):
 
     @cached_property
     def mix(self) -> Callable[..., Tensor]:
-        """Takes x, the experts' ids and weights, and a residual. It sums over no ranks."""
+        """The function of x, expert ids, weights and a residual. It does not sum over ranks."""
         linears = [(column_linear(e["w13"]), row_linear(e["w2"], summed=False)) for e in self.each]
         if isinstance(activation := self._activation, str):
             with torch.inference_mode(False):  # Stacking replaces the parameters' data.

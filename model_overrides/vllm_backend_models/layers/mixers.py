@@ -28,11 +28,13 @@ _TABLES: Any = WeakKeyDictionary()
 
 
 class MixerLayer(nn.Module):
+    """The base of vLLM's layers whose forward runs the mixer that `spec` describes."""
+
     spec: ClassVar[Any]
     kept_in_float: ClassVar[tuple[str, ...]] = ()
     """Names the linears that a conversion leaves in float."""
     without_lora: ClassVar[tuple[str, ...]] = ("conv1d",)
-    """Names those whose weights the mixer reads for itself."""
+    """Names the linears that get no LoRA, because the mixer reads their weights directly."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -87,7 +89,7 @@ class OurMamba2(OnOurState, MixerLayer, MambaMixer2):
 
 
 class OurLatentAttention(MixerLayer, MultiHeadLatentAttentionWrapper):
-    """It builds none of vLLM's own, whose kernels and cache layouts are for GPUs."""
+    """MLA on our mixer. It skips vLLM's `__init__`, whose kernels and caches are for GPUs."""
 
     spec = LatentAttention("")
     kept_in_float = without_lora = ("kv_b_proj",)

@@ -71,7 +71,7 @@ def _forward_gelu_and_mul(self: GeluAndMul, x: Tensor) -> Tensor:
 
 
 def _forward_xielu(self: XIELU, x: Tensor) -> Tensor:
-    """vLLM's own works out its two slopes in bfloat16, whatever the model's dtype."""
+    """Computes xIELU in float32. vLLM's computes its slopes in bfloat16, whatever the dtype."""
     above, below = (functional.softplus(each.float()) for each in (self.alpha_p, self.alpha_n))
     wide, beta = x.float(), self.beta.float()
     negative = (wide.minimum(self.eps).expm1() - wide) * (beta + below)
@@ -122,7 +122,7 @@ _FORWARDS: dict[type[CustomOp], Callable[..., Any]] = {
 
 
 class Float32LogitsProcessor(LogitsProcessor):
-    """Logits are float32 whatever the weights are: bfloat16 would round them by up to 1/16."""
+    """Computes logits in float32, since bfloat16 would round them by up to 1/16."""
 
     def _apply_head(
         self, lm_head: Any, hidden_states: Tensor, embedding_bias: Tensor | None

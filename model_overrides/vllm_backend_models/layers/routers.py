@@ -15,7 +15,7 @@ from vllm_backend_models.blocks.routing import Routing
 
 class Router:
     def routing(self: Any, scale: float = 1.0) -> Routing:
-        """Each kind has only some of the options. The weights are also multiplied by `scale`."""
+        """Returns this router's options as a `Routing`, with the weights multiplied by `scale`."""
         scale *= getattr(self, "routed_scaling_factor", 1.0)
         experts = self.global_num_experts
         return Routing(

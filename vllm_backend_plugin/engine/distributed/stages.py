@@ -19,7 +19,7 @@ class NoBroadcast:
 
 
 def take_sampled_tokens(states: Any, scheduled: Any) -> None:
-    """Enters into an earlier stage's request `states` what the last stage has sampled."""
+    """Copies the last stage's sampled tokens into an earlier stage's request `states`."""
     history, lengths = states.all_token_ids.numpy(), states.total_len.numpy()
     latest = states.last_sampled_tokens.numpy()
     news = scheduled.req_ids, scheduled.num_computed_tokens, scheduled.new_token_ids

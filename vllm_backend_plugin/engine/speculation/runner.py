@@ -23,7 +23,7 @@ from vllm_backend_plugin.startup.speculation import draft_config, has_draft_mode
 class SpeculatingRunner(HostModelRunner):
     _draft_steps: DraftSteps | None = None
     _drafter: Drafter
-    _to_draft_for: tuple[list[str], int] = [], 0
+    _pending_drafts: tuple[list[str], int] = [], 0
     """The requests that have just sampled, and the most drafts that the scheduler allows each."""
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
@@ -75,7 +75,7 @@ class SpeculatingRunner(HostModelRunner):
     def _lay_out(self, scheduler_output: Any, batch_req_state: Any) -> Any:
         """Puts each request's drafts after its last token, and asks for logits after each."""
         batch = super()._lay_out(scheduler_output, batch_req_state)
-        self._to_draft_for = [], scheduler_output.num_spec_tokens_to_schedule
+        self._pending_drafts = [], scheduler_output.num_spec_tokens_to_schedule
         if not (drafts := scheduler_output.scheduled_spec_decode_tokens):
             return batch
         tokens, ends = batch.input_ids.numpy(), batch.query_start_loc_np[1:]
@@ -97,11 +97,11 @@ class SpeculatingRunner(HostModelRunner):
             self._accept(output, input_batch)
         names = [name for name, count in zip(input_batch.req_ids, sampled, strict=True) if count]
         # While a prompt is waiting, steps are full, and a draft would only take its place.
-        self._to_draft_for = names, self._to_draft_for[1] * (len(names) == input_batch.num_reqs)
+        self._pending_drafts = names, self._pending_drafts[1] * (len(names) == input_batch.num_reqs)
         return output, output.num_sampled, output.num_rejected
 
     def _accept(self, output: Any, batch: Any) -> None:
-        """Keeps each request's samples, up to the first that is not the next draft."""
+        """Verifies the drafts: keeps a request's samples through the first that differs."""
         starts, drawn = batch.cu_num_logits_np, output.sampled_token_ids.numpy()[:, 0]
         given = batch.input_ids.numpy()[batch.logits_indices.numpy()]
         counts, follows = np.diff(starts), np.append(False, given[1:] == drawn[:-1])
@@ -124,7 +124,7 @@ class SpeculatingRunner(HostModelRunner):
 
     @torch.inference_mode()
     def take_draft_token_ids(self) -> DraftTokenIds | None:
-        (names, most), self._to_draft_for = self._to_draft_for, ([], 0)
+        (names, most), self._pending_drafts = self._pending_drafts, ([], 0)
         if not (names and most):
             return None
         states = self.req_states

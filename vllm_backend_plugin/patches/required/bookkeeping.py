@@ -15,7 +15,7 @@ from vllm_backend_plugin.patching import PatchSet
 BOOKKEEPING_PATCHES = PatchSet(
     "vLLM's CPU runner calls kernels that its ordinary wheel lacks.", "worker"
 )
-_supplies = BOOKKEEPING_PATCHES.replaces
+_replaces = BOOKKEEPING_PATCHES.replaces
 
 
 def _requests(idx_mapping: Tensor, query_start_loc: Tensor) -> Iterator[tuple[int, int, int]]:
@@ -24,7 +24,7 @@ def _requests(idx_mapping: Tensor, query_start_loc: Tensor) -> Iterator[tuple[in
     return zip(idx_mapping.tolist(), starts, starts[1:], strict=False)
 
 
-@_supplies("vllm._cpu_ops.prepare_prefill_inputs_cpu")
+@_replaces("vllm._cpu_ops.prepare_prefill_inputs_cpu")
 def _copy_prompt_tokens(
     input_ids: Tensor,
     next_prefill_tokens: Tensor,  # read only by vLLM's own drafters
@@ -41,8 +41,8 @@ def _copy_prompt_tokens(
             batch[begin:end] = tokens[row, computed[row] : computed[row] + end - begin]
 
 
-@_supplies("vllm._cpu_ops.prepare_pos_seq_lens_cpu")
-def _number_tokens(
+@_replaces("vllm._cpu_ops.prepare_pos_seq_lens_cpu")
+def _prepare_positions(
     idx_mapping: Tensor,
     query_start_loc: Tensor,
     num_computed_tokens: Tensor,
@@ -55,8 +55,8 @@ def _number_tokens(
     pos.numpy()[:total] = (computed - starts[:-1]).repeat(counts) + np.arange(total)
 
 
-@_supplies("vllm._cpu_ops.prepare_mrope_positions_cpu")
-def _place_tokens_on_each_axis(
+@_replaces("vllm._cpu_ops.prepare_mrope_positions_cpu")
+def _prepare_mrope_positions(
     positions: Tensor,
     prefill_positions: Tensor,
     prefill_delta: Tensor,
@@ -74,7 +74,7 @@ def _place_tokens_on_each_axis(
         batch[:, begin:end] = prefills[row][:, tokens] if in_prefill else later
 
 
-@_supplies("vllm._cpu_ops.combine_sampled_and_draft_tokens_cpu")
+@_replaces("vllm._cpu_ops.combine_sampled_and_draft_tokens_cpu")
 def _copy_sampled_tokens(
     input_ids: Tensor,
     idx_mapping: Tensor,
@@ -94,7 +94,7 @@ def _copy_sampled_tokens(
     return torch.from_numpy(last)
 
 
-@_supplies("vllm._cpu_ops.gather_block_table_cpu")
+@_replaces("vllm._cpu_ops.gather_block_table_cpu")
 def _gather_block_table(
     block_table: Tensor,
     output: Tensor,
@@ -107,8 +107,8 @@ def _gather_block_table(
         gathered[index, : counts[row]] = table[row, : counts[row]]
 
 
-@_supplies("vllm._cpu_ops.compute_slot_mapping_cpu")
-def _find_slots(
+@_replaces("vllm._cpu_ops.compute_slot_mapping_cpu")
+def _compute_slot_mapping(
     block_table: Tensor,
     slot_mapping: Tensor,
     idx_mapping: Tensor,
@@ -127,7 +127,7 @@ def _find_slots(
         slots[:total] = block_table.numpy()[rows, blocks].astype(np.int64) * block_size + offsets
 
 
-@_supplies("vllm._cpu_ops.get_prompt_logprobs_token_ids_cpu")
+@_replaces("vllm._cpu_ops.get_prompt_logprobs_token_ids_cpu")
 def _next_prompt_tokens(
     num_tokens: int,
     query_start_loc: Tensor,
@@ -143,7 +143,7 @@ def _next_prompt_tokens(
     return following
 
 
-@_supplies("vllm._cpu_ops.post_update_cpu")
+@_replaces("vllm._cpu_ops.post_update_cpu")
 def _record_step(
     idx_mapping: Tensor,
     num_computed_tokens: Tensor,

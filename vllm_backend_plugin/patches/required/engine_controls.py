@@ -33,7 +33,9 @@ def _refuse_to_release(action: str) -> NoReturn:
 
 @CONTROL_PATCHES.wraps(f"{_OFFLINE}.sleep")
 @CONTROL_PATCHES.wraps(f"{_SERVED}.sleep")
-def _only_pause(original: Method, self: Any, level: int = 1, *args: Any, **kwargs: Any) -> Any:
+def _check_sleep_level(
+    original: Method, self: Any, level: int = 1, *args: Any, **kwargs: Any
+) -> Any:
     if level > 0:
         _refuse_to_release(f"sleep at level {level}")
     return original(self, level, *args, **kwargs)
@@ -41,7 +43,7 @@ def _only_pause(original: Method, self: Any, level: int = 1, *args: Any, **kwarg
 
 @CONTROL_PATCHES.wraps(f"{_OFFLINE}.release_kv_cache_memory")
 @CONTROL_PATCHES.wraps(f"{_SERVED}.release_kv_cache_memory")
-def _keep_cache(original: Method, self: Any, reset_connector: bool = True) -> None:
+def _refuse_cache_release(original: Method, self: Any, reset_connector: bool = True) -> None:
     _refuse_to_release("release_kv_cache_memory")
 
 
@@ -59,7 +61,7 @@ def _check_worker_call(original: Method, self: Any, method: Any, *args: Any, **k
 
 
 @CONTROL_PATCHES.wraps(f"{_SERVED}.scale_elastic_ep")
-def _keep_size(
+def _refuse_scaling(
     original: Method, self: Any, new_data_parallel_size: int, *_: Any, **__: Any
 ) -> None:
     # The route makes a 400 only of this kind of error.

@@ -25,7 +25,7 @@ def _load_experts_by_their_layers(
     def load_expert(name: str, tensor: Any) -> Iterable[str] | None:
         return loader.load_weights([(name, tensor)]) if ".experts." in name else None
 
-    return _load_some_aside(load_expert, partial(original, self), weights)
+    return _load_with_override(load_expert, partial(original, self), weights)
 
 
 UNGATED_PATCHES = PatchSet("vLLM refuses experts with no gate, unless it runs on a GPU.")
@@ -53,15 +53,18 @@ def _load_routers_bias(original: Method, self: Any, weights: Iterable[tuple[str,
         self.router.e_score_correction_bias.data.copy_(tensor)
         return [f"router.{name}"]
 
-    return _load_some_aside(load_bias, partial(original, self), weights)
+    return _load_with_override(load_bias, partial(original, self), weights)
 
 
-def _load_some_aside(
+def _load_with_override(
     load_one: Callable[[str, Any], Iterable[str] | None],
     load_rest: Callable[[Iterable[tuple[str, Any]]], Iterable[str]],
     weights: Iterable[tuple[str, Any]],
 ) -> set[str]:
-    """`load_one` names the parameters that it has filled, or gives None to pass a tensor on."""
+    """Offers each tensor to `load_one`, and passes those that it declines to `load_rest`.
+
+    `load_one` returns the names of the parameters that it has filled, or None to decline.
+    """
     loaded: set[str] = set()
 
     def rest() -> Iterable[tuple[str, Any]]:

@@ -14,7 +14,7 @@ from vllm_backend_plugin.patching import PatchSet
 
 class _AmendingConvertor(convertors.ModelArchConfigConvertorBase):
     def get_architectures(self) -> list[str]:
-        """Hooks the first thing that vLLM asks of a config."""
+        """Amends the config first. This is the earliest call that vLLM makes on one."""
         config: Any = self.hf_config
         for family in FAMILIES:
             if amend := family.amend_config.get(config.model_type):
@@ -37,7 +37,7 @@ def config_patches(families: Sequence[Family]) -> PatchSet:
 
 
 def register_families(replace: bool) -> None:
-    """Without `replace`, the architectures that vLLM has stay as they are."""
+    """Registers the families. Without `replace`, vLLM keeps the architectures that it has."""
     known = set() if replace else set(ModelRegistry.get_supported_archs())
     families = [family for family in FAMILIES if not known.issuperset(family.architectures)]
     config_patches(families).apply()

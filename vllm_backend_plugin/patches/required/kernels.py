@@ -31,7 +31,7 @@ def _linear(self: Any, layer: nn.Module, x: Tensor, bias: Tensor | None = None) 
     "vllm.model_executor.determinism.batch_invariant.init_batch_invariance"
 )
 def _keep_our_kernels() -> None:
-    """Ours need no mode."""
+    """Does nothing, since our kernels are always batch-invariant."""
 
 
 @KV_MEMORY_PATCHES.replaces("vllm.v1.worker.utils._allocate_kv_cache_buffer")

@@ -30,7 +30,7 @@ def _create_model_config(original: Method, self: EngineArgs) -> ModelConfig:
     try:
         return _in_best_layout(original, self)
     except HfHubHTTPError as error:
-        if not (error.response.is_server_error and (folder := _downloaded(self))):
+        if not (error.response.is_server_error and (folder := _cached_snapshot(self))):
             raise
         logger.warning("The hub answers %d, so %s is served.", error.response.status_code, folder)
     self.tokenizer = None if self.tokenizer == self.model else self.tokenizer
@@ -44,7 +44,7 @@ def _in_best_layout(create: Method, arguments: EngineArgs) -> ModelConfig:
         return create(arguments) if switch_layout(arguments, model) else model
 
 
-def _downloaded(arguments: EngineArgs) -> str | None:
+def _cached_snapshot(arguments: EngineArgs) -> str | None:
     config = try_to_load_from_cache(arguments.model, "config.json", revision=arguments.revision)
     return str(Path(config).parent) if isinstance(config, str) else None
 

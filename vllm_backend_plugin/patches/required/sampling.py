@@ -47,23 +47,23 @@ def _min_p(logits: Tensor, expanded_idx_mapping: Tensor, min_p_values: Tensor) -
     ops.filter_logits(logits, min_p=min_p_values[expanded_idx_mapping])
 
 
-def _scorable(token_ids: Tensor, logits: Tensor) -> Tensor:
-    """vLLM scores a whole step if any request asks, and with it others' input-only tokens."""
+def _clamp_to_vocabulary(token_ids: Tensor, logits: Tensor) -> Tensor:
+    """Clamps input-only token ids, since vLLM scores a whole step if any request asks."""
     return token_ids.long().clamp(max=logits.shape[1] - 1).contiguous()
 
 
 @_replaces("vllm.v1.worker.cpu.logprob.compute_token_logprobs")
 def _logprobs(logits: Tensor, token_ids: Tensor) -> Tensor:
-    return ops.token_logprobs(logits, _scorable(token_ids, logits))
+    return ops.token_logprobs(logits, _clamp_to_vocabulary(token_ids, logits))
 
 
 @_replaces("vllm.v1.worker.cpu.logprob._compute_token_ranks")
 def _ranks(logits: Tensor, token_ids: Tensor) -> Tensor:
-    return ops.token_ranks(logits, _scorable(token_ids, logits))
+    return ops.token_ranks(logits, _clamp_to_vocabulary(token_ids, logits))
 
 
 @_replaces("vllm._cpu_ops.apply_logit_bias_cpu")
-def _restrict_and_bias(
+def _apply_logit_bias(
     logits: Tensor,
     expanded_idx_mapping: Tensor,
     positions: Tensor,

@@ -25,7 +25,7 @@ _ARGUMENTS = "vllm.engine.arg_utils.EngineArgs"
 
 
 @SCHEDULING_PATCHES.wraps(f"{_ARGUMENTS}._set_default_max_num_seqs_and_batched_tokens_args")
-def _size_steps_for_streams(
+def _default_token_budget(
     original: Method, self: Any, usage_context: Any, model_config: ModelConfig, parallel_config: Any
 ) -> None:
     streams = usage_context == UsageContext.OPENAI_API_SERVER and self.enable_chunked_prefill
@@ -45,7 +45,7 @@ def _size_steps_for_streams(
 
 
 def _make_room_for_drafts(arguments: Any) -> None:
-    """With LoRA, vLLM wants buffers for every request's drafts. Steps stay as short as before."""
+    """Enlarges the buffers to hold all drafts, as vLLM's LoRA needs, but not the steps."""
     drafts = arguments.speculative_config["num_speculative_tokens"]
     step = arguments.max_num_batched_tokens
     arguments.max_num_scheduled_tokens = arguments.max_num_scheduled_tokens or step

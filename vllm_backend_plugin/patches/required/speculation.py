@@ -24,7 +24,9 @@ def _allow_speculation(original: Method, self: Any) -> list[str]:
 
 
 @SPECULATION_PATCHES.wraps(f"{EngineArgs.__module__}.EngineArgs.create_speculative_config")
-def _settle_options(original: Method, self: EngineArgs, *args: Any, **kwargs: Any) -> Any:
+def _create_speculative_config(
+    original: Method, self: EngineArgs, *args: Any, **kwargs: Any
+) -> Any:
     options = {key.replace("-", "_"): each for key, each in (self.speculative_config or {}).items()}
     flags = {"method": self.spec_method, "model": self.spec_model}
     given = {key: value for key, value in flags.items() if value} | options
@@ -46,12 +48,12 @@ def _settle_options(original: Method, self: EngineArgs, *args: Any, **kwargs: An
     "vllm.config.SpeculativeConfig.verify_equal_vocab_size_if_draft_model"
 )
 def _allow_other_padding(self: Any) -> None:
-    """Models with one tokenizer pad their tables differently. We compare the tokenizers."""
+    """Skips the size check: models pad one vocabulary differently. We compare the tokenizers."""
 
 
 @SPECULATION_PATCHES.replaces("vllm.config.VllmConfig._limit_max_model_len_to_draft")
 def _ignore_the_drafts_context_limit(self: Any) -> None:
-    """Past its own context, our draft model just stops drafting."""
+    """Keeps the model's context length. Past its own, our draft model just stops drafting."""
 
 
 @SPECULATION_PATCHES.wraps("vllm.sampling_params.BeamSearchParams.configure_logprobs")

@@ -43,7 +43,7 @@ class QuantizedConfig(QuantizationConfig):
     stored_names: ClassVar[Mapping[str, str]] = {}
     """What the format calls each tensor of a weight format, where that differs."""
     _float_experts: frozenset[str] = frozenset()
-    """The blocks whose experts are stacked in float, as tools leave what is no linear to them."""
+    """The blocks whose experts are stacked in float, since quantizers skip all but linears."""
     _modules: frozenset[str] = frozenset()
     """The modules that have a tensor in the checkpoint."""
 
@@ -69,7 +69,7 @@ class QuantizedConfig(QuantizationConfig):
         return {module: storage for module in modules if (storage := self.storage_of(module))}
 
     def examine(self, headers: Headers) -> None:
-        """Learns what the checkpoint holds, before any worker starts. It refuses half a linear."""
+        """Notes the checkpoint's modules before workers start, and refuses incomplete linears."""
         stacks = {}
         for name, header in headers.items():
             is_float = header["dtype"] in ("F32", "F16", "BF16")
@@ -112,7 +112,7 @@ class QuantizedConfig(QuantizationConfig):
         return filter(None, starmap(self.translated, repacked(stored, self.storage_of)))
 
     def translated(self, name: str, tensor: Tensor) -> tuple[str, Tensor] | None:
-        """Returns a stored tensor as its weight format wants it; or None, if it says nothing."""
+        """Renames a stored tensor for its weight format. Returns None for one that is unused."""
         module, _, stored = name.rpartition(".")
         if stored == "qzeros":
             require_zeros(tensor)

@@ -33,7 +33,7 @@ def _layer(config: Any, index: int) -> Layer:
 
 @dataclass(frozen=True)
 class _MlpAndExperts:
-    """The MLP, the router and the experts each norm the layer's residual in their own way."""
+    """A dense MLP beside routed experts. The two, and the router, have separate input norms."""
 
     mlp: Mlp
 
@@ -59,6 +59,8 @@ class _MlpAndExperts:
 
 @dataclass(frozen=True)
 class _Ending:
+    """Ends a layer: adds its per-layer embedding, if any, and applies `layer_scalar`."""
+
     index: int
 
     def bind(self, binder: Binder, layer: Any) -> Callable[[Batch, Tensor], Tensor]:

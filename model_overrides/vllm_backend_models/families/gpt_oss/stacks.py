@@ -12,7 +12,7 @@ def is_stacked(name: str) -> bool:
 
 
 def each_expert(stacked: str, suffix: str, tensors: Iterable[Tensor]) -> NamedTensors:
-    """Names each expert's tensor, in which the rows of gate and up alternate."""
+    """Yields each expert's tensors by name, separating the interleaved rows of gate and up."""
     experts, _, linear = stacked.rpartition(".")
     parts = DefinedModel.packed_modules_mapping.get(linear, [linear])
     for index, tensor in enumerate(tensors):

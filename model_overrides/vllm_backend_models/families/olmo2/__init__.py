@@ -4,7 +4,7 @@ from vllm_backend_models.spec import Attention, Family, Layer, Mlp
 
 
 def _layer(config: Any, index: int) -> Layer:
-    """It norms each branch's output, and not its input. OLMo 3 has two kinds of rotary."""
+    """Describes a layer that norms its branches' outputs. OLMo 3 has two kinds of rotary."""
     kind = config.layer_types[index] if config.model_type == "olmo3" else None
     return Layer(
         Attention(projection_norms=("q_norm", "k_norm"), rotary_kind=kind),

@@ -37,7 +37,7 @@ def _layer(config: Any, index: int) -> Layer:
     )
 
 
-def _give_a_context(config: Any) -> None:
+def _default_max_positions(config: Any) -> None:
     if not hasattr(config, "max_position_embeddings"):  # vLLM would assume 2,048.
         config.max_position_embeddings = 32_768
 
@@ -50,7 +50,7 @@ FAMILY = Family(
     # It was trained with this rounding, whatever the dtype.
     embedding_scale=lambda config: torch.tensor(config.hidden_size**0.5).bfloat16().item(),
     definition=f"{__name__}:RecurrentGemmaForCausalLM",
-    amend_config={"recurrent_gemma": _give_a_context},
+    amend_config={"recurrent_gemma": _default_max_positions},
 )
 
 

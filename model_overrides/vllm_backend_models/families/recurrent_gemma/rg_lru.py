@@ -20,7 +20,7 @@ from vllm_backend_ops.formats.weight import Int8Input
 
 @dataclass(frozen=True)
 class RgLru:
-    """Its modules have RecurrentGemma's names, with linear_x and linear_y fused."""
+    """The block's spec. Modules have RecurrentGemma's names, with linear_x and linear_y fused."""
 
     path: str
     width: int
@@ -28,7 +28,7 @@ class RgLru:
     taps: int
 
     def state_shapes(self, vllm_config: VllmConfig) -> tuple[tuple[int, ...], ...]:
-        """Each request keeps the convolution's latest inputs, and the scan's state."""
+        """Returns a request's state shapes: the convolution's last inputs, then the scan's."""
         width = self.width // vllm_config.parallel_config.tensor_parallel_size
         return (self.taps - 1, width), (width,)
 
@@ -60,8 +60,8 @@ class RgLru:
             column_linear(binder.claim(block, "linear_xy")),
             block.conv_1d.weight[:, 0].T.contiguous(),
             block.conv_1d.bias,
-            _side_by_side(lru.input_gate_weight, lru.recurrent_gate_weight),
-            _side_by_side(lru.input_gate_bias, lru.recurrent_gate_bias),
+            _fuse_parameters(lru.input_gate_weight, lru.recurrent_gate_weight),
+            _fuse_parameters(lru.input_gate_bias, lru.recurrent_gate_bias),
             8 * functional.softplus(lru.recurrent_param.float()),
             block.state,
             row_linear(binder.claim(block, "linear_out")),
@@ -103,8 +103,8 @@ class FusedRgLru:
         return self.output(y, None, residual)
 
 
-def _side_by_side(first: Tensor, second: Tensor) -> Tensor:
-    """Returns one tensor, of which the two become views."""
+def _fuse_parameters(first: Tensor, second: Tensor) -> Tensor:
+    """Concatenates two parameters, and makes them views of the result."""
     fused = torch.cat([first, second], dim=-1)
     first.data, second.data = fused.chunk(2, dim=-1)
     return fused

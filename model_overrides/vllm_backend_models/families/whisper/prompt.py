@@ -21,7 +21,7 @@ def english_opening(config: Any) -> str:
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """Text comes first, then the end and the other special tokens, and then the timestamps.
+    """Whisper's token ranges: text, the end and other special tokens, then the timestamps.
 
     A fine-tune may add more text after those.
     """
@@ -33,7 +33,7 @@ class Vocabulary:
 
     @classmethod
     def of(cls, model: Any) -> Self:
-        """Takes vLLM's `ModelConfig`."""
+        """Reads the ranges from vLLM's `ModelConfig`."""
         size, usual = model.hf_config.vocab_size, model.hf_config.vocab_size - _TIMESTAMPS - 1
         first = model.try_get_generation_config().get("no_timestamps_token_id", usual) + 1
         return cls(model.hf_config.eos_token_id, range(first, first + _TIMESTAMPS), size)

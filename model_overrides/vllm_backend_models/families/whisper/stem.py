@@ -14,14 +14,14 @@ def bind_stem(binder: Binder, encoder: nn.Module) -> Callable[[Tensor], Tensor]:
     first, second, table = (binder.claim(encoder, n) for n in ("conv1", "conv2", "embed_positions"))
 
     def stem(spectrogram: Tensor) -> Tensor:
-        frames = _convolved(second, _convolved(first, spectrogram.T.float()))
+        frames = _conv_gelu(second, _conv_gelu(first, spectrogram.T.float()))
         return frames + table.get_parameter("weight")[: len(frames)]
 
     return stem
 
 
-def _convolved(conv: Any, frames: Tensor) -> Tensor:
-    """It is a linear over each window of the frames, which are [time, channels]."""
+def _conv_gelu(conv: Any, frames: Tensor) -> Tensor:
+    """Applies a Conv1d and GELU to [time, channels] frames, as a linear over each window."""
     padded = functional.pad(frames, (0, 0, *conv.padding * 2))
     windows = padded.unfold(0, *conv.kernel_size, *conv.stride).flatten(1)
     return ops.activation(ops.linear(windows, conv.weight.flatten(1), conv.bias), "gelu")

@@ -36,7 +36,7 @@ def _files(adapter: Any) -> frozenset[tuple[str, int, int]]:
 
 
 def _try_loading(worker: Any, lora_request: Any) -> bool | str:
-    """Returns an error as text. If a worker raised it, the others' replies would stay unread."""
+    """Loads an adapter, and returns any error as text. Raising would leave replies unread."""
     try:
         return worker.add_lora(lora_request)
     except Exception as error:
@@ -44,7 +44,7 @@ def _try_loading(worker: Any, lora_request: Any) -> bool | str:
 
 
 def _fail_requests_of_lost_loads(engine: Any) -> None:
-    """Workers read an evicted adapter again, and its files may have changed or gone since."""
+    """Fails the requests whose adapter was evicted, and whose files have changed or gone since."""
     if not (loads := _loads.get(engine)):
         return
     requests = [each for each in engine.scheduler.requests.values() if each.lora_request]
@@ -69,7 +69,7 @@ def _check_loads(original: Method, self: Any) -> Any:
 
 @LORA_PATCHES.wraps("vllm.lora.worker_manager.LRUCacheWorkerLoRAManager._apply_adapters")
 def _use_held_adapters_first(original: Method, self: Any, lora_requests: Any) -> None:
-    """Otherwise, loading one of a step's adapters could evict another, to be read unchecked."""
+    """Activates loaded adapters first, so that none is evicted and then read again unchecked."""
     held = self.list_adapters()
     original(self, sorted(filter(None, lora_requests), key=lambda x: x.lora_int_id not in held))
 
