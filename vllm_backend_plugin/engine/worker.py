@@ -93,11 +93,8 @@ class HostWorker(Worker):
             output = super().execute_model(scheduler_output)
             # With no grammar to wait for, ranks need no second message from the engine.
             ranks_alone = get_tp_group().world_size > 1 == get_pp_group().world_size
-            if (
-                output is None
-                and ranks_alone
-                and not scheduler_output.has_structured_output_requests
-            ):
+            has_grammar = scheduler_output.has_structured_output_requests
+            if output is None and ranks_alone and not has_grammar:
                 return super().sample_tokens(None)
             return output
 

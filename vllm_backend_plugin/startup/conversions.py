@@ -25,10 +25,11 @@ def is_converted(config: VllmConfig, checkpoint: Checkpoint) -> bool:
 
 def conversion_folder(config: VllmConfig, checkpoint: Checkpoint, load_format: str) -> Path:
     """Returns the cached conversion of a checkpoint in `load_format`, converting if need be."""
-    fill = partial(_convert, replace(Source.of(config), load_format=load_format), _recipe(config))
+    source, recipe = replace(Source.of(config), load_format=load_format), _recipe(config)
+    fill = partial(_convert, source, recipe)
     # A worker that has packed the int8 tensors before never reads them here.
     folder = cache.provide(_key(config, checkpoint), fill, check_int8=False)
-    logger.info("The int%d weights are in %s.", _recipe(config).bits, folder)
+    logger.info("The int%d weights are in %s.", recipe.bits, folder)
     return folder
 
 

@@ -54,16 +54,12 @@ def _unsupported_options(config: VllmConfig) -> Iterator[str]:
     for flag, value in flags.items():
         if value:
             yield f"{flag}. Leave it out."
-    if (
-        config.model_config.quantization
-        and config.lora_config
-        and config.lora_config.enable_embedding_modules
-    ):
+    model, load = config.model_config, config.load_config
+    if model.quantization and config.lora_config and config.lora_config.enable_embedding_modules:
         yield "--enable-lora-embedding-modules on a quantized model. Serve the model in float."
-    if config.model_config.quantization and config.model_config.architecture == PIXTRAL:
+    if model.quantization and model.architecture == PIXTRAL:
         yield "quantizing a model with images in Mistral's own layout. Use its Hugging Face layout."
-    load = config.load_config
-    if config.model_config.quantization and not plan_of(load):
+    if model.quantization and not plan_of(load):
         if not reads_checkpoint(load):
             yield f"--load-format {load.load_format} for a quantized model. Leave it out."
         if load.model_loader_extra_config:
@@ -71,7 +67,7 @@ def _unsupported_options(config: VllmConfig) -> Iterator[str]:
     dtypes = PagedAttentionBackend.supported_kv_cache_dtypes
     if cache.cache_dtype not in dtypes:
         yield f"--kv-cache-dtype {cache.cache_dtype}. Use one of {', '.join(dtypes)}."
-    if config.model_config.use_mla and cache.cache_dtype.startswith("int8"):
+    if model.use_mla and cache.cache_dtype.startswith("int8"):
         yield "an int8 cache for latent attention, whose cache is compressed already. Leave it out."
     if cache.user_specified_block_size and cache.block_size % BLOCK_SIZE_STEP:
         yield f"--block-size {cache.block_size}. Use a multiple of {BLOCK_SIZE_STEP}."

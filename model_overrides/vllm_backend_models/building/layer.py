@@ -42,12 +42,8 @@ class LayerBuilder:
     def __init__(
         self, vllm_config: VllmConfig, spec: Layer, root: str, path: str, norm_class: type
     ) -> None:
-        self.layer, self.spec, self.path, self.prefix = (
-            nn.Module(),
-            spec,
-            path,
-            maybe_prefix(root, path),
-        )
+        self.layer, self.spec = nn.Module(), spec
+        self.path, self.prefix = path, maybe_prefix(root, path)
         self.vllm_config, self.config = vllm_config, vllm_config.model_config.hf_text_config
         self._norm_class, self._ranks = norm_class, get_tensor_model_parallel_world_size()
         self.norms(self.config.hidden_size, *filter(None, (spec.input_norm, spec.post_norm)))

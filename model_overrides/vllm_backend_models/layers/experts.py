@@ -58,9 +58,8 @@ class LinearExperts(UnquantizedFusedMoEMethod):
             return nn.ModuleDict({"w13": w13, "w2": w2})
 
         self.each: Any = nn.ModuleList(expert(f"{self._prefix}.{i}.") for i in range(num_experts))
-        for path in dict.fromkeys(
-            name.partition(".")[2] for name, _ in self.each.named_parameters()
-        ):
+        paths = (name.partition(".")[2] for name, _ in self.each.named_parameters())
+        for path in dict.fromkeys(paths):
             stack = nn.Parameter(torch.empty(0), requires_grad=False)
             load = partial(self._load, path.partition(".")[2])
             set_weight_attrs(stack, {"weight_loader": load})

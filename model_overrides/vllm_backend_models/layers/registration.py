@@ -101,9 +101,8 @@ def _forward_vision_attention(
         for each in (query, key)
     ]
     heads = [t.reshape(len(t) * t.shape[1], -1, self.head_size) for t in (query, key, value)]
-    return attend_to_all(heads[0], heads[1], heads[2], starts[0], starts[1], self.scale).view(
-        query.shape
-    )
+    attended = attend_to_all(heads[0], heads[1], heads[2], starts[0], starts[1], self.scale)
+    return attended.view(query.shape)
 
 
 _FORWARDS: dict[type[CustomOp], Callable[..., Any]] = {
@@ -141,9 +140,8 @@ class Float32LogitsProcessor(LogitsProcessor):
             return LogitsProcessor.forward(
                 self, lm_head, hidden_states, embedding_bias, skip_gather
             )
-        if (
-            logits := self._get_logits(hidden_states, lm_head, embedding_bias, skip_gather)
-        ) is None:
+        logits = self._get_logits(hidden_states, lm_head, embedding_bias, skip_gather)
+        if logits is None:
             return None
         # They are capped and scaled in ways that let a graph hold the head.
         if cap := self.soft_cap:

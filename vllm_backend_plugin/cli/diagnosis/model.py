@@ -55,8 +55,6 @@ def examine_model(report: Report, options: dict[str, Any]) -> None:
 
 def _forward(model: ModelConfig) -> str:
     family, cause = find_family(model.hf_config), why_unfused(model.hf_config)
-    return (
-        f"the fused decoder, as {family.name}"
-        if family and not cause
-        else f"vLLM's, because {cause}"
-    )
+    if family and not cause:
+        return f"the fused decoder, as {family.name}"
+    return f"vLLM's, because {cause}"

@@ -41,10 +41,8 @@ class SpeculatingRunner(HostModelRunner):
         for layer in self.get_kv_cache_layer_configs().values():
             by_kind[layer.manager_cls] += _token_bytes(layer.spec)
         # With several kinds of layer, a block serves as few layers as the rarest kind has.
-        own, drafts = (
-            min(by_kind.values()),
-            sum(map(_token_bytes, self._draft_steps.specs().values())),
-        )
+        own = min(by_kind.values())
+        drafts = sum(map(_token_bytes, self._draft_steps.specs().values()))
         return cache_bytes * own // (own + drafts)
 
     @torch.inference_mode()

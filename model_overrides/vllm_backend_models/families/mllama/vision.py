@@ -31,9 +31,8 @@ def vision_model(config: Any) -> nn.Module:
     for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
             if parameter.is_meta:
-                setattr(
-                    module, name, nn.Parameter(torch.empty(parameter.shape), requires_grad=False)
-                )
+                empty = nn.Parameter(torch.empty(parameter.shape), requires_grad=False)
+                setattr(module, name, empty)
     return model
 
 
