@@ -13,6 +13,8 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.request import RequestStatus
 
+from vllm_backend_errors import RefusalError
+
 logger = init_logger(f"vllm.{__name__}")
 
 NO_TOKEN = -1
@@ -20,12 +22,13 @@ NO_TOKEN = -1
 
 
 def new_scheduler(vllm_config: VllmConfig, **options: Any) -> Scheduler:
-    """Makes our scheduler, on top of any class that the user or the model has chosen."""
-    kind: type = HostScheduler
-    if chosen := getattr(vllm_config.scheduler_config, "chosen_scheduler_cls", None):
-        base = pkgutil.resolve_name(chosen) if isinstance(chosen, str) else chosen
-        kind = type(base.__name__, (HostScheduler, base), {})
-    return kind(vllm_config=vllm_config, **options)
+    """Makes our scheduler. A class that the user or the model has chosen goes on top of it."""
+    chosen = getattr(vllm_config.scheduler_config, "chosen_scheduler_cls", None) or Scheduler
+    chosen = pkgutil.resolve_name(chosen) if isinstance(chosen, str) else chosen
+    if not issubclass(chosen, Scheduler):
+        raise RefusalError(f"--scheduler-cls must be a subclass of {Scheduler}. Make it one.")
+    bases = (HostScheduler,) if issubclass(HostScheduler, chosen) else (chosen, HostScheduler)
+    return type(chosen.__name__, bases, {})(vllm_config=vllm_config, **options)
 
 
 class HostScheduler(Scheduler):

@@ -1,10 +1,11 @@
 """Our scheduler, beside one that the user has chosen."""
 
+import pytest
 from vllm import SamplingParams
 from vllm.v1.core.sched.scheduler import Scheduler
 
 from support.checkpoints import save_tiny
-from support.engines import engine
+from support.engines import engine, scores
 
 
 def test_the_users_scheduler_runs_and_a_request_can_still_fail_alone(tmp_path):
@@ -22,3 +23,9 @@ def test_the_users_scheduler_runs_and_a_request_can_still_fail_alone(tmp_path):
         results = llm.generate([{"prompt_token_ids": [11, 22]}] * 2, params, use_tqdm=False)
     assert [each.outputs[0].finish_reason for each in results] == ["error", "length"]
     assert [step.total_num_scheduled_tokens for step in steps[:3]] == [4, 1, 1]
+
+
+def test_a_class_that_is_no_scheduler_is_refused(tmp_path):
+    save_tiny(tmp_path, "llama")
+    with pytest.raises(ValueError, match="must be a subclass"):
+        scores(tmp_path, scheduler_cls="vllm.v1.core.sched.interface.SchedulerInterface")
