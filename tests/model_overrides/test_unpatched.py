@@ -46,6 +46,13 @@ def test_float32(model_type, options, cause, own_ops, tmp_path, backend, plugin_
     assert f"keeps vLLM's forward, on the plugin's ops, because {cause}" in plugin_log.text
 
 
+def test_coheres_window_is_as_wide_as_in_transformers(tmp_path):
+    layers = ["sliding_attention", "sliding_attention", "full_attention"]
+    oracle = save_tiny(tmp_path, "cohere2", sliding_window=4, layer_types=layers, logit_scale=1.0)
+    with engine(tmp_path, dtype="float32") as llm:
+        assert largest_error(run_scored(llm, random_prompts([20])), oracle) < 2e-3
+
+
 def test_gpt2_in_bfloat16_and_int8(tmp_path, backend):
     """Its checkpoints hold the weights transposed, and some of them are square."""
     oracle = save_tiny(tmp_path, "gpt2", **NO_GROUPS)
