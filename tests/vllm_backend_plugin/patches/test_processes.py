@@ -21,11 +21,13 @@ def patched():
 
 WITH_ITS_OWN_GROUP = """
 import torch.distributed as dist
+from vllm import envs
 from vllm.plugins import load_general_plugins
 from vllm.utils.system_utils import get_mp_context
 
 load_general_plugins()
 before = get_mp_context().get_start_method()
+envs.enable_envs_cache()  # as an engine in this process does
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 print(before, get_mp_context().get_start_method())
 dist.destroy_process_group()

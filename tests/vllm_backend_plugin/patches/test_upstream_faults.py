@@ -83,6 +83,9 @@ SHOWN_BY = {
     "requests.audio:SAMPLE_PATCHES": (
         f"{PATCHES}/test_chat_audio.py::test_interleaved_integers_become_the_same_sound[pyav]"
     ),
+    "requests.dead_ends:DEAD_END_PATCHES": (
+        f"{REQUESTS}::test_a_request_with_no_token_left_fails_alone[conflict0--bad_words]"
+    ),
     "requests.ignored_options:OPTION_PATCHES": (
         f"{REQUESTS}::test_beam_search_refuses_what_it_cannot_obey[option0]"
     ),

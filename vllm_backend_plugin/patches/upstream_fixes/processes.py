@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 import torch.distributed
+from vllm import envs
 from vllm.ray.lazy_utils import is_in_ray_actor
 from vllm.utils import system_utils
 from vllm.v1.engine.exceptions import EngineDeadError
@@ -23,6 +24,7 @@ def _spawn_if_fork_is_unsafe() -> None:
     """Spawns only where a fork is unsafe. vLLM also would under WSL, or after a mere GPU query."""
     if torch.distributed.is_initialized():  # A child would inherit the groups without threads.
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+        envs.disable_envs_cache()  # An engine in this process has cached the old value.
     elif is_in_ray_actor() or torch.cuda.is_initialized():
         _maybe_force_spawn()
 
