@@ -1,8 +1,6 @@
 """What vLLM calls, in each of its processes. Imports wait until they are needed."""
 
-import gc
 import os
-import sys
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -11,10 +9,9 @@ from typing import Any
 
 from vllm_backend_errors import RefusalError
 from vllm_backend_plugin import compat
+from vllm_backend_plugin.system.garbage import collect_as_usual
 
 _PLATFORM = "vllm_backend_plugin.engine.platform.HostPlatform"
-_IMPORTING_THRESHOLD = 100_003  # Our .pth file sets it.
-_USUAL_THRESHOLD = 2000 if sys.version_info >= (3, 13) else 700
 
 
 def detect_platform() -> str | None:
@@ -75,9 +72,7 @@ def register() -> None:
     """Adds SmoothQuant and the families that vLLM lacks; and on our platform, its patches."""
     from vllm_backend_ops.registry import load_backend, requested_backend
 
-    if gc.get_threshold()[0] == _IMPORTING_THRESHOLD:
-        gc.freeze()  # as vLLM does once it has started
-        gc.set_threshold(_USUAL_THRESHOLD)
+    collect_as_usual()
     if (backend := requested_backend()) == "off":
         return
     from vllm.platforms import current_platform, vllm_version_matches_substr

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.cli import cache, conformance, doctor, evaluate, quantize
 from vllm_backend_plugin.system.foreign_checks import as_refusal
+from vllm_backend_plugin.system.garbage import collect_rarely
 
 _COMMANDS = {
     "doctor": doctor,
@@ -24,6 +25,7 @@ def main() -> int:
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    collect_rarely()  # until vLLM registers the plugin
     return run(sys.argv[1:])
 
 

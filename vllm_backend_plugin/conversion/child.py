@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.system.errors import is_shown_briefly
 from vllm_backend_plugin.system.foreign_checks import as_refusal
+from vllm_backend_plugin.system.garbage import collect_rarely
 
 if TYPE_CHECKING:
     from vllm_backend_plugin.conversion.source import Source
@@ -68,6 +69,7 @@ def _exit_with_parent() -> None:
 def _main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # the parent tidies up, and tells the user
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    collect_rarely()  # until vLLM registers the plugin
     arguments, destination, recipe, refusals = json.loads(sys.argv[1])
     os.set_inheritable(refusals, False)
     try:
