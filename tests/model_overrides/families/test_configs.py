@@ -137,11 +137,7 @@ def test_a_gpt_neox_with_old_keys_and_buffers(tmp_path):
     assert scores(quantize(tmp_path, tmp_path / "int8", calibration_tokens=64))
 
 
-def test_qwen3s_dense_layers_between_experts_can_stay_in_float(tmp_path, monkeypatch):
-    from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
-
-    # vLLM keeps what an earlier model has added here.
-    monkeypatch.delitem(Qwen3MoeForCausalLM.packed_modules_mapping, "gate_up_proj", raising=False)
+def test_qwen3s_dense_layers_between_experts_can_stay_in_float(tmp_path):
     FAMILIES["Qwen3-MoE"].save(tmp_path, mlp_only_layers=[], decoder_sparse_step=2)
     kept = "model.layers.0.mlp.gate_proj", "model.layers.0.mlp.up_proj"
     int8 = quantize(tmp_path, tmp_path / "int8", calibration_tokens=64, keep_float=kept)

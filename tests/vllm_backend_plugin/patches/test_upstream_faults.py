@@ -53,6 +53,9 @@ SHOWN_BY = {
     "models:MODERN_BERT_PATCHES": (
         f"{FAMILIES}/test_encoders.py::test_classifying_in_float32_and_in_int8[ModernBERT]"
     ),
+    "models:QWEN3_MOE_PATCHES": (
+        f"{FAMILIES}/test_configs.py::test_qwen3s_dense_layers_between_experts_can_stay_in_float"
+    ),
     "network:INTERFACE_PATCHES": f"{OTHER_COMMANDS}[a refused start]",
     "network:STORE_PATCHES": f"{OTHER_COMMANDS}[scripts as replicas]",
     "pooling.config:SIDE_FILE_PATCHES": f"{EMBEDDINGS}[every layer]",

@@ -46,6 +46,19 @@ def _leave_logits_unscaled(original: Method, self: Any, *args: Any, **kwargs: An
     self.language_model.logits_processor.scale = 1.0
 
 
+QWEN3_MOE_PATCHES = PatchSet(
+    "vLLM's Qwen3-MoE tells quantization too late, or never, that its dense MLPs fuse gate and up."
+)
+
+
+@QWEN3_MOE_PATCHES.wraps(f"{_MODELS}.qwen3_moe.Qwen3MoeForCausalLM.__init__")
+def _list_fused_mlp(original: Method, self: Any, *, vllm_config: Any, prefix: str = "") -> None:
+    fused = {"gate_up_proj": ["gate_proj", "up_proj"]}
+    for owner in filter(None, (self, vllm_config.quant_config)):
+        owner.packed_modules_mapping = owner.packed_modules_mapping | fused
+    original(self, vllm_config=vllm_config, prefix=prefix)
+
+
 MODERN_BERT_PATCHES = PatchSet(
     "vLLM's ModernBERT classifier does not say what it has loaded, which quantizing must know."
 )
