@@ -19,6 +19,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    gc.disable()  # Importing the tests makes a million objects and little garbage.
     if page := config.getoption("support_table"):
         from support.table import SupportTable
 
@@ -32,15 +33,16 @@ def seeded():
 
 @pytest.fixture(scope="module", autouse=True)
 def quick_garbage_collection():
-    """vLLM collects twice as an engine ends, which would take most of a tiny model's test.
+    """vLLM collects seven times in an engine's life, which would take most of a tiny model's test.
 
-    So what has been imported stays frozen, and only each module's own objects are searched.
+    So those calls do nothing here. A test that needs one imports `collect` from `gc` by name.
     """
+    gc.enable()
     gc.collect()
     gc.freeze()
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("freeze", "unfreeze"):
-            patch.setattr(gc, name, lambda: None)
+        for name in ("collect", "freeze", "unfreeze"):
+            patch.setattr(gc, name, lambda *_: 0)
         yield
 
 

@@ -1,7 +1,7 @@
 """Recording and replaying the `cpu` backend's kernels."""
 
-import gc
 import weakref
+from gc import collect
 
 import pytest
 import torch
@@ -47,7 +47,7 @@ def test_a_graph_keeps_its_memory_and_uses_it_again():
 
     expected, copies = chain(weight), [weight.clone()]
     graph, replayed = record(lambda: chain(copies.pop()))
-    gc.collect()
+    collect()
     litter = [torch.full_like(weight, torch.nan) for _ in range(8)]
     replayed.zero_()
     graph.replay()

@@ -8,13 +8,16 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+import torch
 
-from support.engines import quantize
+from support.engines import quantize, random_prompts, scores
 from support.families import FAMILIES
 from vllm_backend_plugin.settings import Settings
 
 ROOT = Path(__file__).parents[2]
 PRELUDE = """
+from vllm_backend_plugin.system.garbage import collect_rarely
+collect_rarely()
 import os, sys, tempfile
 from pathlib import Path
 from support.engines import *
@@ -112,9 +115,11 @@ if os.environ["VBP_BACKEND"] == "auto":
     with pytest.raises(ValueError, match="mlp_chunk_tokens needs the fused decoder"):
         scores(int8, additional_config={"mlp_chunk_tokens": 5}, **options)
 else:
-    with engine(experts := int8.parent / "experts/int8", **options) as llm:
+    with engine(int8.parent / "experts/int8", **options) as llm:
         assert is_fused(llm)
-        assert_rounds_as(run_scored(llm, prompts), with_stored_int8(experts), share=0.5)
+        on_our_platform = torch.load(int8.parent / "experts/scores.pt")
+        for (_, own), (_, expected) in zip(run_scored(llm, prompts), on_our_platform, strict=True):
+            assert torch.equal(own, expected)
 with pytest.raises(ValueError, match="needs --enforce-eager"):
     scores(folder)
 """
@@ -129,7 +134,8 @@ def test_on_another_platform(backend, int8, tmp_path):
     (int8.parent / backend).mkdir()
     if backend == "cpu":
         FAMILIES["Qwen3-MoE"].save(experts := int8.parent / "experts")
-        quantize(experts, experts / "int8", calibration_tokens=512)
+        model = quantize(experts, experts / "int8", calibration_tokens=512)
+        torch.save(scores(model, random_prompts([2, 5, 9]), dtype="float32"), experts / "scores.pt")
     run(ON_ANOTHER_PLATFORM, int8, tmp_path, VBP_BACKEND=backend)
 
 

@@ -1,7 +1,7 @@
 """What graph mode holds on to, as a server meets more and more batch sizes."""
 
-import gc
 from functools import partial, reduce
+from gc import collect, get_objects
 
 import pytest
 import torch
@@ -17,8 +17,8 @@ LAYERS, WIDTH, SIZES = 8, 256, range(1, 33)
 
 
 def live_tensors():
-    gc.collect()
-    return {id(each): each for each in gc.get_objects() if type(each) is torch.Tensor}
+    collect()
+    return {id(each): each for each in get_objects() if type(each) is torch.Tensor}
 
 
 def bytes_held_after_decoding(terms):
