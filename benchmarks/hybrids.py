@@ -9,7 +9,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from recurrent import TOKENIZER, time_growth
-from server import serve
+from server import NO_DRAFTS, serve
 
 QWEN3_5_0_8B = {
     "model_type": "qwen3_5_text",
@@ -55,7 +55,7 @@ def main() -> None:
             flags = [scratch, "--quantization", "smoothquant", "--max-model-len", "20608"]
             flags += ["--kv-cache-memory-bytes", "128M"]
             environment = {"VLLM_CACHE_ROOT": f"{scratch}/cache"}
-            with serve(flags, Path(scratch, "log"), environment) as server:
+            with serve([*flags, *NO_DRAFTS], Path(scratch, "log"), environment) as server:
                 print(f"\n{name}")
                 time_growth(server)
 

@@ -16,7 +16,7 @@ import torch
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoModelForSpeechSeq2Seq, AutoProcessor
 
-from server import TIMEOUT_SECONDS, Server, serve
+from server import NO_DRAFTS, TIMEOUT_SECONDS, Server, serve
 from timing import in_turns, speed_up
 
 QUESTION, BASELINE = {"type": "text", "text": "What is this?"}, "transformers, float32"
@@ -78,7 +78,9 @@ def main() -> None:
     answers: dict[str, str] = {}
     with TemporaryDirectory() as logs, ExitStack() as stack:
         for form, flags in {"float": [], "int8": ["--quantization=smoothquant"]}.items():
-            server = stack.enter_context(serve([name, *UNCACHED, *flags], Path(logs, form)))
+            server = stack.enter_context(
+                serve([name, *UNCACHED, *NO_DRAFTS, *flags], Path(logs, form))
+            )
             runs[f"Plugin, {form}"] = partial(served, server, args.file)
 
         def keep(engine: str) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, RecurrentGemmaConfig
 
-from server import Server, serve
+from server import NO_DRAFTS, Server, serve
 from timing import in_turns, speed_up
 from vllm_backend_ops import ops
 from work import Work, fresh_tokens, time_server
@@ -89,7 +89,7 @@ def main() -> None:
         environment = {"VLLM_CACHE_ROOT": f"{folder}/cache", "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}
         servers = {
             name: stack.enter_context(
-                serve([*common, *flags], Path(folder, f"{name}.log"), environment)
+                serve([*common, *NO_DRAFTS, *flags], Path(folder, f"{name}.log"), environment)
             )
             for name, flags in {"bfloat16": [], "int8": ["--quantization", "smoothquant"]}.items()
         }

@@ -118,6 +118,7 @@ def main() -> None:
         max_num_batched_tokens=max(args.rows) * (args.context + 2 * STEPS_A_ROUND),
         max_num_seqs=max(args.rows),
         enable_prefix_caching=False,
+        additional_config={"speculation": False},
     )
     results = defaultdict[int, list[dict[str, Figures]]](list)
     with tempfile.TemporaryDirectory() as scratch:

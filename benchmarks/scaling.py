@@ -14,7 +14,7 @@ from transformers import AutoConfig
 
 from hosts import Host, on_two_hosts
 from hybrids import write_checkpoint
-from server import Server, serve
+from server import NO_DRAFTS, Server, serve
 from step_model import CHUNK_TOKENS, Machine, Shape, Split, fitted, rate
 from timing import speed_up
 from work import WORK, Work, time_server
@@ -55,7 +55,7 @@ def start(
     # Each server's cache holds its work and no more, so that all of them fit in memory together.
     flags += [f"--num-gpu-blocks-override={320 if split.workers == 1 else 200}"]
     if not split.apart:
-        return stack.enter_context(serve(flags, logs / str(split))), None
+        return stack.enter_context(serve([*flags, *NO_DRAFTS], logs / str(split))), None
     hosts, servers = stack.enter_context(on_two_hosts(flags, logs, {}, a_core_each=True))
     return servers[0], hosts[0]
 

@@ -24,6 +24,8 @@ LOCAL_ONLY = {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
 }
+NO_DRAFTS = ["--additional-config", '{"speculation": false}']
+"""For figures that must not depend on how much a text repeats itself."""
 TIMEOUT_SECONDS = 1200
 _COMPLETIONS = "/v1/completions"
 

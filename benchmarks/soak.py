@@ -15,7 +15,7 @@ from typing import Any
 
 import aiohttp
 
-from server import TIMEOUT_SECONDS, Server, serve
+from server import NO_DRAFTS, TIMEOUT_SECONDS, Server, serve
 
 CONTEXT = 512
 SPLITS = "tensor", "pipeline", "data"
@@ -113,7 +113,7 @@ def main() -> int:
     parser.add_argument("--seconds", type=int, default=600)
     parser.add_argument("--quantization", default="smoothquant")
     parser.add_argument("--kv-cache-dtype", default="auto")
-    parser.add_argument("--speculative-config", help="the answers must be those without it")
+    parser.add_argument("--speculative-config", help="in the place of the default speculation")
     for kind in SPLITS:
         parser.add_argument(f"--{kind}-parallel-size", type=int, default=1)
     args = parser.parse_args()
@@ -123,19 +123,17 @@ def main() -> int:
     split = {kind: getattr(args, f"{kind}_parallel_size") for kind in SPLITS}
     flags += [f"--{kind}-parallel-size={size}" for kind, size in split.items()]
     with TemporaryDirectory() as folder, ExitStack() as stack:
-        server = stack.enter_context(serve(flags, Path(folder, "log")))
-        pool = [(each, logprobs_of(server.complete(**each))) for each in varied_requests(96)]
+        with serve([*flags, *NO_DRAFTS], Path(folder, "log")) as plain:
+            pool = [(each, logprobs_of(plain.complete(**each))) for each in varied_requests(96)]
         if args.speculative_config:
-            stack.close()
             flags += ["--speculative-config", args.speculative_config]
-            server = stack.enter_context(serve(flags, Path(folder, "log")))
+        server = stack.enter_context(serve(flags, Path(folder, "log")))
         outcomes = asyncio.run(load(server, pool, args.clients, args.seconds))
         for name, count in outcomes.most_common():
             print(f"{count:>7}  {name}")
         print(f"{server.metric('vllm:num_preemptions_total'):>7.0f}  preemptions")
-        if args.speculative_config:
-            accepted = server.metric("vllm:spec_decode_num_accepted_tokens_total")
-            print(f"{accepted:>7.0f}  drafts accepted")
+        accepted = server.metric("vllm:spec_decode_num_accepted_tokens_total")
+        print(f"{accepted:>7.0f}  drafts accepted")
         idle, stuck = idle_share(server), server.metric("vllm:num_requests_running")
         print(f"Idle, it uses {idle:.1%} of a core, and has {stuck:.0f} requests running.")
         leftovers = server.leftovers_after_sigterm()

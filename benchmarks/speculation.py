@@ -15,7 +15,7 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
-from server import Server, serve
+from server import NO_DRAFTS, Server, serve
 from timing import speed_up
 
 PLAIN, ALONE = "None", 4
@@ -53,25 +53,22 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
-    add("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    add("--quantization", default="smoothquant")
+    add("--draft", help="a small model, to time it as a draft too")
+    add("--quantization", default="smoothquant_w4a8")
     add("--temperature", type=float, default=0)
     add("--rounds", type=int, default=3)
     args = parser.parse_args()
-    methods = {
-        PLAIN: None,
-        "Prompt lookup": {"method": "ngram", "num_speculative_tokens": 15},
-        "Draft model": (draft := {"model": args.draft, "num_speculative_tokens": 7}),
-        "Draft model in 4 bits": draft | {"quantization": "smoothquant_w4a8"},
-    }
+    methods = {PLAIN: NO_DRAFTS, "The default": []}
+    if args.draft:
+        draft = {"model": args.draft, "num_speculative_tokens": 7}
+        methods["Draft model"] = ["--speculative-config", json.dumps(draft)]
     options = {"max_tokens": 128, "temperature": args.temperature, "seed": 0}
     work, differing = workloads(args.model), 0
     rates: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in methods}
     with TemporaryDirectory() as scratch, ExitStack() as stack:
         servers = {}
         for name, method in methods.items():
-            flags = [args.model, "--quantization", args.quantization]
-            flags += ["--speculative-config", json.dumps(method)] if method else []
+            flags = [args.model, "--quantization", args.quantization, *method]
             servers[name] = stack.enter_context(serve(flags, Path(scratch, name)))
         for turn in range(1, args.rounds + 1):
             for title, batches in work.items():

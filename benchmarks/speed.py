@@ -12,7 +12,7 @@ from transformers import AutoConfig
 import chart
 import peers
 from limits import Limits, best_rate
-from server import Server, serve
+from server import NO_DRAFTS, Server, serve
 from timing import speed_up
 from vllm_backend_plugin.system.host import thread_count
 from work import WORK, Work, time_server
@@ -70,13 +70,15 @@ def time_all(args: argparse.Namespace, others: dict[str, peers.Peer]) -> Rates:
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         servers: dict[str, tuple[Server, float | None]] = {}
         for index, path in enumerate(args.checkpoints):
-            server = stack.enter_context(serve([str(path)], Path(scratch, str(index))))
+            server = stack.enter_context(serve([str(path), *NO_DRAFTS], Path(scratch, str(index))))
             servers[f"Plugin {path.name.removesuffix('.gguf')}"] = server, None
         for own in args.formats:
             method, own_bits = FORMATS[own]
             flags = ["--quantization", method] if method else []
             flags += ["--kv-cache-dtype", "int8_per_token_head"] if own == INT8_CACHE else []
-            server = stack.enter_context(serve([args.model, *flags], Path(scratch, own)))
+            server = stack.enter_context(
+                serve([args.model, *NO_DRAFTS, *flags], Path(scratch, own))
+            )
             servers[f"Plugin {own}"] = server, None if own == INT8_CACHE else own_bits
         limits = Limits(Path(scratch), threads)
         for turn in range(1, args.rounds + 1):

@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
-from server import serve
+from server import NO_DRAFTS, serve
 from work import Work, fresh_tokens, time_server
 
 
@@ -19,7 +19,7 @@ def main() -> None:
     burst = Work("burst", prompt=args.prompt_tokens, output=4, requests=64)
     with (
         TemporaryDirectory() as folder,
-        serve([args.model, *flags], Path(folder, "log")) as server,
+        serve([args.model, *NO_DRAFTS, *flags], Path(folder, "log")) as server,
         ThreadPoolExecutor(1) as background,
     ):
         stream = server.token_times(prompt=fresh_tokens(8), max_tokens=4000)

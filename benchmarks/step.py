@@ -46,7 +46,8 @@ def time_for_parent(model: str, quantization: str | None) -> None:
         if callable(each) and not isinstance(each, type):
             setattr(_native, name, timed("kernels", each))
     _native.Graph.replay = timed("kernels", _native.Graph.replay)
-    llm = LLM(model, quantization=quantization, kv_cache_memory_bytes=1 << 29, max_model_len=1024)
+    options = {"max_model_len": 1024, "additional_config": {"speculation": False}}
+    llm = LLM(model, quantization=quantization, kv_cache_memory_bytes=1 << 29, **options)
     engine = llm.llm_engine
     engine.engine_core.get_output = timed("step", engine.engine_core.get_output)
     for turn, line in enumerate(sys.stdin):

@@ -12,6 +12,8 @@ class Settings(BaseModel):
 
     mlp_chunk_tokens: PositiveInt = 256
     """How many tokens go through the MLP at a time, which bounds its memory."""
+    speculation: bool = True
+    """Whether to draft by prompt lookup where no --speculative-config is given."""
     link_timeout_seconds: PositiveInt = 30
     """How long another host may be silent before the server stops."""
     local_replicas: PositiveInt = 1

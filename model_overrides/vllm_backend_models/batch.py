@@ -9,6 +9,8 @@ from torch import Tensor
 from vllm.sequence import IntermediateTensors
 from vllm.v1.attention.backend import AttentionMetadataBuilder
 
+from vllm_backend_models.rollback import DeferredUpdates, Scan
+
 
 @dataclass
 class Pages:
@@ -21,11 +23,6 @@ class Pages:
     max_query_len: int
     mm_prefix_range_tensor: Tensor | None = None
     """The lookaheads for `span_attention`. vLLM 0.35's Gemma4 clears them by this name."""
-
-    @property
-    def state_sequences(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The slots, query starts and lengths, as the recurrent ops take them."""
-        return self.slot_mapping, self.query_start_loc, self.seq_lens
 
 
 _COMMON_FIELDS = Pages.__match_args__[:-1]
@@ -52,6 +49,16 @@ class Batch:
     image_rows: Any = None
     replayable: bool = True
     """False if the step's kernels depend on more than its sizes, so that no graph can hold them."""
+    deferred: DeferredUpdates | None = None
+    """Set if the step has drafts, which must reach no recurrent state until they are verified."""
+
+    def scan(self, scan: Scan, layer: str, state: Tensor, *inputs: Tensor) -> Tensor:
+        """Runs an op that carries the named layer's `state` through the step's tokens."""
+        pages = self.pages[layer]
+        sequences = pages.slot_mapping, pages.query_start_loc, pages.seq_lens
+        if self.deferred:
+            return self.deferred.run(scan, state, sequences, *inputs)
+        return scan(state, sequences, *inputs)
 
 
 class PagesBuilder(AttentionMetadataBuilder):

@@ -17,8 +17,13 @@ from vllm_backend_plugin.conversion.source import Source
 
 
 @contextmanager
-def engine(model, **options):
-    """By default, prompts are prefilled in several chunks, beside other requests' decoding."""
+def engine(model, speculation=False, **options):
+    """By default, prompts are prefilled in several chunks, beside other requests' decoding.
+
+    There are no drafts unless a test asks for them, since timings decide how many there are.
+    """
+    if not (speculation or options.get("speculative_config")):
+        options["additional_config"] = options.get("additional_config", {}) | {"speculation": False}
     defaults = {"max_num_batched_tokens": 48, "max_num_seqs": 8, "max_logprobs": -1}
     defaults["kv_cache_memory_bytes"] = 64 << 20  # vLLM takes its time over each block
     llm = LLM(str(model), **defaults | options)

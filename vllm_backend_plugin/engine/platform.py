@@ -96,6 +96,12 @@ class HostPlatform(Platform):
                 _keep_states_in_float32(vllm_config.cache_config)
 
     @classmethod
+    def _align_hybrid_block_size(cls, vllm_config: "VllmConfig", backend_cls: Any) -> None:
+        from vllm_backend_models.mixers.state import without_speculation
+
+        super()._align_hybrid_block_size(without_speculation(vllm_config), backend_cls)
+
+    @classmethod
     def verify_quantization(cls, quant: str) -> None:
         from vllm_backend_plugin.weights.schemes import config, detection
 

@@ -45,6 +45,10 @@ class HostScheduler(Scheduler):
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         if self.parallel_config.pipeline_parallel_size > 1:
             self._spread_over_stages()
+        # A step with drafts scans its tokens twice, which a waiting prompt should be spared.
+        if self.has_mamba_layers and self.get_num_unfinished_requests() > len(self.running):
+            for request in self.running:
+                request.spec_token_ids = []
         return super().schedule(*args, **kwargs)
 
     def _spread_over_stages(self) -> None:

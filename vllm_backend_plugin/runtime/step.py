@@ -4,6 +4,7 @@ The served model and the drafters all run their steps here.
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -11,6 +12,7 @@ from vllm.sequence import IntermediateTensors
 
 from vllm_backend_models.batch import Batch
 from vllm_backend_models.fused import FusedDecoder
+from vllm_backend_models.rollback import DeferredUpdates
 from vllm_backend_ops.hooks import Recorder
 from vllm_backend_plugin.runtime.graphs import MOST_MIXED_TOKENS, Graphs
 from vllm_backend_plugin.runtime.sampler import Sampler
@@ -36,6 +38,8 @@ class StepResult(NamedTuple):
     """The sampled tokens. Without them, the caller must sample from the hidden states."""
     logits: Tensor | None = None
     """The logits that the tokens were drawn from. The next step overwrites them."""
+    deferred: DeferredUpdates | None = None
+    """After a step with drafts, the caller must commit these before it runs another."""
 
 
 class Step:
@@ -46,17 +50,19 @@ class Step:
 
     def __call__(self, decoder: FusedDecoder, batch: Batch, request: StepRequest) -> StepResult:
         batch = decoder.prepare(replace(batch, prompt_lens=request.prompt_lens))
+
+        def run(sampler: Sampler | None) -> StepResult:
+            deferred = DeferredUpdates(decoder.rows) if request.has_drafts else None
+            states: Any = decoder(replace(batch, deferred=deferred))
+            tokens, logits = sampler(states) if sampler else (None, None)
+            return StepResult(states, tokens, logits, deferred)
+
         if not (self._graphs and _suits_a_graph(batch, request)):
-            return StepResult(decoder(batch))
+            return run(None)
         sampler, pages = request.sampler, next(iter(batch.pages.values()))
-
-        def run() -> StepResult:
-            hidden_states: Any = decoder(batch)
-            return StepResult(hidden_states, *sampler(hidden_states) if sampler else ())
-
         shape = batch.positions.shape[-1], len(pages.seq_lens), sampler and sampler.rows
-        hidden_states, tokens, logits = self._graphs.run(shape, batch, run)
-        return StepResult(_copied(hidden_states), _copied(tokens), logits)
+        states, tokens, logits, deferred = self._graphs.run(shape, batch, partial(run, sampler))
+        return StepResult(_copied(states), _copied(tokens), logits, deferred)
 
 
 def _suits_a_graph(batch: Batch, request: StepRequest) -> bool:

@@ -5,18 +5,27 @@ from collections.abc import Iterator
 from dataclasses import fields
 from pathlib import Path
 
-from vllm.config import ModelConfig, SpeculativeConfig, VllmConfig
+from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig, VllmConfig
 from vllm.engine.arg_utils import EngineArgs
+from vllm.logger import init_logger
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.transformers_utils.repo_utils import file_or_path_exists
 
 from vllm_backend_errors import RefusalError
 from vllm_backend_models.families import why_unfused
 from vllm_backend_models.gguf.naming import PARTS_FILE
+from vllm_backend_ops.registry import load_backend
+from vllm_backend_plugin.runtime.graphs import MOST_MIXED_TOKENS
+from vllm_backend_plugin.settings import Settings
 from vllm_backend_plugin.startup.arguments import checked_config
 from vllm_backend_plugin.startup.scheduling import needs_whole_prompts
 from vllm_backend_plugin.startup.schemes import stored_settings
 from vllm_backend_plugin.weights.schemes.config import METHOD
+
+logger = init_logger(f"vllm.{__name__}")
+
+LOOKUP_LENGTHS = {"prompt_lookup_min": 2, "prompt_lookup_max": 8}
+"""How many tokens prompt lookup matches, unless the user says."""
 
 _METHODS = "ngram", "draft_model"
 _TOKENIZERS = "tokenizer.json", "tokenizer_config.json"
@@ -60,8 +69,12 @@ def unsupported_speculation(config: VllmConfig) -> Iterator[str]:
     remedy = "Leave out --speculative-config."
     if speculation.method not in _METHODS:  # vLLM may tell it from the draft's checkpoint.
         yield _other_method(speculation.method)
+    if not Settings.parse(config.additional_config).speculation:
+        yield '--speculative-config together with "speculation": false. Leave out one of them.'
     if obstacle := _why_no_rollback(model):
         yield f"speculation on {model.model}, because {obstacle}. {remedy}"
+    elif has_draft_model(config) and has_recurrent_state(model):
+        yield "a draft model beside a model with recurrent state. Use the method ngram."
     if parallel.pipeline_parallel_size > 1:
         yield "speculation across pipeline stages. Use --tensor-parallel-size."
     if model.return_sampling_mask:
@@ -70,12 +83,52 @@ def unsupported_speculation(config: VllmConfig) -> Iterator[str]:
         yield "a draft_tensor_parallel_size that is not the model's. Leave it out."
 
 
+def default_speculation(
+    arguments: EngineArgs, model: ModelConfig, parallel: ParallelConfig
+) -> SpeculativeConfig | None:
+    """Returns prompt lookup, unless it is turned off, cannot work, or could change an answer."""
+    if not Settings.parse(arguments.additional_config).speculation:
+        return None
+    if obstacle := _why_no_rollback(model) or _why_not_by_default(arguments, model):
+        logger.info("Speculation is off, because %s.", obstacle)
+        return None
+    config = SpeculativeConfig(
+        method="ngram",
+        num_speculative_tokens=MOST_MIXED_TOKENS - 1,  # A lone request's steps all fit a graph.
+        target_model_config=model,
+        target_parallel_config=parallel,
+        **LOOKUP_LENGTHS,
+    )
+    config.is_by_default = True
+    return config
+
+
+def is_by_default(config: VllmConfig) -> bool:
+    return getattr(config.speculative_config, "is_by_default", False)
+
+
+def _why_not_by_default(arguments: EngineArgs, model: ModelConfig) -> str | None:
+    obstacles = {
+        "the model keeps vLLM's forward": why_unfused(model.hf_config),
+        "only the cpu backend is known to give the same answers": load_backend().name != "cpu",
+        "the model is split into pipeline stages": arguments.pipeline_parallel_size > 1,
+        "--return-sampling-mask is set": model.return_sampling_mask,
+        "--enable-trace-replay is set": model.enable_trace_replay,
+        "--watermark-config is set": arguments.watermark_config,
+    }
+    return next((obstacle for obstacle, holds in obstacles.items() if holds), None)
+
+
+def has_recurrent_state(model: ModelConfig) -> bool:
+    return model.is_hybrid or model.is_attention_free
+
+
 def _why_no_rollback(model: ModelConfig) -> str | None:
     if model.runner_type == "pooling":
-        return "it generates no tokens"
-    if model.is_hybrid or model.is_attention_free:
-        return "its recurrent state cannot be rolled back"
-    return "it takes each prompt whole" if needs_whole_prompts(model) else None
+        return "the model generates no tokens"
+    if has_recurrent_state(model) and why_unfused(model.hf_config):
+        return "a recurrent state can be rolled back only on the fused decoder"
+    return "the model takes each prompt whole" if needs_whole_prompts(model) else None
 
 
 def has_draft_model(config: VllmConfig) -> bool:
@@ -86,7 +139,8 @@ def draft_config(config: VllmConfig) -> VllmConfig:
     """Returns the config that would serve the draft alone, so that it takes the model's path."""
     speculation, model = config.speculative_config, config.model_config
     steps, draft = config.scheduler_config, speculation.draft_model_config
-    if cause := why_unfused(draft.hf_config) or _why_no_rollback(draft):
+    recurs = "it has a recurrent state" if has_recurrent_state(draft) else None
+    if cause := why_unfused(draft.hf_config) or recurs or _why_no_rollback(draft):
         raise RefusalError(f"{draft.model} cannot be a draft, because {cause}. Choose another.")
     # Rounding a draft changes no answer, and beside a quantized model it must be quick.
     converts = config.quant_config and not stored_settings(draft)
@@ -107,6 +161,7 @@ def draft_config(config: VllmConfig) -> VllmConfig:
             kv_cache_dtype=cache_dtype if cache_dtype.startswith("int8") else "auto",
             tensor_parallel_size=config.parallel_config.tensor_parallel_size,
             language_model_only=True,
+            additional_config={"speculation": False},
         )
     )
     if not model.skip_tokenizer_init:

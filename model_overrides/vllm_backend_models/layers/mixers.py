@@ -38,6 +38,7 @@ class MixerLayer(nn.Module):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self.num_spec = 0  # By this, vLLM would lengthen the convolution's state for drafts.
         self._max_positions = get_current_vllm_config().model_config.max_model_len
 
     @cached_property

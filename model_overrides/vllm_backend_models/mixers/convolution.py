@@ -5,10 +5,11 @@ from typing import Any, NamedTuple, Self
 
 from torch import Tensor, nn
 
-from vllm_backend_models.batch import Batch, Pages
+from vllm_backend_models.batch import Batch
 from vllm_backend_models.blocks.linear import Linear, column_linear, row_linear
 from vllm_backend_models.mixers.state import claim_stateful
 from vllm_backend_models.roles import Binder
+from vllm_backend_models.rollback import Sequences
 from vllm_backend_ops import ops
 from vllm_backend_ops.formats.weight import Int8Input
 
@@ -23,10 +24,15 @@ class Convolution(NamedTuple):
         bias = None if module.bias is None else module.bias[order]
         return cls(module.weight[order, 0].T.contiguous(), bias)
 
-    def __call__(self, x: Tensor, recent_inputs: Tensor, pages: Pages) -> Tensor:
+    def __call__(self, batch: Batch, block: Any, x: Tensor) -> Tensor:
+        """Convolves `x` with its latest inputs, which are the first part of the block's state."""
         # Only we read the state, so whichever way round vLLM has shaped it is of no account.
+        recent_inputs = block.kv_cache[0]
         state = recent_inputs.view(len(recent_inputs), len(self.weight) - 1, x.shape[1])
-        return ops.causal_conv(x, *self, state, *pages.state_sequences)
+        return batch.scan(self._convolve, block.prefix, state, x)
+
+    def _convolve(self, state: Tensor, sequences: Sequences, x: Tensor) -> Tensor:
+        return ops.causal_conv(x, *self, state, *sequences)
 
 
 @dataclass(frozen=True)
@@ -63,6 +69,5 @@ class FusedShortConv:
         smooth_quant_scale: Tensor | None,
     ) -> Tensor:
         before, after, x = self.input(hidden_states, smooth_quant_scale)[:, None].chunk(3, dim=2)
-        state = self.block.kv_cache[0], batch.pages[self.block.prefix]
-        y = self.convolution(ops.gate(x, before, "none"), *state)
+        y = self.convolution(batch, self.block, ops.gate(x, before, "none"))
         return self.output(ops.gate(y[:, None], after, "none"), None, residual)

@@ -11,6 +11,7 @@ from vllm_backend_models.blocks.linear import Linear, column_linear, row_linear
 from vllm_backend_models.mixers.convolution import Convolution
 from vllm_backend_models.mixers.state import claim_stateful, matrices
 from vllm_backend_models.roles import Binder, NotExpressibleError
+from vllm_backend_models.rollback import Sequences
 from vllm_backend_ops import ops
 
 
@@ -72,21 +73,24 @@ class FusedDeltaNet:
         smooth_quant_scale: Tensor | None,
     ) -> Tensor:
         block, tokens = self.block, len(hidden_states)
-        pages, (recent_inputs, state) = batch.pages[block.prefix], block.kv_cache
         x, gates = self._split_sections(self.input(hidden_states), sum(self.widths), self.widths[2])
         x = x[:, 0] if self.sections == 1 else ops.join_heads(x)
-        x = ops.activation(self.convolution(x, recent_inputs, pages), "silu")
+        x = ops.activation(self.convolution(batch, block, x), "silu")
         count = len(self.step_bias) // self.sections
         parts = (
             *self._split_sections(x, *self.widths),
             *self._split_sections(self.beta_and_decay(hidden_states), count, count),
         )
-        query, key, value, writes, steps = (each.view(tokens, self.key_heads, -1) for each in parts)
-        scan: Any = self.step_bias, self.decay_rates, matrices(state), *pages.state_sequences
-        scan += writes, block.beta_scale
-        y = ops.gated_delta_rule(query, key, value, steps, *scan)
+        by_head = (each.view(tokens, self.key_heads, -1) for each in parts)
+        y = batch.scan(self._scan, block.prefix, matrices(block.kv_cache[1]), *by_head)
         y = ops.head_norm(y.view(tokens, *self.norm_weight.shape), self.norm_weight, block.norm.eps)
         return self.output(ops.gate(y.view_as(gates), gates, block.norm.activation), None, residual)
+
+    def _scan(self, state: Tensor, sequences: Sequences, *inputs: Tensor) -> Tensor:
+        query, key, value, writes, steps = inputs
+        rest: Any = self.step_bias, self.decay_rates, state, *sequences
+        rest += writes, self.block.beta_scale
+        return ops.gated_delta_rule(query, key, value, steps, *rest)
 
     def _split_sections(self, x: Tensor, *widths: int) -> tuple[Tensor, ...]:
         return x.view(len(x), self.sections, -1).split_with_sizes(widths, dim=2)

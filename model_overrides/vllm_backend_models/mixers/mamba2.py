@@ -10,6 +10,7 @@ from vllm_backend_models.blocks.linear import Linear, column_linear, row_linear
 from vllm_backend_models.mixers.convolution import Convolution
 from vllm_backend_models.mixers.state import claim_stateful, matrices
 from vllm_backend_models.roles import Binder, NotExpressibleError
+from vllm_backend_models.rollback import Sequences
 from vllm_backend_ops import ops
 from vllm_backend_ops.formats.weight import Int8Input
 
@@ -61,16 +62,18 @@ class FusedMamba2:
 
     def after_input(self, batch: Batch, projected: Tensor, residual: Tensor | None) -> Tensor:
         block, heads = self.block, len(self.skip)
-        pages, (recent_inputs, state) = batch.pages[block.prefix], block.kv_cache
         width, keys = heads * block.head_dim, self.groups * block.ssm_state_size
         gates, x, steps = projected.split_with_sizes((width, width + 2 * keys, heads), dim=1)
-        x = ops.activation(self.convolution(x, recent_inputs, pages), "silu")
+        x = ops.activation(self.convolution(batch, block, x), "silu")
         parts = *x.split_with_sizes((width, keys, keys), dim=1), steps
-        value, key, query, steps = map(self._by_group, parts)
-        scan: Any = self.step_bias, self.decay_rates, matrices(state), *pages.state_sequences
-        scan += (self.skip,)
-        y = ops.selective_scan(query, key, value, steps, *scan)
+        state = matrices(block.kv_cache[1])
+        y = batch.scan(self._scan, block.prefix, state, *map(self._by_group, parts))
         return self.output(self._gated_norm(y, gates), None, residual)
+
+    def _scan(self, state: Tensor, sequences: Sequences, *inputs: Tensor) -> Tensor:
+        value, key, query, steps = inputs
+        rest: Any = self.step_bias, self.decay_rates, state, *sequences, self.skip
+        return ops.selective_scan(query, key, value, steps, *rest)
 
     def _gated_norm(self, y: Tensor, gates: Tensor) -> Tensor:
         norm = self.block.norm

@@ -1,5 +1,6 @@
 """The per-request state of recurrent layers, kept in the pages of vLLM's hybrid cache manager."""
 
+from copy import copy
 from typing import Any
 
 import torch
@@ -15,11 +16,21 @@ from vllm_backend_models.roles import Binder, NotExpressibleError
 STATE_DTYPES = torch.float32, torch.float32
 
 
+def without_speculation(config: VllmConfig) -> VllmConfig:
+    """Returns a config by which vLLM reserves no recurrent state for drafts. We need none."""
+    plain = copy(config)
+    plain.speculative_config = None
+    return plain
+
+
 class OnOurState:
     """Marks a recurrent layer whose state our ops keep."""
 
     def get_attn_backend(self) -> type[AttentionBackend]:
         return RecurrentBackend
+
+    def get_kv_cache_config(self, vllm_config: VllmConfig) -> Any:
+        return MambaBase.get_kv_cache_config(self, without_speculation(vllm_config))
 
     def get_cache_checkpoint_alignment(self) -> None:
         """Offers no checkpoints: our scans keep only the state after a step's last token."""

@@ -10,36 +10,19 @@ from safetensors.torch import load_file, save_file
 from vllm import SamplingParams
 from vllm.engine.arg_utils import EngineArgs
 from vllm.lora.request import LoRARequest
-from vllm.sampling_params import BeamSearchParams, StructuredOutputsParams
+from vllm.sampling_params import BeamSearchParams
 from vllm.usage.usage_lib import UsageContext
 
 from support.adapters import save_adapter
 from support.checkpoints import VOCABULARY, oracle_logprobs, save_tiny, update_config
-from support.engines import counted_ops, engine, generate, quantize, random_prompts
+from support.engines import counted_ops, engine, generate, quantize
 from support.families import FAMILIES
 from support.gguf_models import fixture
 from support.images import save_qwen2_vl
-from vllm_backend_plugin.engine.speculation.budget import StepCosts
+from support.speculation import FEW, PROMPTS, answers, drafted_and_accepted, metric
 
-FEW = list(range(70, 76))
-"""With so few tokens to choose from, a random model repeats itself."""
-CHANGES = [
-    {"temperature": 0},
-    {"temperature": 0, "allowed_token_ids": FEW, "logprobs": 3},
-    {"seed": 1, "temperature": 0.3, "top_k": 5, "top_p": 0.9},
-    {"seed": 2, "min_p": 0.3, "logprobs": 0, "prompt_logprobs": 1},
-    {"seed": 3, "temperature": 0.5, "logit_bias": dict.fromkeys(FEW, 20), "n": 3},
-    {"temperature": 0, "presence_penalty": 0.2, "frequency_penalty": 0.05, "logprobs": 1},
-    {"temperature": 0, "repetition_penalty": 1.1, "allowed_token_ids": FEW, "bad_words": ["ee"]},
-    {"seed": 4, "allowed_token_ids": FEW[:2], "stop": ["dede"], "logprobs": 0},
-    {"seed": 5, "allowed_token_ids": FEW[:2], "stop_token_ids": FEW[:1], "min_tokens": 19},
-    {"temperature": 0, "structured_outputs": StructuredOutputsParams(regex="(abc){4}[de]{9}")},
-    {"temperature": 0, "max_tokens": 3},
-    {"temperature": 0, "max_tokens": None},  # It runs to the end of the context.
-    # After its fourth token, no other is allowed.
-    {"temperature": 0, "allowed_token_ids": FEW[:1], "bad_words": ["ddddd"]},
-]
-PROMPTS = [*random_prompts((1, 7, 33, 70)), FEW[:1] * 9]
+pytestmark = pytest.mark.usefixtures("drafts_are_free")
+
 OPTIONS = {"enable_lora": True, "max_model_len": 128, "disable_log_stats": False}
 
 
@@ -49,53 +32,6 @@ def ngram():
 
 def draft(model):
     return {"model": str(model), "num_speculative_tokens": 4}
-
-
-@pytest.fixture(autouse=True)
-def drafts_are_free(monkeypatch):
-    """Between tiny models no draft would pay, so none would be made."""
-    measure = StepCosts.measure
-
-    def free(step, most_rows):
-        measure(step, most_rows)
-        return StepCosts([1, 10**6], [1, 1] if "Runner" in step.__qualname__ else [1e-6, 1e-6])
-
-    monkeypatch.setattr(StepCosts, "measure", free)
-
-
-def answers(llm, adapter=None, together=True):
-    requests = [
-        (PROMPTS[index % len(PROMPTS)], SamplingParams(**{"max_tokens": 40} | changes))
-        for index, changes in enumerate(CHANGES * 2)
-    ]
-    lora = [adapter if index % 4 == 1 else None for index in range(len(requests))]
-    batches = [slice(None)] if together else [slice(i, i + 1) for i in range(len(requests))]
-    results = [
-        result
-        for batch in batches
-        for result in llm.generate(
-            [{"prompt_token_ids": prompt} for prompt, _ in requests[batch]],
-            [params for _, params in requests[batch]],
-            lora_request=lora[batch],
-            use_tqdm=False,
-        )
-    ]
-    fields = "token_ids", "text", "logprobs", "finish_reason", "stop_reason"
-    return [
-        [
-            result.prompt_logprobs,
-            *(getattr(each, name) for each in result.outputs for name in fields),
-        ]
-        for result in results
-    ]
-
-
-def metric(llm, name):
-    return sum(each.value for each in llm.get_metrics() if each.name == f"vllm:{name}")
-
-
-def drafted_and_accepted(llm):
-    return [metric(llm, f"spec_decode_num_{kind}_tokens") for kind in ("draft", "accepted")]
 
 
 @pytest.fixture(scope="module")
@@ -257,6 +193,7 @@ def config_of(model, speculation, **options):
     [
         ({"method": "suffix"}, {}, "the speculative method suffix. Use ngram or draft_model"),
         ({"rejection_sample_method": "fly"}, {}, "rejection_sample_method in --speculative-config"),
+        ({}, {"additional_config": {"speculation": False}}, "Leave out one of them"),
         ({}, {"pipeline_parallel_size": 2}, "speculation across pipeline stages"),
         (
             {},
@@ -287,11 +224,11 @@ def test_with_lora_a_servers_steps_are_no_longer(flags, folder):
     assert with_lora.max_num_seqs == plain.max_num_seqs
 
 
-def test_a_recurrent_model_is_refused_on_either_side(folder, tmp_path):
+def test_a_draft_model_is_refused_if_either_model_is_recurrent(folder, tmp_path):
     FAMILIES["RecurrentGemma"].save(tmp_path)
-    with pytest.raises(ValueError, match="recurrent state cannot be rolled back"):
-        config_of(tmp_path, ngram())
-    with pytest.raises(ValueError, match="cannot be a draft, because its recurrent state"):
+    with pytest.raises(ValueError, match=r"beside a model with recurrent state\. Use the method"):
+        config_of(tmp_path, draft(folder / "8"))
+    with pytest.raises(ValueError, match="cannot be a draft, because it has a recurrent state"):
         config_of(folder / "8", draft(tmp_path))
 
 

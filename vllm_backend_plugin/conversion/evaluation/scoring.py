@@ -48,6 +48,7 @@ def local_engine(window: int, **options: Any) -> Iterator[LLM]:
         enable_chunked_prefill=True,
         enable_prefix_caching=False,
         use_tqdm_on_load=False,
+        additional_config={"speculation": False},
         limit_mm_per_prompt={"video": 0},  # Gemma4 needs a step that holds a whole one
         **options,
     )

@@ -97,7 +97,7 @@ class DraftSteps:
         last = self._starts[1 : len(runs) + 1] - 1
         self._sampler.set_rows(np.array([run.row for run in runs]), last, self._positions[last])
         request = StepRequest(self._sampler, has_drafts=True)
-        hidden_states, tokens, logits = self._step(self._decoder, batch, request)
+        hidden_states, tokens, logits, _ = self._step(self._decoder, batch, request)
         if tokens is None or logits is None:
             tokens, logits = self._sampler(hidden_states)
         logprobs = ops.token_logprobs(logits, tokens[:, None])

@@ -31,6 +31,8 @@ class Drafter(ABC):
         for row in self._pending.keys() & rows.tolist():
             self._score(row, *self._pending.pop(row))
         guesses, seconds = self._guess(rows, limits, budget)
+        if guesses.tokens.max() < 0:  # Most steps of prompt lookup end here.
+            return [[] for _ in rows]
         counts, _ = budget.best(self._chances(guesses), seconds)
         tokens, grades = guesses.tokens.tolist(), guesses.grades.tolist()
         for row, own, own_grades in zip(rows.tolist(), tokens, grades, strict=True):

@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from vllm.logger import init_logger
 from vllm.v1.outputs import DraftTokenIds
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.engine.runner import HostModelRunner
 from vllm_backend_plugin.engine.speculation.budget import Budget, StepCosts
 from vllm_backend_plugin.engine.speculation.draft_model import DraftModel
@@ -17,18 +19,34 @@ from vllm_backend_plugin.engine.speculation.lookup import PromptLookup
 from vllm_backend_plugin.runtime.step import StepRequest
 from vllm_backend_plugin.settings import Settings
 from vllm_backend_plugin.startup.planning import prepare_weights
-from vllm_backend_plugin.startup.speculation import draft_config, has_draft_model
+from vllm_backend_plugin.startup.speculation import (
+    draft_config,
+    has_draft_model,
+    has_recurrent_state,
+    is_by_default,
+)
+
+logger = init_logger(f"vllm.{__name__}")
 
 
 class SpeculatingRunner(HostModelRunner):
     _draft_steps: DraftSteps | None = None
     _drafter: Drafter
+    _is_drafting = True
     _pending_drafts: tuple[list[str], int] = [], 0
     """The requests that have just sampled, and the most drafts that the scheduler allows each."""
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
         self.structured_outputs_worker.mask_stride = 1 + self.vllm_config.num_speculative_tokens
+        if not self.is_fused and is_by_default(self.vllm_config):
+            logger.info("Speculation is off, because the model keeps vLLM's forward.")
+            self._is_drafting = False
+        elif not self.is_fused and has_recurrent_state(self.model_config):
+            raise RefusalError(
+                "A recurrent state can be rolled back only on the fused decoder, and this model "
+                "keeps vLLM's forward. Leave out --speculative-config."
+            )
         if has_draft_model(self.vllm_config):
             prepare_weights(config := draft_config(self.vllm_config))
             chunk_tokens = Settings.parse(self.vllm_config.additional_config).mlp_chunk_tokens
@@ -93,6 +111,8 @@ class SpeculatingRunner(HostModelRunner):
         output, sampled, _ = super().sample(hidden_states, input_batch, grammar_output)
         if len(input_batch.logits_indices) > input_batch.num_reqs:
             self._accept(output, input_batch)
+            if deferred := self._last_step.deferred:
+                deferred.commit(output.num_rejected)
         names = [name for name, count in zip(input_batch.req_ids, sampled, strict=True) if count]
         # While a prompt is waiting, steps are full, and a draft would only take its place.
         self._pending_drafts = names, self._pending_drafts[1] * (len(names) == input_batch.num_reqs)
@@ -123,14 +143,17 @@ class SpeculatingRunner(HostModelRunner):
     @torch.inference_mode()
     def take_draft_token_ids(self) -> DraftTokenIds | None:
         (names, most), self._pending_drafts = self._pending_drafts, ([], 0)
-        if not (names and most):
+        if not (names and most and self._is_drafting):
             return None
         states = self.req_states
         rows = np.array([states.req_id_to_index[name] for name in names])
         lengths = states.total_len.numpy()[rows]
-        limits = np.clip(
-            np.minimum(states.max_seq_len[rows], self.max_model_len) - lengths - 1, 0, most
-        )
+        room = np.minimum(states.max_seq_len[rows], self.max_model_len) - lengths - 1
+        limits = np.clip(room, 0, most)
+        if has_recurrent_state(self.model_config):
+            # The prefix cache takes the state at the end of each block, so no step may pass one.
+            block = self.cache_config.prefix_match_unit or self.cache_config.mamba_block_size
+            limits = np.minimum(limits, -lengths % block)
         budget = Budget(self._costs, lengths, self.model_config.get_hidden_size())
         return DraftTokenIds(names, self._drafter.propose(rows, limits, budget))
 

@@ -36,7 +36,8 @@ def _load_and_patch(
     if model_config.quantization == METHOD and not model_config.enforce_eager:
         raise RefusalError("On this platform, SmoothQuant needs --enforce-eager.")
     settings = Settings.among_others(vllm_config.additional_config)
-    if unused := settings.model_fields_set - {"mlp_chunk_tokens"}:
+    obeyed = {"mlp_chunk_tokens"} if settings.speculation else {"mlp_chunk_tokens", "speculation"}
+    if unused := settings.model_fields_set - obeyed:
         raise RefusalError(
             f"On this platform, {' and '.join(sorted(unused))} would do nothing. Leave that out "
             "of --additional-config."

@@ -40,16 +40,17 @@ def _default_token_budget(
     if needs_whole_prompts(model_config):
         least = model_config.max_model_len, cross_attention_tokens(model_config)
         self.max_num_batched_tokens = max(self.max_num_batched_tokens, *least)
-    if self.enable_lora and self.speculative_config:
+    if self.enable_lora and self.most_drafts:
         _make_room_for_drafts(self)
 
 
 def _make_room_for_drafts(arguments: Any) -> None:
     """Enlarges the buffers to hold all drafts, as vLLM's LoRA needs, but not the steps."""
-    drafts = arguments.speculative_config["num_speculative_tokens"]
     step = arguments.max_num_batched_tokens
     arguments.max_num_scheduled_tokens = arguments.max_num_scheduled_tokens or step
-    arguments.max_num_batched_tokens = max(step, arguments.max_num_seqs * (1 + drafts))
+    arguments.max_num_batched_tokens = max(
+        step, arguments.max_num_seqs * (1 + arguments.most_drafts)
+    )
 
 
 @SCHEDULING_PATCHES.wraps(f"{_ARGUMENTS}._set_default_chunked_prefill_and_prefix_caching_args")

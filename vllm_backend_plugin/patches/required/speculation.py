@@ -7,13 +7,16 @@ from vllm.engine.arg_utils import EngineArgs
 
 from vllm_backend_plugin.patching import Method, PatchSet
 from vllm_backend_plugin.startup.gguf import redirect_gguf
-from vllm_backend_plugin.startup.speculation import check_options
+from vllm_backend_plugin.startup.speculation import (
+    LOOKUP_LENGTHS,
+    check_options,
+    default_speculation,
+)
 
 SPECULATION_PATCHES = PatchSet(
     "vLLM refuses speculation on its CPU runner, tunes prompt lookup for drafts that are always "
     "verified, and sets limits that only its own drafters have."
 )
-_SHORTEST_MATCH, _LONGEST_MATCH = 2, 8
 
 
 @SPECULATION_PATCHES.wraps(
@@ -25,7 +28,7 @@ def _allow_speculation(original: Method, self: Any) -> list[str]:
 
 @SPECULATION_PATCHES.wraps(f"{EngineArgs.__module__}.EngineArgs.create_speculative_config")
 def _create_speculative_config(
-    original: Method, self: EngineArgs, *args: Any, **kwargs: Any
+    original: Method, self: EngineArgs, target_model_config: Any, target_parallel_config: Any
 ) -> Any:
     options = {key.replace("-", "_"): each for key, each in (self.speculative_config or {}).items()}
     flags = {"method": self.spec_method, "model": self.spec_model}
@@ -33,14 +36,15 @@ def _create_speculative_config(
     check_options(given)
     if {given.get("method"), given.get("model")} & {"ngram", "[ngram]"}:
         if not (given.get("prompt_lookup_min") or given.get("prompt_lookup_max")):
-            options |= {"prompt_lookup_min": _SHORTEST_MATCH, "prompt_lookup_max": _LONGEST_MATCH}
+            options |= LOOKUP_LENGTHS
     elif model := given.get("model"):
         draft = EngineArgs(model, revision=given.get("revision"), download_dir=self.download_dir)
         redirect_gguf(draft)
         options["model"], self.spec_model = draft.model, None
     self.speculative_config = options or None
-    if config := original(self, *args, **kwargs):  # The steps are sized next, by this number.
-        self.speculative_config["num_speculative_tokens"] = config.num_speculative_tokens
+    targets = target_model_config, target_parallel_config
+    config = original(self, *targets) or default_speculation(self, *targets)
+    self.most_drafts = config.num_speculative_tokens if config else 0  # The steps are sized next.
     return config
 
 

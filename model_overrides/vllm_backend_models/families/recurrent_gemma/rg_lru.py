@@ -12,8 +12,10 @@ from vllm.model_executor.layers.linear import MergedColumnParallelLinear, RowPar
 from vllm_backend_models.batch import Batch
 from vllm_backend_models.blocks.linear import Linear, column_linear, row_linear
 from vllm_backend_models.building.layer import LayerBuilder, place
+from vllm_backend_models.mixers.convolution import Convolution
 from vllm_backend_models.mixers.state import RecurrentState
 from vllm_backend_models.roles import Binder
+from vllm_backend_models.rollback import Sequences
 from vllm_backend_ops import ops
 from vllm_backend_ops.formats.weight import Int8Input
 
@@ -58,8 +60,7 @@ class RgLru:
         lru = block.rg_lru
         return FusedRgLru(
             column_linear(binder.claim(block, "linear_xy")),
-            block.conv_1d.weight[:, 0].T.contiguous(),
-            block.conv_1d.bias,
+            Convolution.of(block.conv_1d),
             _fuse_parameters(lru.input_gate_weight, lru.recurrent_gate_weight),
             _fuse_parameters(lru.input_gate_bias, lru.recurrent_gate_bias),
             8 * functional.softplus(lru.recurrent_param.float()),
@@ -72,8 +73,7 @@ class RgLru:
 class FusedRgLru:
     input: Linear
     """Gives what is convolved and scanned, and then the output's gate."""
-    conv_weight: Tensor
-    conv_bias: Tensor
+    convolution: Convolution
     gates_weight: Tensor
     """Each block gives its input gates, and then its recurrent gates."""
     gates_bias: Tensor
@@ -92,15 +92,18 @@ class FusedRgLru:
         residual: Tensor | None,
         smooth_quant_scale: Tensor | None,
     ) -> Tensor:
-        sequences = batch.pages[self.state.prefix].state_sequences
-        recent_inputs, scanned = self.state.kv_cache
         x, output_gate = self.input(hidden_states, smooth_quant_scale).chunk(2, dim=1)
-        x = ops.causal_conv(x, self.conv_weight, self.conv_bias, recent_inputs, *sequences)
+        x = self.convolution(batch, self.state, x)
         gates = ops.grouped_linear(x, self.gates_weight, self.gates_bias)
         input_gate, recurrent_gate = gates.view(len(x), len(self.gates_weight), 2, -1).unbind(2)
-        scan = input_gate, recurrent_gate, self.decay_rates, scanned
-        y = ops.rg_lru(x, *scan, *sequences, None, None, output_gate)
+        inputs = x, input_gate, recurrent_gate, output_gate
+        y = batch.scan(self._scan, self.state.prefix, self.state.kv_cache[1], *inputs)
         return self.output(y, None, residual)
+
+    def _scan(self, state: Tensor, sequences: Sequences, *inputs: Tensor) -> Tensor:
+        x, input_gate, recurrent_gate, output_gate = inputs
+        rest: Any = self.decay_rates, state, *sequences, None, None, output_gate
+        return ops.rg_lru(x, input_gate, recurrent_gate, *rest)
 
 
 def _fuse_parameters(first: Tensor, second: Tensor) -> Tensor:
