@@ -19,6 +19,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A forked worker would hang if it collected the process groups of an engine that has ended.
+    os.register_at_fork(after_in_child=gc.freeze)
     gc.disable()  # Importing the tests makes a million objects and little garbage.
     if page := config.getoption("support_table"):
         from support.table import SupportTable

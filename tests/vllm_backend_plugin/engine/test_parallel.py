@@ -115,11 +115,10 @@ def test_a_rank_that_fails_alone_ends_the_engine(tmp_path):
 
 
 @slow
-def test_a_rotation_that_the_ranks_cannot_split_names_its_layer(tmp_path, capfd):
+def test_a_rotation_that_the_ranks_cannot_split_names_its_layer(tmp_path):
     FAMILIES["Llama"].save(tmp_path)
-    with pytest.raises(Exception, match="WorkerProc initialization failed"):
+    with pytest.raises(ValueError, match=r"layers\.0\.mlp\.down_proj\.rotation_block is 64"):
         scores(quantize(tmp_path, tmp_path / "int8"), tensor_parallel_size=2)
-    assert "layers.0.mlp.down_proj.rotation_block is 64" in "".join(capfd.readouterr())
 
 
 @pytest.mark.parametrize(
