@@ -46,7 +46,7 @@ PROMPTS = random_prompts(range(1, 9))
 OPTIONS = {"dtype": "float32", "skip_tokenizer_init": True}
 NAMES = sorted(folder.name for folder in FIXTURES.iterdir())
 DOWN = "model.layers.0.mlp.down_proj"
-LINEAR = re.compile(r"layers\.\d+\.(?!.*(\.gate|\.wg|router|conv_1d)\.).*\.weight$")
+LINEAR = re.compile(r"layers\.\d+\.(?!.*(\.gate|expert_gate|\.wg|router|conv_1d)\.).*\.weight$")
 slow = pytest.mark.slow
 
 
@@ -161,7 +161,7 @@ def in_reordered_gptq(weight):
     scales = (peaks / 7).half()
     codes = (weight / scales[:, groups]).round().int() + 8
     words = sum(codes[:, index::8] << 4 * index for index in range(8))
-    zeros = torch.full((scales.shape[1], outputs // 8), 0x77777777, dtype=torch.int32)
+    zeros = torch.full((scales.shape[1], -(-outputs // 8)), 0x77777777, dtype=torch.int32)
     stored = {"qweight": words.T, "scales": scales.T, "qzeros": zeros, "g_idx": groups.int()}
     return stored, (codes - 8) * scales[:, groups].float()
 
