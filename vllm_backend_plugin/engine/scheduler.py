@@ -45,11 +45,16 @@ class HostScheduler(Scheduler):
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         if self.parallel_config.pipeline_parallel_size > 1:
             self._spread_over_stages()
-        # A step with drafts scans its tokens twice, which a waiting prompt should be spared.
-        if self.has_mamba_layers and self.get_num_unfinished_requests() > len(self.running):
-            for request in self.running:
-                request.spec_token_ids = []
+        self._drop_unwanted_drafts()
         return super().schedule(*args, **kwargs)
+
+    def _drop_unwanted_drafts(self) -> None:
+        # A hybrid's step with drafts scans its tokens twice, which a prompt should be spared.
+        has_waiting = self.get_num_unfinished_requests() > len(self.running)
+        for request in self.running:
+            # Streamed input goes on after a stop, so nothing may be computed or drafted past one.
+            if request.resumable or (self.has_mamba_layers and has_waiting):
+                request.spec_token_ids = []
 
     def _spread_over_stages(self) -> None:
         """Holds some decoding requests back for a step, so that each stage has a batch."""

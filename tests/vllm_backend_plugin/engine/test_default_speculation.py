@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+from vllm import SamplingParams
 from vllm.engine.arg_utils import EngineArgs
 
 from support.checkpoints import save_tiny
@@ -68,6 +69,28 @@ def test_a_hybrids_steps_with_drafts_are_replayed(tmp_path, backend):
             generate(llm, [[5]], **request)
     assert counts["selective_scan"] > 0  # Accepted drafts are scanned from Python,
     assert counts["paged_attention"] == 0  # but no layer runs there.
+
+
+def test_a_hybrid_starts_with_a_context_shorter_than_the_timed_steps(tmp_path):
+    FAMILIES["LFM2"].save(tmp_path)
+    with engine(tmp_path, speculation=True, max_num_seqs=1, max_model_len=16) as llm:
+        ((tokens, _),) = repeating_answers(llm, [[5]])
+    assert len(tokens) == 15
+
+
+def test_streamed_input_gets_no_drafts(tmp_path):
+    """Its request goes on after a stop, from whatever state and drafts were left then."""
+    save_tiny(tmp_path, "llama")
+    params = SamplingParams(allowed_token_ids=FEW[:1], max_tokens=40)
+    with engine(tmp_path, speculation=True, **OPTIONS) as llm:
+        core = llm.llm_engine.engine_core.engine_core
+        for name in ("plain", "streamed"):
+            llm.llm_engine.add_request(name, {"prompt_token_ids": FEW[:1] * 4}, params)
+        plain, streamed = core.scheduler.requests.values()
+        streamed.resumable = True
+        for _ in range(4):
+            llm.llm_engine.step()
+        assert plain.num_output_tokens > streamed.num_output_tokens == 4
 
 
 @slow

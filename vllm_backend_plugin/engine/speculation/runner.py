@@ -66,7 +66,8 @@ class SpeculatingRunner(HostModelRunner):
     @torch.inference_mode()
     def warm_up(self) -> None:
         super().warm_up()
-        self._costs = StepCosts.measure(self._dummy_step, self.max_num_tokens)
+        most_rows = min(self.max_num_tokens, self.max_model_len)
+        self._costs = StepCosts.measure(self._dummy_step, most_rows)
         options, cache = self.vllm_config.speculative_config, self.kv_cache_config
         if (steps := self._draft_steps) is None:
             lengths = options.prompt_lookup_min, options.prompt_lookup_max
