@@ -109,7 +109,7 @@ def test_two_stages_on_two_hosts_until_the_link_is_cut(model, expected, tmp_path
         with everything_ends(*servers):
             hosts[1].set_link("down")
             assert_request_fails(servers[0])
-    assert all("has been silent for 10 s" in server.log.read_text() for server in servers)
+    assert all(f"silent for {LINK_TIMEOUT} s" in server.log.read_text() for server in servers)
 
 
 @slow
