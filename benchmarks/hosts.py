@@ -103,7 +103,7 @@ def on_two_hosts(
                 ["taskset", "-c", str(sorted(os.sched_getaffinity(0))[rank])] if a_core_each else []
             )
             own = {**environment, **host.environment}
-            started = launch(shared + role + NO_DRAFTS, logs / host.name, own, host.wrapper + core)
+            started = launch(NO_DRAFTS + shared + role, logs / host.name, own, host.wrapper + core)
             servers.append(stack.enter_context(started))
         with hosts[0].entered():
             servers[0].wait_until_ready()
