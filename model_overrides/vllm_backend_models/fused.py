@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -68,6 +68,11 @@ class FusedLayer:
         )
         return self.ending(batch, output) if self.ending else output
 
+    def write_cache(self, batch: Batch, hidden_states: Tensor) -> None:
+        """Adds the tokens to the layer's KV cache, and skips all else. It must be an attention."""
+        normed, mixer = self.input_norm(hidden_states), cast("Any", self.mixer)
+        mixer.write_cache(batch, *(normed if isinstance(normed, tuple) else (normed, None)))
+
 
 @dataclass(frozen=True)
 class FusedDecoder:
@@ -113,6 +118,23 @@ class FusedDecoder:
     def _in_float32(self, embeddings: Tensor) -> Tensor:
         """Converts embeddings to float32 by an op, so that a graph can hold the conversion."""
         return ops.embedding(self.rows[: len(embeddings)], embeddings)
+
+    def tapping(self, taps: Sequence[int], states: list[Tensor]) -> "FusedDecoder":
+        """Returns a decoder that appends the inputs of the layers `taps` to `states`.
+
+        The index after the last layer stands for the last norm.
+        """
+
+        def tapped(function: Callable[..., Any], place: int) -> Callable[..., Any]:
+            def call(*arguments: Any) -> Any:
+                states.append(arguments[place])
+                return function(*arguments)
+
+            return call
+
+        layers = [tapped(each, 1) if i in taps else each for i, each in enumerate(self.layers)]
+        last = tapped(self.final_norm, 0) if len(layers) in taps else self.final_norm
+        return replace(self, layers=layers, final_norm=last)
 
     def _stage(self, batch: Batch, inputs: Any, embed: Any) -> Tensor | IntermediateTensors:
         if len(self.here) == len(self.layers):

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
-from vllm_backend_models.batch import Batch
 from vllm_backend_models.blocks.mlp import Mlp
 from vllm_backend_models.blocks.norm import Join, NoNorm, Norm, norm
 from vllm_backend_models.blocks.summed_embeddings import SummedEmbeddings
@@ -23,6 +22,8 @@ __all__ = [
     "Layer",
     "MixerSpec",
     "Mlp",
+    "Mtp",
+    "MtpPaths",
     "Prompts",
     "Residual",
     "Tower",
@@ -63,7 +64,9 @@ class Layer:
     ending: Spec | None = None
     """A last step, bound to a function of the batch and the layer's output."""
 
-    def bind(self, binder: Binder, layer: nn.Module) -> Callable[[Batch, Tensor], Tensor]:
+    def bind(self, binder: Binder, layer: nn.Module) -> Any:
+        """Returns a `FusedLayer`. A subclass may return any function that is called like one."""
+
         def join(output_norm: str | None) -> Join | None:
             scales = self.residual.branch_scale, self.residual.scale
             joined = Join(norm(binder.claim(layer, output_norm)) if output_norm else None, *scales)
@@ -102,6 +105,30 @@ class Prompts:
     """Returns the seconds of audio after which transformers' processor truncates."""
 
 
+class MtpPaths(NamedTuple):
+    """Names an MTP head's modules in a checkpoint. `{}` stands for the model's count of layers."""
+
+    layer: str = "model.layers.{}"
+    embedding_norm: str = "model.layers.{}.enorm"
+    state_norm: str = "model.layers.{}.hnorm"
+    projection: str = "model.layers.{}.eh_proj"
+    final_norm: str = "model.layers.{}.shared_head.norm"
+
+    def after(self, layers: int) -> "MtpPaths":
+        return MtpPaths(*(path.format(layers) for path in self))
+
+
+@dataclass(frozen=True)
+class Mtp:
+    """Describes the multi-token prediction head that a family's checkpoints may hold."""
+
+    layer: Callable[[Any], Layer]
+    """Returns the spec of its one layer, from the text model's config."""
+    build_layer: Callable[[type, Any, str], Any]
+    """Builds that layer, from the class of the model's own layers, a `VllmConfig` and a prefix."""
+    paths: MtpPaths = field(default_factory=MtpPaths)
+
+
 @dataclass(frozen=True)
 class Family:
     name: str
@@ -132,6 +159,9 @@ class Family:
     """The keyword by which vLLM's outer model passes `Batch.layer_inputs` to the decoder."""
     layer_inputs: Callable[[Binder], Any] = lambda _: None
     """Binds a function that computes `Batch.layer_inputs` from the batch and its embeddings."""
+    mtp: Mtp | None = None
+    assistant: str | None = None
+    """Names the function, as `module:name`, that binds a drafting head which is published apart."""
 
     definition: str | None = None
     """Names its `DefinedModel`, as `module:class`, if vLLM cannot build the family on our ops."""

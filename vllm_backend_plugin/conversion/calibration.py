@@ -87,6 +87,11 @@ def calibrate(
     return {name: replace(each, inputs=kept.get(name)) for name, each in transforms.items()}
 
 
+def uncalibrated(name: str, layer: Any, ranks: int = 1) -> InputTransform:
+    """Returns the transform of a linear whose inputs are unknown, which only rotates them."""
+    return _candidates(name, layer, None, Recipe(ranks=ranks))[0]
+
+
 def _role(name: str) -> str:
     """Drops the last index from a name, so that a layer's experts share one."""
     return re.sub(r"\d+(\D*)$", r"\1", name)

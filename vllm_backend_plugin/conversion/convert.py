@@ -5,6 +5,7 @@ import math
 import shutil
 from dataclasses import asdict, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from vllm_backend_plugin.conversion import head_trial, kept_float, samples, towe
 from vllm_backend_plugin.conversion.calibration import calibrate
 from vllm_backend_plugin.conversion.evaluation import scoring
 from vllm_backend_plugin.conversion.evaluation.texts import Text
+from vllm_backend_plugin.conversion.heads import mtp_tensors
 from vllm_backend_plugin.conversion.recipe import Recipe
 from vllm_backend_plugin.conversion.report import STORED_PREFIX, Accuracy
 from vllm_backend_plugin.conversion.shards import write_shards
@@ -120,6 +122,8 @@ def write_checkpoint(
     with set_current_vllm_config(llm.llm_engine.vllm_config), torch.no_grad():
         checkpoint = loader.get_all_weights(llm.model_config, model)
         tensors = weights.quantized_tensors(model, checkpoint, layers, transforms)
+        if not recipe.mlu_layout and llm.model_config.runner_type == "generate":
+            tensors = chain(tensors, mtp_tensors(model, llm.llm_engine.vllm_config, recipe.ranks))
         unwanted = (".rotation_block",) if recipe.mlu_layout else ()
         wanted = (pair for pair in tensors if not pair[0].endswith(unwanted))
         write_shards(wanted, folder, index_metadata(companions, origin))

@@ -35,21 +35,25 @@ def _linears_under(model: nn.Module, path: str) -> list[str]:
 
 
 def sensitive_linears(model: nn.Module) -> list[str]:
-    """Names the routers and classifiers, which are small and sensitive to rounding."""
+    """Names the routers and classifiers as the checkpoint does."""
+    sensitive = sensitive_layers(model)
+    layers = (layer for _, layer in _quantizable_linears(model) if layer in sensitive)
+    return [part for layer in layers for part in layer.quant_config.parts_of(layer.prefix)]
+
+
+def sensitive_layers(model: nn.Module) -> set[nn.Module]:
+    """Finds the routers and classifiers, which are small and sensitive to rounding."""
     widths = {each.moe.num_experts for each in experts_in(model).values()}
     mixers = (each for each in model.modules() if isinstance(each, MixerLayer))
     named = {mixer.get_submodule(name) for mixer in mixers for name in mixer.kept_in_float}
     named |= {layer for name, layer in model.named_children() if name == "score"}
 
     def routes(layer: Any) -> bool:
-        return min(layer.weight.shape) < _LEAST_INT8_WIDTH or layer.output_size in widths
+        return min(layer.input_size, layer.output_size) < _LEAST_INT8_WIDTH or (
+            layer.output_size in widths
+        )
 
-    return [
-        part
-        for _, layer in _quantizable_linears(model)
-        if layer in named or (isinstance(layer, ReplicatedLinear) and routes(layer))
-        for part in layer.quant_config.parts_of(layer.prefix)
-    ]
+    return named | {x for x in model.modules() if isinstance(x, ReplicatedLinear) and routes(x)}
 
 
 def _quantizable_linears(model: nn.Module) -> Iterator[tuple[str, Any]]:

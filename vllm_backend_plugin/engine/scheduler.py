@@ -14,6 +14,7 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.request import RequestStatus
 
 from vllm_backend_errors import RefusalError
+from vllm_backend_plugin.startup.speculation import may_have_head
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -41,12 +42,17 @@ class HostScheduler(Scheduler):
         # Without this table, vLLM pads each step with empty drafts.
         if self.num_spec_tokens and self.dynamic_sd_lookup is None:
             self.dynamic_sd_lookup = [self.num_spec_tokens] * (self.max_num_running_reqs + 1)
+        if may_have_head(self.vllm_config):  # A head caches its drafts, in the model's blocks.
+            self.num_lookahead_tokens = self.num_spec_tokens - 1
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         if self.parallel_config.pipeline_parallel_size > 1:
             self._spread_over_stages()
         self._drop_unwanted_drafts()
-        return super().schedule(*args, **kwargs)
+        step = super().schedule(*args, **kwargs)
+        for new in step.scheduled_new_reqs:  # Drafters keep users apart by it.
+            new.cache_salt = self.requests[new.req_id].cache_salt
+        return step
 
     def _drop_unwanted_drafts(self) -> None:
         # A hybrid's step with drafts scans its tokens twice, which a prompt should be spared.

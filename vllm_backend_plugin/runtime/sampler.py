@@ -38,7 +38,7 @@ class Sampler:
         """
         divisors = torch.full([most_rows], divisor, dtype=torch.float32)
         self._divisors = None if divisor == 1 else divisors
-        self._general, self._head, self.rows = general, head, 0
+        self._general, self._head, self.rows, self.most_rows = general, head, 0, most_rows
         states = general.sampling_states
         self._common = np.zeros(states.max_num_reqs, dtype=bool)
         # These have an entry for each row of logits, and stay in place from step to step.

@@ -3,6 +3,7 @@
 The served model and the drafters all run their steps here.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -40,29 +41,35 @@ class StepResult(NamedTuple):
     """The logits that the tokens were drawn from. The next step overwrites them."""
     deferred: DeferredUpdates | None = None
     """After a step with drafts, the caller must commit these before it runs another."""
+    tapped: Sequence[Tensor] = ()
+    """The inputs of the tapped layers. The next step overwrites them."""
 
 
 class Step:
     """Runs a model's steps, and replays a graph for those whose shape it has seen before."""
 
-    def __init__(self, recorder: Recorder | None) -> None:
-        self._graphs = recorder and Graphs(recorder)
+    def __init__(self, recorder: Recorder | None, taps: Sequence[int] = ()) -> None:
+        """`taps` are the layers whose inputs each result must have, for a drafting head."""
+        self._graphs, self._taps = recorder and Graphs(recorder), taps
 
     def __call__(self, decoder: FusedDecoder, batch: Batch, request: StepRequest) -> StepResult:
         batch = decoder.prepare(replace(batch, prompt_lens=request.prompt_lens))
 
         def run(sampler: Sampler | None) -> StepResult:
             deferred = DeferredUpdates(decoder.rows) if request.has_drafts else None
-            states: Any = decoder(replace(batch, deferred=deferred))
+            tapped: list[Tensor] = []
+            forward = decoder.tapping(self._taps, tapped) if self._taps else decoder
+            states: Any = forward(replace(batch, deferred=deferred))
             tokens, logits = sampler(states) if sampler else (None, None)
-            return StepResult(states, tokens, logits, deferred)
+            return StepResult(states, tokens, logits, deferred, tapped)
 
         if not (self._graphs and _suits_a_graph(batch, request)):
             return run(None)
         sampler, pages = request.sampler, next(iter(batch.pages.values()))
-        shape = batch.positions.shape[-1], len(pages.seq_lens), sampler and sampler.rows
-        states, tokens, logits, deferred = self._graphs.run(shape, batch, partial(run, sampler))
-        return StepResult(_copied(states), _copied(tokens), logits, deferred)
+        key = batch.positions.shape[-1], len(pages.seq_lens), sampler, sampler and sampler.rows
+        result = self._graphs.run(key, batch, partial(run, sampler))
+        states, tokens = _copied(result.hidden_states), _copied(result.tokens)
+        return result._replace(hidden_states=states, tokens=tokens)
 
 
 def _suits_a_graph(batch: Batch, request: StepRequest) -> bool:

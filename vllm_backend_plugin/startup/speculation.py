@@ -2,18 +2,21 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any, get_args
 
 from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig, VllmConfig
+from vllm.config.speculative import MTPModelTypes
 from vllm.engine.arg_utils import EngineArgs
 from vllm.logger import init_logger
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.transformers_utils.repo_utils import file_or_path_exists
 
 from vllm_backend_errors import RefusalError
-from vllm_backend_models.families import why_unfused
+from vllm_backend_models.families import find_family, why_unfused
 from vllm_backend_models.gguf.naming import PARTS_FILE
+from vllm_backend_models.spec import Mtp
 from vllm_backend_ops.registry import load_backend
 from vllm_backend_plugin.runtime.graphs import MOST_MIXED_TOKENS
 from vllm_backend_plugin.settings import Settings
@@ -27,7 +30,11 @@ logger = init_logger(f"vllm.{__name__}")
 LOOKUP_LENGTHS = {"prompt_lookup_min": 2, "prompt_lookup_max": 8}
 """How many tokens prompt lookup matches, unless the user says."""
 
-_METHODS = "ngram", "draft_model"
+MOST_DRAFTS = MOST_MIXED_TOKENS - 1
+"""The default ceiling on drafts, with which a lone request's steps all fit a graph."""
+
+_METHODS = "ngram", "suffix", "draft_model", "mtp", "eagle3"
+_LOOKUP_OPTIONS = "num_speculative_tokens", "prompt_lookup", "draft_tensor_parallel_size"
 _TOKENIZERS = "tokenizer.json", "tokenizer_config.json"
 _OPTIONS = {
     "method",
@@ -41,14 +48,66 @@ _OPTIONS = {
     "num_speculative_tokens_per_batch_size",
     "prompt_lookup_min",
     "prompt_lookup_max",
+    "suffix_decoding_max_tree_depth",
+    "suffix_decoding_max_cached_requests",
+    "suffix_decoding_corpus_tokens",
     "draft_tensor_parallel_size",
 }
+
+
+@dataclass(frozen=True)
+class Drafting:
+    """What vLLM's `SpeculativeConfig` does not say, since it has every head as prompt lookup.
+
+    For a head, vLLM would hash and schedule prompts otherwise, and ours need none of that.
+    """
+
+    is_by_default: bool = False
+    own_head: bool = False
+    """Whether to use the MTP head in the model's own checkpoint."""
+    separate_head: SpeculativeConfig | None = None
+    """vLLM's config of a head that has a checkpoint of its own."""
+
+
+def drafting_of(config: VllmConfig) -> Drafting:
+    return getattr(config.speculative_config, "drafting", Drafting())
+
+
+def may_have_head(config: VllmConfig) -> bool:
+    drafting = drafting_of(config)
+    return bool(drafting.separate_head or (drafting.own_head and _mtp_of(config.model_config)))
+
+
+def _mtp_of(model: ModelConfig) -> Mtp | None:
+    family = find_family(model.hf_config)
+    return family.mtp if family else None
+
+
+def is_mtp(method: object) -> bool:
+    """Tells whether vLLM takes this for `mtp`, as it does the families' names for their heads."""
+    return method in get_args(MTPModelTypes)
+
+
+def lookup_with(
+    drafting: Drafting, options: dict[str, Any], model: ModelConfig, parallel: ParallelConfig
+) -> SpeculativeConfig:
+    """Returns the config of prompt lookup beside a head. `options` are the user's."""
+    kept = {key: value for key, value in options.items() if key.startswith(_LOOKUP_OPTIONS)}
+    lengths = {} if kept.keys() & LOOKUP_LENGTHS else LOOKUP_LENGTHS
+    config = SpeculativeConfig(
+        method="ngram",
+        target_model_config=model,
+        target_parallel_config=parallel,
+        **{"num_speculative_tokens": MOST_DRAFTS} | lengths | kept,
+    )
+    config.drafting = drafting
+    return config
 
 
 def check_options(options: dict[str, object]) -> None:
     """Refuses unsupported options early, since vLLM downloads a draft before it checks them."""
     method = options.get("method")
-    if method not in (None, "[ngram]", *_METHODS):
+    if method not in (None, "[ngram]", *_METHODS) and not is_mtp(method):
         raise RefusalError(f"vllm-backend-plugin does not support {_other_method(method)}")
     defaults = {field.name: field.default for field in fields(SpeculativeConfig)}
     for key in sorted(options.keys() & defaults.keys() - _OPTIONS):
@@ -59,7 +118,7 @@ def check_options(options: dict[str, object]) -> None:
 
 
 def _other_method(method: object) -> str:
-    return f"the speculative method {method}. Use {' or '.join(_METHODS)}."
+    return f"the speculative method {method}. Use one of {', '.join(_METHODS)}."
 
 
 def unsupported_speculation(config: VllmConfig) -> Iterator[str]:
@@ -75,6 +134,8 @@ def unsupported_speculation(config: VllmConfig) -> Iterator[str]:
         yield f"speculation on {model.model}, because {obstacle}. {remedy}"
     elif has_draft_model(config) and has_recurrent_state(model):
         yield "a draft model beside a model with recurrent state. Use the method ngram."
+    elif not drafting_of(config).is_by_default:
+        yield from _unsupported_head(drafting_of(config), model)
     if parallel.pipeline_parallel_size > 1:
         yield "speculation across pipeline stages. Use --tensor-parallel-size."
     if model.return_sampling_mask:
@@ -83,28 +144,31 @@ def unsupported_speculation(config: VllmConfig) -> Iterator[str]:
         yield "a draft_tensor_parallel_size that is not the model's. Leave it out."
 
 
+def _unsupported_head(drafting: Drafting, model: ModelConfig) -> Iterator[str]:
+    if not (drafting.own_head or drafting.separate_head):
+        return
+    family, head = find_family(model.hf_config), drafting.separate_head
+    if cause := why_unfused(model.hf_config):
+        yield f"a drafting head on {model.model}, because {cause}. Use the method ngram."
+    elif family and head and head.method == "mtp" and not family.assistant:
+        yield f"an MTP head apart from {model.model}. Name no `model` in --speculative-config."
+    elif family and not head and not family.mtp:
+        remedy = "Name its assistant as the `model`" if family.assistant else "Use the method ngram"
+        yield f"an MTP head in a checkpoint of {family.name}. {remedy}."
+    if head and head.draft_model_config.quantization:
+        yield "a quantized drafting head. Name a float one, which is rounded as it loads."
+
+
 def default_speculation(
     arguments: EngineArgs, model: ModelConfig, parallel: ParallelConfig
 ) -> SpeculativeConfig | None:
-    """Returns prompt lookup, unless it is turned off, cannot work, or could change an answer."""
+    """Returns prompt lookup and any head, unless that is off, cannot work, or is not exact."""
     if not Settings.parse(arguments.additional_config).speculation:
         return None
     if obstacle := _why_no_rollback(model) or _why_not_by_default(arguments, model):
         logger.info("Speculation is off, because %s.", obstacle)
         return None
-    config = SpeculativeConfig(
-        method="ngram",
-        num_speculative_tokens=MOST_MIXED_TOKENS - 1,  # A lone request's steps all fit a graph.
-        target_model_config=model,
-        target_parallel_config=parallel,
-        **LOOKUP_LENGTHS,
-    )
-    config.is_by_default = True
-    return config
-
-
-def is_by_default(config: VllmConfig) -> bool:
-    return getattr(config.speculative_config, "is_by_default", False)
+    return lookup_with(Drafting(is_by_default=True, own_head=True), {}, model, parallel)
 
 
 def _why_not_by_default(arguments: EngineArgs, model: ModelConfig) -> str | None:

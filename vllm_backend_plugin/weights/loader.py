@@ -174,10 +174,16 @@ class QuantizedLoader(CheckpointLoader):
         config = get_current_vllm_config().quant_config
         # Float tables are the largest tensors. They come first, while there is room for two copies.
         for wants_packed, file in product((False, True)[: 1 + self._needs_qweights], files):
-            with open_shard(file) as shard:
-                for name in shard.keys():  # noqa: SIM118
+            with self._open(file) as shard:
+                for name in filter(self._takes, shard.keys()):
                     if config.is_packed(name, shard.get_slice(name).get_dtype()) == wants_packed:
                         yield file, name, shard.get_tensor(name)
+
+    def _open(self, file: Path) -> Any:
+        return open_shard(file)
+
+    def _takes(self, name: str) -> bool:
+        return True
 
     def _packed_key(self, layers: dict[str, Any], model_config: ModelConfig) -> cache.Key:
         formats = {name: layer.quant_method.scheme.format for name, layer in layers.items()}

@@ -5,6 +5,7 @@ FAMILY = Family(
     "Qwen3.5 with images",
     architectures=("Qwen3_5ForConditionalGeneration", "Qwen3_5MoeForConditionalGeneration"),
     layer=qwen3_5.FAMILY.layer,
+    mtp=qwen3_5.FAMILY.mtp,
     encoders=("visual",),
     decoder="language_model.model",
 )

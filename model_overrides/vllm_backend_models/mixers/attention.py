@@ -138,12 +138,22 @@ class FusedAttention:
         residual: Tensor | None,
         smooth_quant_scale: Tensor | None,
     ) -> Any:
-        query, key, value = self.split(self.qkv(hidden_states, smooth_quant_scale))
+        query, key, value, gates = self._project(hidden_states, smooth_quant_scale)
+        attended = self.attend(batch, query, key, value)
+        if gates is not None:
+            attended = ops.gate(attended.view_as(gates), gates, "sigmoid")
+        return self.output(attended, None, residual)
+
+    def write_cache(self, batch: Batch, hidden_states: Tensor, scale: Tensor | None) -> None:
+        self._rotate_and_write(batch, self._changed(*self._project(hidden_states, scale)[:3]))
+
+    def _project(self, hidden_states: Tensor, scale: Tensor | None) -> Sequence[Any]:
+        """Returns the queries, the keys, the values and any gates of the output."""
+        query, key, value = self.split(self.qkv(hidden_states, scale))
         if not self.spec.output_gate:
-            return self.output(self.attend(batch, query, key, value), None, residual)
+            return query, key, value, None
         query, gates = query.view(len(query), -1, 2, self.layer.head_size).unbind(2)
-        attended = self.attend(batch, query, key, value).view_as(gates)
-        return self.output(ops.gate(attended, gates, "sigmoid"), None, residual)
+        return query, key, value, gates
 
     def split(self, qkv: Tensor) -> Sequence[Any]:
         heads, size = self.layer.num_heads, self.layer.head_size
@@ -154,14 +164,21 @@ class FusedAttention:
         return qkv.tensor_split([-2 * self.kv_width, -self.kv_width], dim=1)
 
     def attend(self, batch: Batch, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        layer, positions = self.layer, batch.positions
-        pairs = zip(self.changes, (query, key, value), strict=True)
-        query, key, value = (change(x) if change else x for change, x in pairs)
+        layer, (query, key, value) = self.layer, self._changed(query, key, value)
         if self.scoring is None:  # That attention writes its own cache, in the model's dtype.
-            heads = *self.rotary.applied(query, key, positions, layer.head_size), value.flatten(1)
-            return layer(*(each.to(layer.dtype) for each in heads)).float()
-        pages, cache = batch.pages[layer.layer_name], layer.kv_cache
-        new = (None, None) if layer.kv_sharing_target_layer_name else (key, value)
-        rest: Any = *new, cache, pages.slot_mapping, positions, *self.rotary
-        query = cache_ops(cache).rotary_write(query, *rest)
-        return self.scoring.attend(query, cache, pages, batch.prefix_lens)
+            rotated = self.rotary.applied(query, key, batch.positions, layer.head_size)
+            return layer(*(each.to(layer.dtype) for each in (*rotated, value.flatten(1)))).float()
+        query = self._rotate_and_write(batch, (query, key, value))
+        pages = batch.pages[layer.layer_name]
+        return self.scoring.attend(query, layer.kv_cache, pages, batch.prefix_lens)
+
+    def _changed(self, *qkv: Tensor) -> list[Tensor]:
+        return [change(x) if change else x for change, x in zip(self.changes, qkv, strict=True)]
+
+    def _rotate_and_write(self, batch: Batch, qkv: Sequence[Tensor]) -> Tensor:
+        """Caches the keys and values, unless they are another layer's. Returns the queries."""
+        layer, cache = self.layer, self.layer.kv_cache
+        new = (None, None) if layer.kv_sharing_target_layer_name else qkv[1:]
+        slots = batch.pages[layer.layer_name].slot_mapping
+        rest: Any = *new, cache, slots, batch.positions, *self.rotary
+        return cache_ops(cache).rotary_write(qkv[0], *rest)

@@ -109,10 +109,20 @@ class FusedLatentAttention:
         q_rotated, key = self.rotary.applied(q_pe, key, batch.positions, rotary_size)
 
         pages, cache = batch.pages[layer.layer_name], layer.kv_cache
-        row = ops.join_heads(self.latent_norm(latent)[:, None], key[:, None])
-        ops.latent_cache_write(row, cache, pages.slot_mapping)
+        self._write(batch, latent, key)
         absorbed = ops.grouped_linear(ops.join_heads(q_nope), self.to_latent)
         query = ops.join_heads(*(each.view(tokens, heads, -1) for each in (absorbed, q_rotated)))
         sequences = pages.block_table_tensor, pages.query_start_loc, pages.seq_lens
         attended = ops.latent_attention(query, cache, latent_size, *sequences, layer.impl.scale)
         return self.output(ops.grouped_linear(attended, self.from_latent), None, residual)
+
+    def write_cache(self, batch: Batch, hidden_states: Tensor, scale: Tensor | None) -> None:
+        size = self.layer.head_size
+        rotary_size = size - self.to_latent.shape[2]
+        _, latent, key = self.first(hidden_states, scale).tensor_split([-size, -rotary_size], dim=1)
+        self._write(batch, latent, self.rotary.applied(key, key, batch.positions, rotary_size)[1])
+
+    def _write(self, batch: Batch, latent: Tensor, rotated_key: Tensor) -> None:
+        row = ops.join_heads(self.latent_norm(latent)[:, None], rotated_key[:, None])
+        slots = batch.pages[self.layer.layer_name].slot_mapping
+        ops.latent_cache_write(row, self.layer.kv_cache, slots)

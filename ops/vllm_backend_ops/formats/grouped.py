@@ -177,4 +177,6 @@ class GroupedWeight(Weight):
         return group_scaled_linear(x, *own, *addends)
 
     def rows(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
+        if self.input_order is not None or self.smooth is not None:
+            raise NotImplementedError
         return group_scaled_embedding(ids, self.packed, self.inputs, dtype)

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from vllm_backend_plugin.engine.speculation.budget import Budget, StepCosts
+from vllm_backend_plugin.engine.speculation.drafter import best_drafts
 from vllm_backend_plugin.engine.speculation.lookup import PromptLookup, longest_match
 
 # Up to eight tokens cost as much as one, and each further one an eighth of that.
@@ -29,7 +30,7 @@ def test_the_match_is_the_latest_of_the_longest():
             for end in range(length, len(tokens))
             if tokens[end - length : end] == tokens[-length:]
         ]
-        match = longest_match(np.array(tokens), shortest, longest)
+        match = longest_match(np.array(tokens[:-1]), np.array(tokens), shortest, longest)
         assert (match and match[0]) == (ends[-1] if ends else None)
 
 
@@ -55,7 +56,7 @@ def test_lookup_stops_while_it_is_wrong_and_resumes_when_it_is_right():
         for token in tokens:
             history[0, lengths[0]] = token
             lengths[0] += 1
-            counts += map(len, lookup.propose(np.array([0]), np.array([4]), dear))
+            counts += map(len, best_drafts([lookup], np.array([0]), np.array([4]), dear))
         return counts
 
     # Each long match leads to a token that has never been seen.

@@ -191,7 +191,7 @@ def config_of(model, speculation, **options):
 @pytest.mark.parametrize(
     ("speculation", "options", "message"),
     [
-        ({"method": "suffix"}, {}, "the speculative method suffix. Use ngram or draft_model"),
+        ({"method": "medusa"}, {}, "the speculative method medusa. Use one of ngram, suffix"),
         ({"rejection_sample_method": "fly"}, {}, "rejection_sample_method in --speculative-config"),
         ({}, {"additional_config": {"speculation": False}}, "Leave out one of them"),
         ({}, {"pipeline_parallel_size": 2}, "speculation across pipeline stages"),

@@ -14,6 +14,8 @@ _SAMPLER_SHARE = 0.25
 """An unrecorded step also samples apart, and its odd rows fill tiles badly. Neither is timed."""
 _CAUTION = 0.9
 """A draft must promise more than it costs, since both are estimates."""
+_FEW_DRAFTS, _USUAL_GAIN = 7, 2
+"""Drafters are compared by what a step with this many drafts costs, at this many tokens a step."""
 
 
 class StepCosts:
@@ -83,6 +85,16 @@ class Budget:
         # A token's attention to twice as many keys as the model is wide costs as much as the rest.
         self._attention = costs.row_seconds * lengths / (2 * width)
         self.plain_seconds = float(costs(len(lengths)) + self._attention.sum())
+
+    def worth(self, chances: np.ndarray, drafting_seconds: float = 0) -> np.ndarray:
+        """Estimates the tokens that each request's drafts gain, less what their time would give.
+
+        `drafting_seconds` is what making one draft takes.
+        """
+        requests = len(self._attention)
+        row_seconds = (self._costs(requests + _FEW_DRAFTS) - self._costs(requests)) / _FEW_DRAFTS
+        price = (row_seconds + drafting_seconds) * _USUAL_GAIN * requests / self.plain_seconds
+        return np.maximum(chances - price, 0).sum(axis=-1)
 
     def best(self, chances: np.ndarray, drafting_seconds: float = 0) -> tuple[np.ndarray, float]:
         """Returns the draft count per request with the best tokens per second, and that rate.

@@ -3,44 +3,67 @@
 from typing import Any
 
 import numpy as np
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.model_executor.model_loader import get_model
 
+from vllm_backend_errors import RefusalError
+from vllm_backend_models.bind import bind, find_decoder
+from vllm_backend_models.families import state_divisor
+from vllm_backend_models.roles import Binder, NotExpressibleError
+from vllm_backend_ops.hooks import Recorder
 from vllm_backend_plugin.engine.speculation.budget import Budget, StepCosts
-from vllm_backend_plugin.engine.speculation.draft_steps import DraftSteps, Run
-from vllm_backend_plugin.engine.speculation.drafter import Drafter, Guesses, no_guesses
+from vllm_backend_plugin.engine.speculation.draft_cache import DraftCache, Run
+from vllm_backend_plugin.engine.speculation.drafter import Guesses, no_guesses
+from vllm_backend_plugin.engine.speculation.stepping import Drawn, SteppingDrafter
+from vllm_backend_plugin.runtime.sampler import Sampler
 
-_GRADES, _USUAL_ACCEPTANCE = 10, 0.7
 
-
-class DraftModel(Drafter):
-    """Drafts with a small model. A draft's grade is the probability that this model gave it.
+class DraftModel(SteppingDrafter):
+    """Drafts with a small model.
 
     That model sees a request's tokens only when it is about to draft for it. So a prompt's first
     token comes no later, and a batch that is too large for drafts costs nothing.
     """
 
-    def __init__(self, states: Any, steps: DraftSteps, tables: Any, groups: list[Any]) -> None:
-        """`tables` and `groups` are those of the served model's cache."""
-        super().__init__(states, priors=np.linspace(0.3, 0.95, _GRADES))
-        self._steps, self._max_lengths = steps, states.max_seq_len
+    def __init__(
+        self,
+        config: VllmConfig,
+        states: Any,
+        sampler: Any,
+        recorder: Recorder | None,
+        chunk_tokens: int,
+    ) -> None:
+        """Loads the draft model. It samples with the served `sampler`'s settings and seeds."""
+        own = config.model_config
+        with set_current_vllm_config(config):
+            model = get_model(vllm_config=config)
+        cache = DraftCache(config, served_layers={})
+        try:
+            family, decoder = find_decoder(model, own)
+            binder = Binder(decoder, own.max_model_len, cache.most_tokens, chunk_tokens)
+            super().__init__(states, bind(binder, family, own.hf_text_config), cache, recorder)
+        except NotExpressibleError as cause:
+            message = f"{own.model} cannot be a draft, because {cause}. Choose another."
+            raise RefusalError(message) from None
+        rows, divisor = config.scheduler_config.max_num_seqs, state_divisor(own.hf_config)
+        self._sampler = Sampler(sampler, model.compute_logits, rows, divisor)
+        self._max_lengths, self._context = states.max_seq_len, own.max_model_len
         self._vocabulary_size = states.vocab_size  # The draft may have more rows, as padding.
-        # The draft's cache follows the group that keeps its blocks longest.
-        reaches = [group.sliding_window_reach or states.max_model_len for group in groups]
-        self._reach, index = max(reaches), int(np.argmax(reaches))
-        self._table, self._counts = tables.block_tables_np[index], tables.num_blocks_np[index]
-        self.block_size = groups[index].block_size
 
-    def measure(self) -> None:
+    def warm_up(self, served: Any, tables: Any) -> None:
+        self.cache.allocate(served, tables)
+        self._slot_hashes = np.zeros(served.num_blocks * self.cache.block_size, np.int64)
+        self._multipliers = np.random.default_rng(0).integers(2**62, size=self._context)
+
         def step(rows: int, _replayed: bool) -> None:
-            blocks = np.zeros(rows, np.int32)  # vLLM gives block 0 to no request.
-            self._steps([Run(0, 0, np.arange(rows), blocks)])
+            self._take(
+                [Run(0, 0, np.arange(rows))]
+            )  # Its table has block 0, which no request gets.
 
-        longest = min(self._steps.most_tokens, self._steps.config.model_config.max_model_len)
-        self._costs = StepCosts.measure(step, longest)
+        self._costs = StepCosts.measure(step, min(self.cache.most_tokens, self._context))
 
     def _guess(self, rows: np.ndarray, limits: np.ndarray, budget: Budget) -> tuple[Guesses, float]:
-        room = self._counts[rows] * self.block_size
-        room = np.minimum(room, self._steps.config.model_config.max_model_len)
-        limits = np.clip(room - self._lengths[rows] + 1, 0, limits)
+        limits = np.clip(self.cache.room(rows) - self._lengths[rows] + 1, 0, limits)
         guesses, seconds = no_guesses(limits), 0.0
         for depth in range(limits.max()):
             worthwhile = self._worth_a_step(guesses, depth, limits > depth, budget, seconds)
@@ -50,47 +73,55 @@ class DraftModel(Drafter):
                 runs = self._catch_up_runs(rows, worthwhile, budget)
             if not runs:
                 break
-            tokens, probabilities = self._steps(list(runs.values()))
+            tokens, grades, _ = self._take(list(runs.values()))
             seconds += float(self._costs(len(runs)))
-            grades = np.minimum(np.nan_to_num(probabilities) * _GRADES, _GRADES - 1)
             for (index, run), token, grade in zip(runs.items(), tokens, grades, strict=True):
-                caught_up = len(run.tokens) == self._lengths[run.row] + depth
-                if caught_up and token < self._vocabulary_size:
+                if run.end == self._lengths[run.row] + depth and token < self._vocabulary_size:
                     guesses.tokens[index, depth], guesses.grades[index, depth] = token, grade
         return guesses, seconds
 
-    def _worth_a_step(
-        self, guesses: Guesses, depth: int, allowed: np.ndarray, budget: Budget, seconds: float
-    ) -> list[int]:
-        """Lists the requests for which a draft at `depth` is likely to gain more than it costs."""
-        chances = self._chances(guesses)
-        _, rate_without = budget.best(chances, seconds)
-        so_far = chances[:, depth - 1] if depth else 1
-        chances[:, depth] = allowed * so_far * self._acceptance.overall(_USUAL_ACCEPTANCE)
-        chosen = np.flatnonzero(budget.best(chances, seconds)[0] > depth)
-        _, rate = budget.best(chances, seconds + float(self._costs(len(chosen))))
-        return chosen.tolist() if rate > rate_without else []
+    def _take(self, runs: list[Run]) -> Drawn:
+        """Runs a step, and notes which prefix each of the slots that it writes stands for."""
+        for row, start, tokens, _ in runs:
+            slots = self.cache.slots(row, start, end := start + len(tokens))
+            hashes = np.cumsum((tokens + 1) * self._multipliers[start:end])
+            self._slot_hashes[slots] = hashes + self._prefix_hash(row, start)
+        positions = np.array([run.end - 1 for run in runs])
+        return self._draw(runs, self.cache.batch(runs), self._sampler, positions)
+
+    def _prefix_hash(self, row: int, length: int) -> np.ndarray:
+        """Returns the hash of a request's first tokens, of which the last may be drafts."""
+        if length > self._lengths[row]:
+            return self._slot_hashes[self.cache.slots(row, length - 1, length)]
+        return ((self._history[row, :length] + 1) * self._multipliers[:length]).sum()
+
+    def _first_missing(self, row: int) -> int:
+        """Returns the first position within reach that the cache lacks, or else the last.
+
+        So the draft follows prefix caching, preemption and rejections without being told of them.
+        """
+        length = self._lengths[row]
+        first = max(length - 1 - self.cache.reach, 0)
+        hashes = np.cumsum((self._history[row, :length] + 1) * self._multipliers[:length])
+        differs = self._slot_hashes[self.cache.slots(row, first, length)] != hashes[first:]
+        differs[-1] = True
+        return first + int(differs.argmax())
 
     def _next_run(self, row: int, drafts: np.ndarray) -> Run:
-        tokens = np.append(self._history[row, : self._lengths[row]], drafts)
-        return Run(row, len(tokens) - 1, tokens, self._blocks(row))
+        return Run(row, self._lengths[row] + len(drafts) - 1, drafts[-1:])
 
     def _catch_up_runs(self, rows: np.ndarray, chosen: list[int], budget: Budget) -> dict[int, Run]:
         """Builds runs of the tokens that the draft model lacks. Many go in over several steps."""
         token_seconds, row_seconds = budget.plain_seconds / len(rows), self._costs.row_seconds
-        spare = self._steps.most_tokens - 2 * len(chosen)
+        spare = self.cache.most_tokens - 2 * len(chosen)
         spare, runs = min(spare, max(int(budget.plain_seconds / row_seconds), 1)), {}
         for index in chosen:
             row, length = rows[index], self._lengths[rows[index]]
-            tokens, blocks = self._history[row, :length], self._blocks(row)
-            start = self._steps.first_missing(tokens, blocks, max(length - 1 - self._reach, 0))
+            start = self._first_missing(row)
             # After a step in which all were right, the last draft and its successor are new.
             backlog = max(length - start - 2, 0)
             most_saved = (self._max_lengths[row] - length) * token_seconds / 2
             if not backlog or (spare and backlog * row_seconds < most_saved):
                 spare -= (taken := min(backlog, spare))
-                runs[index] = Run(row, start, tokens[: start + 2 + taken], blocks)
+                runs[index] = Run(row, start, self._history[row, start:length][: 2 + taken])
         return runs
-
-    def _blocks(self, row: int) -> np.ndarray:
-        return self._table[row, : self._counts[row]]

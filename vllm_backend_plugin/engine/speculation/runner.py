@@ -1,82 +1,73 @@
 """The model runner that also verifies drafts, and asks a drafter for the next ones."""
 
 from collections import Counter
+from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from vllm.logger import init_logger
+from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.outputs import DraftTokenIds
 
 from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.engine.runner import HostModelRunner
 from vllm_backend_plugin.engine.speculation.budget import Budget, StepCosts
-from vllm_backend_plugin.engine.speculation.draft_model import DraftModel
-from vllm_backend_plugin.engine.speculation.draft_steps import DraftSteps
-from vllm_backend_plugin.engine.speculation.drafter import Drafter
-from vllm_backend_plugin.engine.speculation.lookup import PromptLookup
-from vllm_backend_plugin.runtime.step import StepRequest
-from vllm_backend_plugin.settings import Settings
-from vllm_backend_plugin.startup.planning import prepare_weights
-from vllm_backend_plugin.startup.speculation import (
-    draft_config,
-    has_draft_model,
-    has_recurrent_state,
-    is_by_default,
-)
+from vllm_backend_plugin.engine.speculation.drafter import Drafter, best_drafts
+from vllm_backend_plugin.engine.speculation.head import HeadDrafter
+from vllm_backend_plugin.engine.speculation.loading import load_drafters
+from vllm_backend_plugin.engine.speculation.stepping import SteppingDrafter
+from vllm_backend_plugin.runtime.step import Step, StepRequest
+from vllm_backend_plugin.startup.speculation import drafting_of, has_recurrent_state
 
 logger = init_logger(f"vllm.{__name__}")
 
 
 class SpeculatingRunner(HostModelRunner):
-    _draft_steps: DraftSteps | None = None
-    _drafter: Drafter
-    _is_drafting = True
+    _drafters: Sequence[Drafter] = ()
+    _head: HeadDrafter | None = None
     _pending_drafts: tuple[list[str], int] = [], 0
     """The requests that have just sampled, and the most drafts that the scheduler allows each."""
+    _sampled: tuple[Any, np.ndarray] | None = None
+    """The batch that has just been sampled, and how many of each request's drafts were wrong."""
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
         self.structured_outputs_worker.mask_stride = 1 + self.vllm_config.num_speculative_tokens
-        if not self.is_fused and is_by_default(self.vllm_config):
+        if not self.is_fused and drafting_of(self.vllm_config).is_by_default:
             logger.info("Speculation is off, because the model keeps vLLM's forward.")
-            self._is_drafting = False
-        elif not self.is_fused and has_recurrent_state(self.model_config):
+            return
+        if not self.is_fused and has_recurrent_state(self.model_config):
             raise RefusalError(
                 "A recurrent state can be rolled back only on the fused decoder, and this model "
                 "keeps vLLM's forward. Leave out --speculative-config."
             )
-        if has_draft_model(self.vllm_config):
-            prepare_weights(config := draft_config(self.vllm_config))
-            chunk_tokens = Settings.parse(self.vllm_config.additional_config).mlp_chunk_tokens
-            self._draft_steps = DraftSteps(config, self.sampler, self._new_recorder(), chunk_tokens)
+        self._drafters = load_drafters(self, self._new_recorder())
+        if isinstance(head := self._drafters[-1], HeadDrafter):
+            self._head, self._step = head, Step(self._new_recorder(), head.taps)
+
+    def _stepping_drafters(self) -> list[SteppingDrafter]:
+        return [each for each in self._drafters if isinstance(each, SteppingDrafter)]
 
     def own_share(self, cache_bytes: int) -> int:
-        if self._draft_steps is None:
+        specs = [spec for each in self._stepping_drafters() for spec in each.cache.specs().values()]
+        if not specs:
             return cache_bytes
-        by_kind: Counter[type] = Counter()
-        for layer in self.get_kv_cache_layer_configs().values():
-            by_kind[layer.manager_cls] += _token_bytes(layer.spec)
+        layers = self.get_kv_cache_layer_configs().values()
         # With several kinds of layer, a block serves as few layers as the rarest kind has.
-        own = min(by_kind.values())
-        drafts = sum(map(_token_bytes, self._draft_steps.specs().values()))
-        return cache_bytes * own // (own + drafts)
+        count = min(Counter(layer.manager_cls for layer in layers).values())
+        own = count * min(_token_bytes(x.spec) for x in layers if isinstance(x.spec, AttentionSpec))
+        return cache_bytes * own // (own + sum(map(_token_bytes, specs)))
 
     @torch.inference_mode()
     def warm_up(self) -> None:
         super().warm_up()
         most_rows = min(self.max_num_tokens, self.max_model_len)
         self._costs = StepCosts.measure(self._dummy_step, most_rows)
-        options, cache = self.vllm_config.speculative_config, self.kv_cache_config
-        if (steps := self._draft_steps) is None:
-            lengths = options.prompt_lookup_min, options.prompt_lookup_max
-            self._drafter = PromptLookup(self.req_states, *lengths)
-            return
-        drafter = DraftModel(self.req_states, steps, self.block_tables, cache.kv_cache_groups)
-        steps.allocate(cache.num_blocks, drafter.block_size)
-        drafter.measure()
-        self._drafter = drafter
+        for drafter in self._stepping_drafters():
+            drafter.warm_up(self.kv_cache_config, self.block_tables)
 
     def _dummy_step(self, rows: int, replayed: bool) -> None:
         self._next_step = StepRequest(use_graph=replayed)
@@ -86,8 +77,15 @@ class SpeculatingRunner(HostModelRunner):
 
     def add_requests(self, scheduler_output: Any) -> None:
         super().add_requests(scheduler_output)
-        for new in scheduler_output.scheduled_new_reqs:
-            self._drafter.forget(self.req_states.req_id_to_index[new.req_id])
+        for new, drafter in product(scheduler_output.scheduled_new_reqs, self._drafters):
+            drafter.add_request(self.req_states.req_id_to_index[new.req_id], new)
+
+    def finish_requests(self, scheduler_output: Any) -> None:
+        rows = self.req_states.req_id_to_index
+        names = sorted(scheduler_output.finished_req_ids & rows.keys())  # Ranks must draft alike.
+        for name, drafter in product(names, self._drafters):
+            drafter.finish_request(rows[name])
+        super().finish_requests(scheduler_output)
 
     def _lay_out(self, scheduler_output: Any, batch_req_state: Any) -> Any:
         """Puts each request's drafts after its last token, and asks for logits after each."""
@@ -114,6 +112,7 @@ class SpeculatingRunner(HostModelRunner):
             self._accept(output, input_batch)
             if deferred := self._last_step.deferred:
                 deferred.commit(output.num_rejected)
+        self._sampled = input_batch, output.num_rejected.numpy()
         names = [name for name, count in zip(input_batch.req_ids, sampled, strict=True) if count]
         # While a prompt is waiting, steps are full, and a draft would only take its place.
         self._pending_drafts = names, self._pending_drafts[1] * (len(names) == input_batch.num_reqs)
@@ -144,8 +143,16 @@ class SpeculatingRunner(HostModelRunner):
     @torch.inference_mode()
     def take_draft_token_ids(self) -> DraftTokenIds | None:
         (names, most), self._pending_drafts = self._pending_drafts, ([], 0)
-        if not (names and most and self._is_drafting):
-            return None
+        sampled, self._sampled = self._sampled, None
+        # vLLM calls this after it has sent the step's tokens, so they do not wait for the head.
+        if self._head and sampled:
+            self._head.follow(*sampled, self._last_step)
+        drafts = DraftTokenIds(names, self._propose(names, most)) if names and most else None
+        if self._head:
+            self._head.catch_up()
+        return drafts
+
+    def _propose(self, names: list[str], most: int) -> list[list[int]]:
         states = self.req_states
         rows = np.array([states.req_id_to_index[name] for name in names])
         lengths = states.total_len.numpy()[rows]
@@ -156,11 +163,10 @@ class SpeculatingRunner(HostModelRunner):
             block = self.cache_config.prefix_match_unit or self.cache_config.mamba_block_size
             limits = np.minimum(limits, -lengths % block)
         budget = Budget(self._costs, lengths, self.model_config.get_hidden_size())
-        return DraftTokenIds(names, self._drafter.propose(rows, limits, budget))
+        return best_drafts(self._drafters, rows, limits, budget)
 
     def shutdown(self) -> None:
-        self._draft_steps = None
-        self.__dict__.pop("_drafter", None)
+        self._drafters, self._head = (), None
         super().shutdown()
 
 

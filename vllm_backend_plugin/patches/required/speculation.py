@@ -9,8 +9,12 @@ from vllm_backend_plugin.patching import Method, PatchSet
 from vllm_backend_plugin.startup.gguf import redirect_gguf
 from vllm_backend_plugin.startup.speculation import (
     LOOKUP_LENGTHS,
+    MOST_DRAFTS,
+    Drafting,
     check_options,
     default_speculation,
+    is_mtp,
+    lookup_with,
 )
 
 SPECULATION_PATCHES = PatchSet(
@@ -32,18 +36,29 @@ def _create_speculative_config(
 ) -> Any:
     options = {key.replace("-", "_"): each for key, each in (self.speculative_config or {}).items()}
     flags = {"method": self.spec_method, "model": self.spec_model}
+    flags["num_speculative_tokens"] = self.spec_tokens
     given = {key: value for key, value in flags.items() if value} | options
     check_options(given)
-    if {given.get("method"), given.get("model")} & {"ngram", "[ngram]"}:
+    targets = target_model_config, target_parallel_config
+    method, model = given.get("method"), given.get("model")
+    if {method, model} & {"ngram", "[ngram]"}:
         if not (given.get("prompt_lookup_min") or given.get("prompt_lookup_max")):
             options |= LOOKUP_LENGTHS
-    elif model := given.get("model"):
+    elif method == "suffix":
+        if not given.get("num_speculative_tokens"):
+            options["num_speculative_tokens"] = MOST_DRAFTS
+    elif model:
         draft = EngineArgs(model, revision=given.get("revision"), download_dir=self.download_dir)
         redirect_gguf(draft)
         options["model"], self.spec_model = draft.model, None
     self.speculative_config = options or None
-    targets = target_model_config, target_parallel_config
-    config = original(self, *targets) or default_speculation(self, *targets)
+    if is_mtp(method) and model in (None, self.model) and not given.get("subfolder"):
+        config = lookup_with(Drafting(own_head=True), given, *targets)
+    else:
+        config = original(self, *targets) or default_speculation(self, *targets)
+    if config and config.method in ("mtp", "eagle3"):
+        given = {"num_speculative_tokens": config.num_speculative_tokens} | given
+        config = lookup_with(Drafting(separate_head=config), given, *targets)
     self.most_drafts = config.num_speculative_tokens if config else 0  # The steps are sized next.
     return config
 

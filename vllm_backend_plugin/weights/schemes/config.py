@@ -4,6 +4,7 @@ import re
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from copy import copy
 from itertools import starmap
 from typing import Any, ClassVar
 
@@ -25,6 +26,7 @@ from vllm_backend_plugin.weights.sources.files import Headers
 
 METHOD, METHOD_4_BITS = "smoothquant", "smoothquant_w4a8"
 METHODS = METHOD, METHOD_4_BITS
+FLOAT_DTYPES = "F32", "F16", "BF16"
 _STACK = re.compile(r"(.*)\.(experts\.down_proj|output_linear\.weight)")
 
 
@@ -46,6 +48,8 @@ class QuantizedConfig(QuantizationConfig):
     """The blocks whose experts are stacked in float, since quantizers skip all but linears."""
     _modules: frozenset[str] = frozenset()
     """The modules that have a tensor in the checkpoint."""
+    _stored_in_float: frozenset[str] = frozenset()
+    """Modules that are float, whatever the settings say."""
 
     @abstractmethod
     def scheme_of(self, name: str, is_head: bool, fused_name: str | None = None) -> Scheme | None:
@@ -72,7 +76,7 @@ class QuantizedConfig(QuantizationConfig):
         """Notes the checkpoint's modules before workers start, and refuses incomplete linears."""
         stacks = {}
         for name, header in headers.items():
-            is_float = header["dtype"] in ("F32", "F16", "BF16")
+            is_float = header["dtype"] in FLOAT_DTYPES
             if stack := len(header["shape"]) == 3 and _STACK.fullmatch(name):
                 stacks[f"{stack[1]}.experts.down_proj"] = is_float
             if name.endswith(".attention.wq.weight") and not is_float:
@@ -93,6 +97,16 @@ class QuantizedConfig(QuantizationConfig):
                     f"{module} has no tensor for {' or '.join(missing)}. Copy or quantize the "
                     "model again."
                 )
+
+    def for_head(self, headers: Headers) -> "QuantizedConfig":
+        """Returns the config of a drafting head with these tensors.
+
+        Quantizers often leave a head in float without saying so, since they never load it.
+        """
+        floats = (name for name, each in headers.items() if each["dtype"] in FLOAT_DTYPES)
+        head = copy(self)
+        head._stored_in_float = frozenset(name.removesuffix(".weight") for name in floats)
+        return head
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
         stacks = (f"{block}.experts.down_proj" for block in self._float_experts)
@@ -130,6 +144,8 @@ class QuantizedConfig(QuantizationConfig):
         if prefix.partition(".experts.")[0] in self._float_experts:
             return None
         is_head, parts = isinstance(layer, ParallelLMHead), self.parts_of(prefix)
+        if self._stored_in_float.issuperset(parts):
+            return None
         # Where keys serve as values, as in Gemma4, one part is not stored at all.
         parts = [part for part in parts if part in self._modules] or parts
         first, *others = (self.scheme_of(part, is_head, prefix) for part in parts)

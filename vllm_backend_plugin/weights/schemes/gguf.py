@@ -9,6 +9,7 @@ from vllm_backend_errors import RefusalError
 from vllm_backend_ops.formats.grouped import GroupedWeight
 from vllm_backend_plugin.weights.schemes.config import QuantizedConfig
 from vllm_backend_plugin.weights.schemes.parameters import Scheme
+from vllm_backend_plugin.weights.sources.files import Headers
 
 # From the names that vLLM gives to linears to those of the checkpoint.
 _RENAMED = {r"(?<=\.experts)\.\d+": "", r"\.mixer\.": ".mamba.", r"\.short_conv\.": ".conv."}
@@ -26,6 +27,16 @@ class GgufConfig(QuantizedConfig):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         return cls(config)
+
+    def for_head(self, headers: Headers) -> QuantizedConfig:
+        def modules(tensor: str) -> list[str]:
+            names = (name.rpartition(".") for name in headers)
+            return [_stored_name(module) for module, _, own in names if own == tensor]
+
+        lists = {"quantized_modules": modules("qweight"), "float_modules": modules("weight")}
+        head = GgufConfig(lists | {"bits": self.weight_bits, "reordered_modules": []})
+        head.packed_modules_mapping = self.packed_modules_mapping
+        return head
 
     def scheme_of(self, name: str, is_head: bool, fused_name: str | None = None) -> Scheme | None:
         if (module := _stored_name(name)) not in self._quantized:

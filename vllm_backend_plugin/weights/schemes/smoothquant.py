@@ -20,6 +20,7 @@ from vllm_backend_plugin.weights.schemes.mlu import check_keys
 from vllm_backend_plugin.weights.schemes.mlu_groups import MluStorage
 from vllm_backend_plugin.weights.schemes.parameters import Scheme
 from vllm_backend_plugin.weights.schemes.storage import Storage
+from vllm_backend_plugin.weights.sources.files import Headers
 
 Inputs = Literal["per_token", "per_tensor"]
 
@@ -108,6 +109,12 @@ class SmoothQuantConfig(QuantizedConfig):
             **(ours if self.quant_mode == ROTATED else {}),
             **({_ONLY_EXPERTS: True} if self._smooths_only_experts else {}),
         }
+
+    def for_head(self, headers: Headers) -> QuantizedConfig:
+        """Our conversions round a head to int8, whatever the model has."""
+        head = SmoothQuantConfig() if self.quant_mode == ROTATED else self
+        head.packed_modules_mapping = self.packed_modules_mapping
+        return QuantizedConfig.for_head(head, headers)
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
         super().apply_vllm_mapper(hf_to_vllm_mapper)

@@ -9,6 +9,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 
+from vllm_backend_ops.formats.weight import Weight
 from vllm_backend_plugin.weights.schemes.method import QuantizedMethod
 from vllm_backend_plugin.weights.schemes.parameters import Scheme
 
@@ -21,6 +22,9 @@ class TiedHeadMethod(QuantizeMethodBase):
 
     def create_weights(self, layer: nn.Module, *_: Any, **__: Any) -> None:
         """Creates nothing, since the head has no weights of its own."""
+
+    def loaded_weight(self) -> Weight:
+        return self._table.loaded_weight()
 
     def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return self._table.apply(layer, x, bias)

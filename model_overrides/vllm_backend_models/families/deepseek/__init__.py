@@ -1,7 +1,7 @@
 from typing import Any
 
 from vllm_backend_models.mixers.latent import LatentAttention
-from vllm_backend_models.spec import Experts, Family, Layer, Mlp
+from vllm_backend_models.spec import Experts, Family, Layer, Mlp, Mtp
 
 
 def feed_forward(config: Any, index: int) -> Mlp | Experts:
@@ -12,9 +12,17 @@ def feed_forward(config: Any, index: int) -> Mlp | Experts:
     return Experts(shared=shared)
 
 
+def _layer(config: Any, index: int) -> Layer:
+    return Layer(LatentAttention(), feed_forward(config, index))
+
+
 FAMILY = Family(
     "DeepSeek-V2/V3",
     architectures=("DeepseekV2ForCausalLM", "DeepseekV3ForCausalLM"),
-    layer=lambda config, index: Layer(LatentAttention(), feed_forward(config, index)),
+    layer=_layer,
+    mtp=Mtp(
+        lambda config: _layer(config, config.num_hidden_layers),
+        lambda layer_class, config, prefix: layer_class(config, prefix),
+    ),
     inexpressible_options=("llama_4_scaling",),
 )

@@ -17,8 +17,13 @@ from vllm_backend_ops import ops
 
 
 def _layer(config: Any, index: int) -> Layer:
+    first_to_share = config.num_hidden_layers - config.num_kv_shared_layers
+    return layer_spec(config, index, shares_kv=index >= first_to_share)
+
+
+def layer_spec(config: Any, index: int, shares_kv: bool) -> Layer:
     attention = Attention(head_norms=("q_norm", "k_norm"), value_norm="v_norm")
-    if index >= config.num_hidden_layers - config.num_kv_shared_layers:
+    if shares_kv:
         attention = Attention(qkv="q_proj", head_norms=("q_norm", None))
     mlp = Mlp(config.hidden_activation)
     return Layer(
@@ -65,7 +70,7 @@ class _Ending:
 
     def bind(self, binder: Binder, layer: Any) -> Callable[[Batch, Tensor], Tensor]:
         scale = layer.layer_scalar.item()
-        if layer.per_layer_input_gate is None:
+        if getattr(layer, "per_layer_input_gate", None) is None:
             return lambda _, x: ops.scaled_add(x, scale)
         names = "per_layer_input_gate", "per_layer_projection"
         gate, project = (replicated_linear(binder.claim(layer, name)) for name in names)
@@ -105,5 +110,6 @@ FAMILY = Family(
     embedding_scale=lambda config: config.hidden_size**0.5,
     layer_inputs=_layer_inputs,
     layer_inputs_argument="per_layer_inputs",
+    assistant=f"{__name__}.assistant:bind_assistant",
     one_stage_options=("hidden_size_per_layer_input", "num_kv_shared_layers"),
 )

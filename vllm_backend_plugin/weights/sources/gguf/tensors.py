@@ -1,7 +1,7 @@
 """Reads a GGUF model's tensors under the names, and in the order of rows, that its original has."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,33 +15,58 @@ from vllm_backend_models.gguf.model import GgufModel, open_model
 from vllm_backend_models.gguf.parameters import Parameter, Parameters
 from vllm_backend_models.gguf.rotary import ROTARY_FACTORS
 from vllm_backend_models.gguf.settings import ModelSettings
+from vllm_backend_models.spec import MtpPaths
 from vllm_backend_plugin.weights.sources.gguf.architectures import architecture_of
 
 _IN_LAYER = re.compile(r"blk\.(\d+)\.(.+)")
+_MTP = {f"nextn.{name}": name for name in ("enorm", "hnorm", "eh_proj")}
+_MTP["nextn.shared_head_norm"] = "shared_head.norm"
+_COPIED_TABLES = ".nextn.embed_tokens.weight", ".nextn.shared_head_head.weight"
 
 
 def original_parameters(model: GgufModel) -> Parameters:
     """Returns the original checkpoint's parameters. A layer's experts stay stacked as one."""
-    architecture, settings, found = architecture_of(model), ModelSettings(model), Parameters()
+    settings = ModelSettings(model)
     # The last layers may only draft further tokens, and are no part of the model's own answer.
     drafting = range(layer_count(settings), settings.size("block_count"))
-    for name, tensor in model.tensors.items():
-        if name in ROTARY_FACTORS:  # They go in the config.
-            continue
-        if not (in_layer := _IN_LAYER.fullmatch(name)):
-            parent, own = "", _original_name(name, architecture.outer_names)
-        elif (layer := int(in_layer[1])) in drafting:
-            continue
+    # The rotary's factors go in the config.
+    own = (x for x in model.tensors if x not in ROTARY_FACTORS and _layer_of(x) not in drafting)
+    return _restored(model, own, architecture_of(model).names)
+
+
+def mtp_parameters(model: GgufModel, paths: MtpPaths) -> Parameters:
+    """Returns the parameters of the file's first MTP head, under these `paths`."""
+    layer = layer_count(ModelSettings(model))
+    own = (x for x in model.tensors if _layer_of(x) == layer and not x.endswith(_COPIED_TABLES))
+    # llama.cpp's converter gives every head DeepSeek's names before it changes any values.
+    found = _restored(model, own, {**architecture_of(model).names, **_MTP})
+    moves = sorted(zip(MtpPaths().after(layer), paths, strict=True), reverse=True)
+
+    def renamed(name: str) -> str:
+        return next(new + name.removeprefix(old) for old, new in moves if name.startswith(old))
+
+    return Parameters({renamed(name): each for name, each in found.items()})
+
+
+def _layer_of(name: str) -> int | None:
+    return int(match[1]) if (match := _IN_LAYER.fullmatch(name)) else None
+
+
+def _restored(model: GgufModel, names: Iterable[str], in_layers: Mapping[str, str]) -> Parameters:
+    architecture, found = architecture_of(model), Parameters()
+    for name in names:
+        if match := _IN_LAYER.fullmatch(name):
+            parent, own = f"model.layers.{int(match[1])}.", _original_name(match[2], in_layers)
         else:
-            parent, own = f"model.layers.{layer}.", _original_name(in_layer[2], architecture.names)
+            parent, own = "", _original_name(name, architecture.outer_names)
         if own is None:
             raise RefusalError(
-                f"{tensor.path} holds {name}, which vllm-backend-plugin cannot read from GGUF for "
-                "this architecture. Serve the model's Hugging Face checkpoint."
+                f"{model.tensors[name].path} holds {name}, which vllm-backend-plugin cannot read "
+                "from GGUF for this architecture. Serve the model's Hugging Face checkpoint."
             )
-        found[parent + own] = Parameter.of(tensor)
+        found[parent + own] = Parameter.of(model.tensors[name])
     found.split("experts.gate_up_proj", "experts.gate_proj", "experts.up_proj")
-    architecture.restore(found, settings)
+    architecture.restore(found, ModelSettings(model))
     return found
 
 
@@ -73,8 +98,10 @@ class _Slice:
 class GgufShard(AbstractContextManager["GgufShard"]):
     """One of a model's files, with the methods that the loaders use of a safetensors file."""
 
-    def __init__(self, path: Path) -> None:
-        slices = _slices(open_model(path))
+    def __init__(self, path: Path, mtp: MtpPaths | None = None) -> None:
+        """With the paths of an `mtp` head, it holds that head in place of the model."""
+        model = open_model(path)
+        slices = _slices(mtp_parameters(model, mtp) if mtp else original_parameters(model))
         self._slices = {name: each for name, each in slices if each.parameter.stored.path == path}
 
     def __exit__(self, *_: Any) -> None:
@@ -94,8 +121,8 @@ class GgufShard(AbstractContextManager["GgufShard"]):
         return self._slices[name].read()
 
 
-def _slices(model: GgufModel) -> Iterator[tuple[str, _Slice]]:
-    for name, parameter in original_parameters(model).items():
+def _slices(parameters: Parameters) -> Iterator[tuple[str, _Slice]]:
+    for name, parameter in parameters.items():
         module, _, kind = name.rpartition(".")
         name = f"{module}.q{kind}" if parameter.is_quantized else name
         parent, is_stack, own = name.partition(".experts.")
