@@ -6,7 +6,7 @@ No oracle keeps a cache or uses the plugin's code. Each computes a whole sequenc
 import copy
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -27,8 +27,10 @@ from support.checkpoints import (
     update_config,
 )
 from support.families import DELTA_NET, GEMMA4, GROUPED_EXPERTS, LATENT, QWEN_EXPERTS, TIED
+from support.gguf_models import ORIGINALS, Original, _values, with_rounded_inputs
 from support.images import save_qwen3_5
 
+GGUF_FIXTURES = Path(__file__).parents[1] / "fixtures" / "gguf-heads"
 WINDOW = 20
 """The sliding window of the Gemma 4 models."""
 
@@ -106,7 +108,8 @@ def _mtp_head(model):
 
 
 @torch.no_grad()
-def _mtp_logits(model, head, tokens, drafts):
+def _mtp_logits(model, head, tokens, drafts, as_llama_cpp=False):
+    """llama.cpp gives a head one more pair at the start: a state of zeros and the first token."""
     decoder = model.get_decoder()
 
     def run_head(states, next_tokens):
@@ -118,6 +121,8 @@ def _mtp_logits(model, head, tokens, drafts):
         return outputs, model.lm_head(outputs)
 
     states = decoder(torch.tensor([tokens[:-1]]), use_cache=False).last_hidden_state
+    if as_llama_cpp:
+        return _chained(run_head, nn.functional.pad(states, (0, 0, 1, 0)), tokens, drafts)
     return _chained(run_head, states, tokens[1:], drafts)
 
 
@@ -380,3 +385,70 @@ HEADS: dict[str, Callable[[Path], Drafting]] = {
     "EAGLE3": _save_eagle3,
     "EAGLE3 speculators": _save_eagle3_for_speculators,
 }
+
+
+# The models that the files in fixtures/gguf-heads were made from.
+
+
+def _changed(original, options):
+    return replace(original, options=original.options | options)
+
+
+# llama.cpp runs these only with keys as wide as values, and rotary sections that fit in a head.
+_SQUARE_STATE = {"linear_key_head_dim": 32}
+_SECTIONS = {
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1000.0, "partial_rotary_factor": 0.5}
+    | {"mrope_section": [2, 1, 1], "mrope_interleaved": True}
+}
+GGUF_ORIGINALS = {
+    "qwen3.5": _changed(ORIGINALS["qwen3.5"], _SQUARE_STATE | _SECTIONS),
+    "qwen3.5-moe": _changed(ORIGINALS["qwen3.5-moe"], _SQUARE_STATE | _SECTIONS),
+    "qwen3-next": _changed(ORIGINALS["qwen3-next"], _SQUARE_STATE),
+    "glm4-moe": ORIGINALS["glm4-moe"],
+    # The converter drops DeepSeek-V3's head, but keeps GLM-4.7-Flash's, which is of its kind.
+    # Without `scoring_func`, llama.cpp knows the router only at the published depth and vocabulary.
+    "deepseek2": Original(
+        "glm4_moe_lite",
+        "glm4",
+        ORIGINALS["deepseek-v3"].options
+        | {"rope_parameters": {"rope_type": "default", "rope_theta": 1000.0}}
+        | {"scoring_func": "sigmoid"},
+    ),
+}
+
+
+def gguf_fixture(name):
+    return GGUF_FIXTURES / f"{name}-Q4_0.gguf"
+
+
+def gguf_original(name):
+    """Returns the model and its head. Their weights lie on Q4_0's grid, so a file is exact."""
+    original = GGUF_ORIGINALS[name]
+    model = original.model()
+    head = _mtp_head(model)
+    for key, parameter in head.named_parameters():
+        parameter.data = _values(key, parameter.shape, list(range(8)), 8)
+    head.mtp_block = _changed(original, _one_more_layer(model.config)).model().model.layers[-1]
+    return model, head
+
+
+def gguf_oracle(name, rounded=False):
+    """Returns an oracle like `Drafting`'s, which also takes `as_llama_cpp`.
+
+    With `rounded`, each quantized linear rounds its inputs as the kernels do.
+    """
+    model, head = gguf_original(name)
+    if rounded:
+        model, head = with_rounded_inputs(model), with_rounded_inputs(head)
+        # Rounding llama.cpp's state of zeros divides zero by zero.
+        head.eh_proj.register_forward_pre_hook(lambda _, inputs: inputs[0].nan_to_num())
+    return partial(_mtp_logits, model, head)
+
+
+def llama_cpp_drafts(name, kind="Q4_0"):
+    """Returns cases of what llama.cpp drafted, each with `tokens`, `drafts` and `probabilities`.
+
+    A probability is the draft's share among the ten likeliest tokens, to three places. The kind
+    F32 is the file before it was quantized: the same weights, with no rounding of their inputs.
+    """
+    return json.loads((GGUF_FIXTURES / "drafts.json").read_text())[f"{name}-{kind}"]
