@@ -52,7 +52,14 @@ class HostScheduler(Scheduler):
         step = super().schedule(*args, **kwargs)
         for new in step.scheduled_new_reqs:  # Drafters keep users apart by it.
             new.cache_salt = self.requests[new.req_id].cache_salt
+        step.may_burst = self._may_burst(step)
         return step
+
+    def _may_burst(self, step: SchedulerOutput) -> bool:
+        """Tells whether the runner may go on for several steps, as nothing else waits for it."""
+        is_alone = self.connector is None and self.parallel_config.data_parallel_size == 1
+        has_all = len(step.num_scheduled_tokens) == self.get_num_unfinished_requests()
+        return is_alone and has_all and not any(each.resumable for each in self.running)
 
     def _drop_unwanted_drafts(self) -> None:
         # A hybrid's step with drafts scans its tokens twice, which a prompt should be spared.
@@ -77,7 +84,11 @@ class HostScheduler(Scheduler):
     ) -> dict[int, EngineCoreOutputs]:
         step = model_runner_output
         for request_id, tokens in zip(step.req_ids, step.sampled_token_ids or (), strict=False):
-            if NO_TOKEN in tokens and (request := self.requests.get(request_id)):
+            if not (request := self.requests.get(request_id)):
+                continue
+            if tokens[1:] and request_id not in scheduler_output.scheduled_spec_decode_tokens:
+                request.num_computed_tokens += len(tokens) - 1  # The runner took further steps.
+            if NO_TOKEN in tokens:
                 self.fail_request(request_id, _describe_dead_end(request))
         outputs = super().update_from_output(scheduler_output, step)
         if scheduler_output.has_structured_output_requests:

@@ -1,6 +1,7 @@
 """Graph mode: a step's kernels are recorded once for each size, and then replayed."""
 
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, TypeVar
 
 from vllm.logger import init_logger
@@ -19,9 +20,11 @@ MOST_MIXED_TOKENS = 16
 class Graphs:
     """Recorded steps by shape. Replay relies on vLLM's runner reusing its input buffers."""
 
+    run_last_again: Callable[[], Any]
+
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._recorded: dict[Hashable, tuple[list[Any], Graph, Any]] = {}
+        self._recorded: dict[Hashable, tuple[list[Any], Callable[[], Any]]] = {}
         self._eager: set[Hashable] = set()
 
     def run(self, key: Hashable, batch: Batch, step: Callable[[], T]) -> T:
@@ -29,21 +32,28 @@ class Graphs:
 
         Steps with the same `key` must call the same kernels, on the batch and on fixed buffers.
         """
+        self.run_last_again = step
         if key in self._eager:
             return step()
         addresses = _input_addresses(batch)
         if key in self._recorded and self._recorded[key][0] == addresses:
-            _, graph, output = self._recorded[key]
-            graph.replay()
-            return output
+            self.run_last_again = self._recorded[key][1]
+            return self.run_last_again()
         outputs: list[T] = []
         graph = self._recorder.record(lambda: outputs.append(step()))
-        self._recorded[key] = addresses, graph, outputs[0]
         if graph.obstacle:
             logger.info_once("Steps that need %s run eagerly.", graph.obstacle)
             self._eager.add(key)
-            del self._recorded[key]
+            self._recorded.pop(key, None)
+        else:
+            self.run_last_again = partial(_replay, graph, outputs[0])
+            self._recorded[key] = addresses, self.run_last_again
         return outputs[0]
+
+
+def _replay(graph: Graph, output: T) -> T:
+    graph.replay()
+    return output
 
 
 def _input_addresses(batch: Batch) -> list[Any]:

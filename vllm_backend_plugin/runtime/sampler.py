@@ -78,6 +78,11 @@ class Sampler:
         buffers["is_random"][:rows] = buffers["temperature"][:rows] > 0
         buffers["hidden_rows"][:rows], buffers["positions"][:rows] = hidden_rows, positions
 
+    @property
+    def positions(self) -> np.ndarray:
+        """The positions that `set_rows` has set. Changing them changes the next draw."""
+        return self._buffers["positions"][: self.rows]
+
     def __call__(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the tokens, and the logits that they were drawn from."""
         own = {name: torch.from_numpy(each[: self.rows]) for name, each in self._buffers.items()}

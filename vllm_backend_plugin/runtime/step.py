@@ -3,7 +3,7 @@
 The served model and the drafters all run their steps here.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -70,6 +70,20 @@ class Step:
         result = self._graphs.run(key, batch, partial(run, sampler))
         states, tokens = _copied(result.hidden_states), _copied(result.tokens)
         return result._replace(hidden_states=states, tokens=tokens)
+
+    def repeater(self, decoder: FusedDecoder, batch: Batch) -> Callable[[], Tensor]:
+        """Returns a function that runs the last step again, on what its buffers then hold.
+
+        That step must have sampled in a graph. The tokens last until the next step.
+        """
+        assert self._graphs
+        run_again = self._graphs.run_last_again
+
+        def repeat() -> Tensor:
+            decoder.prepare(batch)
+            return run_again().tokens
+
+        return repeat
 
 
 def _suits_a_graph(batch: Batch, request: StepRequest) -> bool:

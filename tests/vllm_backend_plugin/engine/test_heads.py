@@ -9,7 +9,7 @@ from vllm import SamplingParams
 
 from support.checkpoints import VOCABULARY, save_tiny, with_plain_int8
 from support.engines import counted_ops, engine, generate, quantize, random_prompts
-from support.heads import GGUF_ORIGINALS, HEADS, WINDOW, gguf_fixture, gguf_oracle
+from support.heads import GGUF_ORIGINALS, HEADS, WINDOW, gguf_fixture, gguf_oracle, llama_cpp_drafts
 from support.speculation import FEW, answers, drafted_and_accepted
 from vllm_backend_errors import RefusalError
 from vllm_backend_ops import ops
@@ -75,9 +75,10 @@ def errors(steps, oracle):
     return (ours - theirs).std(dim=1) / theirs.std(dim=1)
 
 
-def assert_as_good_as_plain_int8(steps, oracle, allowance=0):
+def assert_as_good_as_plain_int8(steps, oracle, allowance=0, in_model_too=False):
     """A random head amplifies rounding, and may change experts, so the bar is a simulation's."""
     model, head, *rest = oracle.args
+    model = with_plain_int8(model) if in_model_too else model
     plain = partial(oracle.func, model, with_plain_int8(head), *rest, **oracle.keywords)
     simulated = []
     for tokens, logits in steps:
@@ -88,8 +89,10 @@ def assert_as_good_as_plain_int8(steps, oracle, allowance=0):
         simulated.append((tokens, plain(tokens, drafts)[:, ids]))
     ours, theirs = errors(steps, oracle), errors(simulated, oracle)
     assert ours.mean() < 1.5 * theirs.mean() + allowance
-    # Later drafts compound the error. Unrelated logits would be at 1.4.
-    assert errors([(tokens, logits[:1]) for tokens, logits in steps], oracle).max() < 0.5
+    # Later drafts compound the error, and a changed expert makes one as good as unrelated.
+    first = errors([(tokens, logits[:1]) for tokens, logits in steps], oracle)
+    has_experts = any("experts" in name for name, _ in head.named_parameters())
+    assert (first > 0.5).sum() <= 2 * has_experts
 
 
 def oracle_of(drafting):
@@ -279,8 +282,24 @@ def test_a_separate_head_must_be_whole_and_fit_the_model(tmp_path):
 
 
 @pytest.mark.parametrize("name", GGUF_ORIGINALS)
-def test_a_gguf_files_head(name):
-    options = {"skip_tokenizer_init": True, "max_model_len": 96}
+def test_a_gguf_files_head_drafts_as_the_oracle_and_llama_cpp_do(name):
+    oracle, cases = gguf_oracle(name), llama_cpp_drafts(name)
+    options = {"skip_tokenizer_init": True, "dtype": "float32", "max_model_len": 96}
     with engine(gguf_fixture(name), speculation=True, **OPTIONS | options) as llm:
-        steps = drafted_logits(llm, [*range(20, 50)], 12, detokenize=False)
-    assert_as_good_as_plain_int8(steps, gguf_oracle(name))
+        steps = []
+        for *prompt, last in (case["tokens"] for case in cases):
+            steps.append(drafted_logits(llm, prompt, 5, allowed_token_ids=[last])[0])
+    assert_as_good_as_plain_int8(steps, oracle, in_model_too=True)
+    # llama.cpp rounds too, and its head sees one entry more. So the bar is the oracle's agreement.
+    theirs = torch.tensor([case["drafts"][0] for case in cases])
+    ours = torch.stack([logits[0].argmax() for _, logits in steps])
+    exact = torch.stack([oracle(case["tokens"], [])[0].argmax() for case in cases])
+    assert (ours == theirs).sum() + 3 >= (exact == theirs).sum() > len(cases) / 2
+
+
+@pytest.mark.parametrize("name", GGUF_ORIGINALS)
+def test_without_rounding_the_oracle_drafts_just_as_llama_cpp_does(name):
+    oracle = gguf_oracle(name)
+    for case in llama_cpp_drafts(name, "F32"):
+        logits = oracle(case["tokens"], case["drafts"][:-1], as_llama_cpp=True)
+        assert logits.argmax(dim=1).tolist() == case["drafts"]

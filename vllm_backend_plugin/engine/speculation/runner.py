@@ -13,12 +13,17 @@ from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.outputs import DraftTokenIds
 
 from vllm_backend_errors import RefusalError
+from vllm_backend_models.batch import Batch
+from vllm_backend_models.fused import FusedDecoder
 from vllm_backend_plugin.engine.runner import HostModelRunner
-from vllm_backend_plugin.engine.speculation.budget import Budget, StepCosts
-from vllm_backend_plugin.engine.speculation.drafter import Drafter, best_drafts
+from vllm_backend_plugin.engine.speculation.budget import StepCosts
+from vllm_backend_plugin.engine.speculation.burst import Burst
+from vllm_backend_plugin.engine.speculation.drafter import Drafter
 from vllm_backend_plugin.engine.speculation.head import HeadDrafter
 from vllm_backend_plugin.engine.speculation.loading import load_drafters
+from vllm_backend_plugin.engine.speculation.planner import Planner
 from vllm_backend_plugin.engine.speculation.stepping import SteppingDrafter
+from vllm_backend_plugin.engine.speculation.verification import accept, lay_out
 from vllm_backend_plugin.runtime.step import Step, StepRequest
 from vllm_backend_plugin.startup.speculation import drafting_of, has_recurrent_state
 
@@ -32,9 +37,11 @@ class SpeculatingRunner(HostModelRunner):
     """The requests that have just sampled, and the most drafts that the scheduler allows each."""
     _sampled: tuple[Any, np.ndarray] | None = None
     """The batch that has just been sampled, and how many of each request's drafts were wrong."""
+    _may_burst = False
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
+        self._stop_tokens: dict[int, set[int]] = {}
         self.structured_outputs_worker.mask_stride = 1 + self.vllm_config.num_speculative_tokens
         if not self.is_fused and drafting_of(self.vllm_config).is_by_default:
             logger.info("Speculation is off, because the model keeps vLLM's forward.")
@@ -65,7 +72,9 @@ class SpeculatingRunner(HostModelRunner):
     def warm_up(self) -> None:
         super().warm_up()
         most_rows = min(self.max_num_tokens, self.max_model_len)
-        self._costs = StepCosts.measure(self._dummy_step, most_rows)
+        costs = StepCosts.measure(self._dummy_step, most_rows)
+        blocks = [group.block_size for group in self.kv_cache_config.kv_cache_groups]
+        self._planner = Planner(self.vllm_config, self.req_states, blocks, self._drafters, costs)
         for drafter in self._stepping_drafters():
             drafter.warm_up(self.kv_cache_config, self.block_tables)
 
@@ -77,8 +86,11 @@ class SpeculatingRunner(HostModelRunner):
 
     def add_requests(self, scheduler_output: Any) -> None:
         super().add_requests(scheduler_output)
-        for new, drafter in product(scheduler_output.scheduled_new_reqs, self._drafters):
-            drafter.add_request(self.req_states.req_id_to_index[new.req_id], new)
+        for new in scheduler_output.scheduled_new_reqs:
+            row = self.req_states.req_id_to_index[new.req_id]
+            self._stop_tokens[row] = new.sampling_params.all_stop_token_ids
+            for drafter in self._drafters:
+                drafter.add_request(row, new)
 
     def finish_requests(self, scheduler_output: Any) -> None:
         rows = self.req_states.req_id_to_index
@@ -88,28 +100,50 @@ class SpeculatingRunner(HostModelRunner):
         super().finish_requests(scheduler_output)
 
     def _lay_out(self, scheduler_output: Any, batch_req_state: Any) -> Any:
-        """Puts each request's drafts after its last token, and asks for logits after each."""
         batch = super()._lay_out(scheduler_output, batch_req_state)
         self._pending_drafts = [], scheduler_output.num_spec_tokens_to_schedule
-        if not (drafts := scheduler_output.scheduled_spec_decode_tokens):
-            return batch
-        tokens, ends = batch.input_ids.numpy(), batch.query_start_loc_np[1:]
-        last_sampled, counts = self.req_states.last_sampled_tokens.numpy(), []
-        for name, row, end in zip(batch.req_ids, batch.idx_mapping_np, ends, strict=True):
-            counts.append(1 + len(own := drafts.get(name, [])))
-            if own:
-                tokens[end - counts[-1] : end] = last_sampled[row, 0], *own
-        batch.cu_num_logits_np = starts = np.cumsum([0, *counts], dtype=np.int32)
-        places = np.arange(starts[-1], dtype=np.int32) - starts[:-1].repeat(counts)
-        batch.cu_num_logits, batch.expanded_local_pos = map(torch.from_numpy, (starts, places))
-        batch.expanded_idx_mapping = torch.from_numpy(batch.idx_mapping_np.repeat(counts))
-        batch.logits_indices = torch.from_numpy((ends - counts).repeat(counts) + places)
+        # A drafter that takes steps needs the states of each step, and drafts after most.
+        self._may_burst = scheduler_output.may_burst and not self._stepping_drafters()
+        if drafts := scheduler_output.scheduled_spec_decode_tokens:
+            lay_out(batch, drafts, self.req_states)
         return batch
+
+    def _run_step(self, decoder: FusedDecoder, batch: Batch) -> Any:
+        self._last_inputs = decoder, batch, self._next_step
+        return super()._run_step(decoder, batch)
+
+    @torch.inference_mode()
+    def sample_tokens(self, grammar_output: Any) -> Any:
+        output = super().sample_tokens(grammar_output)
+        # A step that has sampled in its graph has only requests that need no more than that.
+        if output and self._may_burst and self._last_step.tokens is not None:
+            self._burst(output.req_ids, output.sampled_token_ids)
+        return output
+
+    def _burst(self, names: list[str], sampled: list[list[int]]) -> None:
+        """Adds tokens to `sampled`, until a request ends, fills a block, or has drafts."""
+        if not (all(sampled) and Burst.suits(*self._last_inputs)):
+            return
+        rows, planner = self._rows(names), self._planner
+        budget, limits = planner.budget(rows), planner.limits(rows, self._pending_drafts[1])
+        if not (steps := planner.burst_steps(rows, budget)):
+            return
+        burst = Burst(self._step, *self._last_inputs, self.block_tables, self.req_states, rows)
+        pairs = [(own, self._stop_tokens[row]) for own, row in zip(sampled, rows, strict=True)]
+        for _ in range(steps):
+            has_stopped = any(own[-1] in stop_tokens for own, stop_tokens in pairs)
+            if has_stopped or any(planner.drafts(rows, limits, budget)):
+                return
+            for own, token in zip(sampled, burst.step(), strict=True):
+                own.append(token)
+
+    def _rows(self, names: list[str]) -> np.ndarray:
+        return np.array([self.req_states.req_id_to_index[name] for name in names])
 
     def sample(self, hidden_states: Tensor, input_batch: Any, grammar_output: Any) -> Any:
         output, sampled, _ = super().sample(hidden_states, input_batch, grammar_output)
         if len(input_batch.logits_indices) > input_batch.num_reqs:
-            self._accept(output, input_batch)
+            accept(output, input_batch, self.sampler)
             if deferred := self._last_step.deferred:
                 deferred.commit(output.num_rejected)
         self._sampled = input_batch, output.num_rejected.numpy()
@@ -118,28 +152,6 @@ class SpeculatingRunner(HostModelRunner):
         self._pending_drafts = names, self._pending_drafts[1] * (len(names) == input_batch.num_reqs)
         return output, output.num_sampled, output.num_rejected
 
-    def _accept(self, output: Any, batch: Any) -> None:
-        """Verifies the drafts: keeps a request's samples through the first that differs."""
-        starts, drawn = batch.cu_num_logits_np, output.sampled_token_ids.numpy()[:, 0]
-        given = batch.input_ids.numpy()[batch.logits_indices.numpy()]
-        counts, follows = np.diff(starts), np.append(False, given[1:] == drawn[:-1])
-        if logits := getattr(self.sampler, "sampled_logits", None):
-            # Where constraints allow no token, a request stops short, and fails in its next step.
-            alive = np.ravel(logits) > -np.inf
-            follows &= alive & np.roll(alive, 1)
-            self.sampler.sampled_logits = [logits[first] for first in starts[:-1]]
-        follows[starts[:-1]] = False
-        breaks = np.append(np.flatnonzero(~follows), len(drawn))
-        kept = breaks[np.searchsorted(breaks, starts[:-1], side="right")] - starts[:-1]
-        rows = np.minimum(starts[:-1, None] + np.arange(counts.max()), len(drawn) - 1)
-        output.sampled_token_ids = torch.from_numpy(drawn[rows])
-        output.num_sampled = output.num_sampled * torch.from_numpy(kept)
-        output.num_rejected = torch.from_numpy(counts - kept)
-        if output.num_nans is not None:
-            output.num_nans = torch.from_numpy(
-                np.add.reduceat(output.num_nans.numpy(), starts[:-1])
-            )
-
     @torch.inference_mode()
     def take_draft_token_ids(self) -> DraftTokenIds | None:
         (names, most), self._pending_drafts = self._pending_drafts, ([], 0)
@@ -147,26 +159,19 @@ class SpeculatingRunner(HostModelRunner):
         # vLLM calls this after it has sent the step's tokens, so they do not wait for the head.
         if self._head and sampled:
             self._head.follow(*sampled, self._last_step)
-        drafts = DraftTokenIds(names, self._propose(names, most)) if names and most else None
+        drafts = None
+        if names and most:
+            rows, planner = self._rows(names), self._planner
+            tokens = planner.drafts(rows, planner.limits(rows, most), planner.budget(rows))
+            drafts = DraftTokenIds(names, tokens)
         if self._head:
             self._head.catch_up()
         return drafts
 
-    def _propose(self, names: list[str], most: int) -> list[list[int]]:
-        states = self.req_states
-        rows = np.array([states.req_id_to_index[name] for name in names])
-        lengths = states.total_len.numpy()[rows]
-        room = np.minimum(states.max_seq_len[rows], self.max_model_len) - lengths - 1
-        limits = np.clip(room, 0, most)
-        if has_recurrent_state(self.model_config):
-            # The prefix cache takes the state at the end of each block, so no step may pass one.
-            block = self.cache_config.prefix_match_unit or self.cache_config.mamba_block_size
-            limits = np.minimum(limits, -lengths % block)
-        budget = Budget(self._costs, lengths, self.model_config.get_hidden_size())
-        return best_drafts(self._drafters, rows, limits, budget)
-
     def shutdown(self) -> None:
         self._drafters, self._head = (), None
+        for name in ("_planner", "_last_inputs"):  # They hold the weights.
+            self.__dict__.pop(name, None)
         super().shutdown()
 
 

@@ -1,0 +1,57 @@
+"""Works out what the requests that have just sampled can do next."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from vllm.config import VllmConfig
+
+from vllm_backend_plugin.engine.speculation.budget import Budget, StepCosts
+from vllm_backend_plugin.engine.speculation.drafter import Drafter, best_drafts
+from vllm_backend_plugin.startup.speculation import has_recurrent_state
+
+_LONGEST_BURST_SECONDS = 0.08
+"""A burst adds at most about this to the wait of a new request, or of a stream's next tokens."""
+
+
+class Planner:
+    def __init__(
+        self,
+        config: VllmConfig,
+        states: Any,
+        block_sizes: Sequence[int],
+        drafters: Sequence[Drafter],
+        costs: StepCosts,
+    ) -> None:
+        """`states` are the runner's tables, and `block_sizes` those of its KV cache's groups."""
+        self._states, self._drafters, self._costs = states, drafters, costs
+        self._lengths, cache = states.total_len.numpy(), config.cache_config
+        self._width = config.model_config.get_hidden_size()
+        self._block = math.gcd(cache.prefix_match_unit or 0, *block_sizes)
+        recurs = has_recurrent_state(config.model_config)
+        self._state_block = recurs and (cache.prefix_match_unit or cache.mamba_block_size)
+
+    def budget(self, rows: np.ndarray) -> Budget:
+        return Budget(self._costs, self._lengths[rows], self._width)
+
+    def limits(self, rows: np.ndarray, most: int) -> np.ndarray:
+        """Returns how many drafts each request can take."""
+        limits = np.clip(self._tokens_left(rows) - 1, 0, most)
+        if not self._state_block:
+            return limits
+        # The prefix cache takes the state at the end of each block, so no step may pass one.
+        return np.minimum(limits, -self._lengths[rows] % self._state_block)
+
+    def drafts(self, rows: np.ndarray, limits: np.ndarray, budget: Budget) -> list[list[int]]:
+        return best_drafts(self._drafters, rows, limits, budget)
+
+    def burst_steps(self, rows: np.ndarray, budget: Budget) -> int:
+        """Returns how many plain steps may follow, before a request ends or fills a block."""
+        room = np.minimum(self._tokens_left(rows), (1 - self._lengths[rows]) % self._block)
+        # The costs that were measured at start-up decide, since ranks must take the same steps.
+        return min(int(room.min()), int(_LONGEST_BURST_SECONDS / budget.plain_seconds))
+
+    def _tokens_left(self, rows: np.ndarray) -> np.ndarray:
+        longest = np.minimum(self._states.max_seq_len[rows], self._states.max_model_len)
+        return longest - self._lengths[rows]
