@@ -25,7 +25,7 @@ WORK = {"Decode, one stream": (1, 8, 48), "Decode, 16 at once": (16, 8, 16), "Pr
 _REPLY = "Seconds: "
 
 
-def time_for_parent(model: str, quantization: str | None) -> None:
+def time_for_parent(model: str, quantization: str | None, bursts: bool) -> None:
     """Answers each line that names a work with the seconds of its steps, and of their kernels."""
     from vllm import LLM, SamplingParams
 
@@ -46,13 +46,14 @@ def time_for_parent(model: str, quantization: str | None) -> None:
         if callable(each) and not isinstance(each, type):
             setattr(_native, name, timed("kernels", each))
     _native.Graph.replay = timed("kernels", _native.Graph.replay)
-    options = {"max_model_len": 1024, "additional_config": {"speculation": False}}
+    options = {"max_model_len": 1024, "additional_config": {"speculation": bursts}}
     llm = LLM(model, quantization=quantization, kv_cache_memory_bytes=1 << 29, **options)
     engine = llm.llm_engine
     engine.engine_core.get_output = timed("step", engine.engine_core.get_output)
     for turn, line in enumerate(sys.stdin):
         requests, length, steps = WORK[line.strip()]
-        params = SamplingParams(max_tokens=steps + 1, temperature=0, ignore_eos=True)
+        # So hot an answer repeats nothing, and gets no drafts.
+        params = SamplingParams(max_tokens=steps + 1, temperature=2 * bursts, ignore_eos=True)
         for index in range(requests):
             tokens = random.Random(f"{turn} {index}").choices(range(100, 10_000), k=length)
             engine.add_request(f"{turn} {index}", {"prompt_token_ids": tokens}, params)
@@ -78,11 +79,14 @@ def main() -> None:
     parser.add_argument("--against", metavar="PYTHON", help="the other installation's interpreter")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--float", action="store_true", help="serve without quantization")
+    parser.add_argument(
+        "--bursts", action="store_true", help="leave speculation on, for its bursts"
+    )
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.child:
-        time_for_parent(args.model, None if args.float else "smoothquant")
+        time_for_parent(args.model, None if args.float else "smoothquant", args.bursts)
         return
     pythons = {"This": sys.executable} | ({"Other": args.against} if args.against else {})
     environment = os.environ | LOCAL_ONLY | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}

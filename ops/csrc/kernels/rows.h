@@ -33,6 +33,26 @@ inline void run(const QuantizeCall& call, Task task) {
   });
 }
 
+// Threads share out pieces of rows, since a recurrent state is copied as one very wide row.
+constexpr int64_t kEmbeddingPiece = 4096;
+
+inline Plan plan(const EmbeddingCall& call, int threads) {
+  const int64_t pieces = ceil_div(call.out.rows * call.out.cols, kEmbeddingPiece);
+  return {std::min(pieces, threads * kTasksPerThread), float_bytes(kEmbeddingPiece)};
+}
+
+inline void run(const EmbeddingCall& call, Task task) {
+  const int64_t width = call.out.cols, tasks = plan(call, task.threads).tasks;
+  float* values = take_floats(task, kEmbeddingPiece);
+  const Range own = piece(call.out.rows * width, kEmbeddingPiece, tasks, task.index);
+  for (int64_t done = own.begin, count; done < own.end; done += count) {
+    const int64_t row = done / width, col = done % width;
+    count = std::min({kEmbeddingPiece, width - col, own.end - done});
+    read_floats(call.table, call.ids[row], col, count, values);
+    write_floats(call.out, row, col, count, values);
+  }
+}
+
 inline void subtract_mean(float* row, int64_t width) {
   Floats sum{};
   for (int64_t i = 0; i < width; i += kLanes) sum += load(row + i);

@@ -58,7 +58,8 @@ void affine_quantize(Object values, Object scales, Object zeros, Object input, O
 void embedding(Object out, Object token_ids, Object weight) {
   const Matrix table = matrix("weight", weight, kFloats, {kAny, kAny});
   const auto ids = vector<const int32_t>("token_ids", token_ids, kAny);
-  submit(QuantizeCall{table, Destination{out}.of(ids.size(), table.cols), ids.data()},
+  const Matrix rows = matrix("out", out, kFloats, {std::ssize(ids), table.cols});
+  submit(EmbeddingCall{table, ids.data(), rows},
          [=] { require_indices("token_ids", ids, 0, table.rows); });
 }
 

@@ -19,6 +19,12 @@ struct QuantizeCall {
   const int32_t* source_rows = nullptr;  // if given, which row of x each row of out comes from
 };
 
+struct EmbeddingCall {
+  Matrix table;
+  const int32_t* ids;
+  Matrix out;
+};
+
 struct AffineQuantizeCall {
   Matrix x;
   std::optional<int64_t> static_zero;
@@ -314,16 +320,18 @@ struct JoinTermsCall {
 };
 
 // Every call that a kernel can run.
-using Call = std::variant<
-    QuantizeCall, NormCall, ActivationCall, LinearCall, Int8LinearCall, Int4LinearCall,
-    PerExpert<Int4LinearCall>, Int8EmbeddingCall, Int4EmbeddingCall, AffineQuantizeCall,
-    WeightOnlyCall, ZeroPointCall, RouteCall, GroupCall, PerExpert<QuantizeCall>,
-    PerExpert<ActivationCall>, PerExpert<LinearCall>, PerExpert<Int8LinearCall>,
-    PerExpert<WeightOnlyCall>, PerExpert<AffineQuantizeCall>, PerExpert<ZeroPointCall>, CombineCall,
-    RotaryCacheWriteCall, AttentionCall, ScaledAddCall, GroupedLinearCall, ConvCall, RgLruCall,
-    TemperatureCall, FilterLogitsCall, SampleCall, LogprobsCall, RanksCall, RoundInputsCall,
-    PerExpert<RoundInputsCall>, GroupScaledCall, PerExpert<GroupScaledCall>,
-    GroupScaledEmbeddingCall, Fp8LinearCall, PerExpert<Fp8LinearCall>, HeadsCall, GroupedRouteCall,
-    LatentWriteCall, ScanCall, PostTermCall, AwaitRanksCall, JoinTermsCall>;
+using Call =
+    std::variant<QuantizeCall, EmbeddingCall, NormCall, ActivationCall, LinearCall, Int8LinearCall,
+                 Int4LinearCall, PerExpert<Int4LinearCall>, Int8EmbeddingCall, Int4EmbeddingCall,
+                 AffineQuantizeCall, WeightOnlyCall, ZeroPointCall, RouteCall, GroupCall,
+                 PerExpert<QuantizeCall>, PerExpert<ActivationCall>, PerExpert<LinearCall>,
+                 PerExpert<Int8LinearCall>, PerExpert<WeightOnlyCall>,
+                 PerExpert<AffineQuantizeCall>, PerExpert<ZeroPointCall>, CombineCall,
+                 RotaryCacheWriteCall, AttentionCall, ScaledAddCall, GroupedLinearCall, ConvCall,
+                 RgLruCall, TemperatureCall, FilterLogitsCall, SampleCall, LogprobsCall, RanksCall,
+                 RoundInputsCall, PerExpert<RoundInputsCall>, GroupScaledCall,
+                 PerExpert<GroupScaledCall>, GroupScaledEmbeddingCall, Fp8LinearCall,
+                 PerExpert<Fp8LinearCall>, HeadsCall, GroupedRouteCall, LatentWriteCall, ScanCall,
+                 PostTermCall, AwaitRanksCall, JoinTermsCall>;
 
 }  // namespace vbp

@@ -74,7 +74,7 @@ def _scaled_add(draw: Draw) -> Case:
 
 @cases_of("embedding")
 def _embedding(draw: Draw) -> Case:
-    table = draw.rows(draw.size(50), draw.size(300))
+    table = draw.rows(draw.size(50), draw.size(9000))  # A recurrent state is one wide row.
     return Case({"token_ids": draw.integers(0, len(table), draw.tokens()).int(), "weight": table})
 
 

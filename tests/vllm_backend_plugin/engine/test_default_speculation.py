@@ -64,11 +64,12 @@ def test_a_hybrids_steps_with_drafts_are_replayed(tmp_path, backend):
     FAMILIES["Granite 4"].save(tmp_path)
     with engine(tmp_path, speculation=True, **OPTIONS) as llm:
         request = {"temperature": 0, "allowed_token_ids": FEW[:1], "max_tokens": 100}
-        generate(llm, [[5]], **request)
+        for _ in range(2):  # The second scan of accepted drafts is recorded when it recurs.
+            generate(llm, [[5]], **request)
         with counted_ops(backend) as counts:
             generate(llm, [[5]], **request)
-    assert counts["selective_scan"] > 0  # Accepted drafts are scanned from Python,
-    assert counts["paged_attention"] == 0  # but no layer runs there.
+        assert drafted_and_accepted(llm)[1] > 200
+    assert counts["selective_scan"] == counts["paged_attention"] == 0
 
 
 def test_a_hybrid_starts_with_a_context_shorter_than_the_timed_steps(tmp_path):

@@ -9,7 +9,7 @@ from vllm.distributed import get_tp_group
 
 from vllm_backend_plugin.runtime.graphs import MOST_MIXED_TOKENS
 
-_TIMED_ROWS = 1, 2, 4, 8, 16, 32
+_TIMED_ROWS = 1, 2, 4, 6, 8, 16, 32
 _SAMPLER_SHARE = 0.25
 """An unrecorded step also samples apart, and its odd rows fill tiles badly. Neither is timed."""
 _CAUTION = 0.9

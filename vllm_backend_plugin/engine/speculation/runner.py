@@ -41,6 +41,7 @@ class SpeculatingRunner(HostModelRunner):
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
+        self._commit_recorder = self._new_recorder()
         self._stop_tokens: dict[int, set[int]] = {}
         self.structured_outputs_worker.mask_stride = 1 + self.vllm_config.num_speculative_tokens
         if not self.is_fused and drafting_of(self.vllm_config).is_by_default:
@@ -145,7 +146,7 @@ class SpeculatingRunner(HostModelRunner):
         if len(input_batch.logits_indices) > input_batch.num_reqs:
             accept(output, input_batch, self.sampler)
             if deferred := self._last_step.deferred:
-                deferred.commit(output.num_rejected)
+                deferred.commit(output.num_rejected, self._commit_recorder)
         self._sampled = input_batch, output.num_rejected.numpy()
         names = [name for name, count in zip(input_batch.req_ids, sampled, strict=True) if count]
         # While a prompt is waiting, steps are full, and a draft would only take its place.
