@@ -36,6 +36,12 @@ class HostPlatform(Platform):
             IMPORT_PATCHES.apply()
 
     @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        """Makes a server's replies report `cached_tokens`."""
+        if parser and parser.get_default("enable_prompt_tokens_details") is not None:
+            parser.set_defaults(enable_prompt_tokens_details=True)
+
+    @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         """Checks the user's options and sets ours, before vLLM fills in its own defaults."""
         from vllm.config import CompilationMode, CUDAGraphMode
@@ -68,6 +74,7 @@ class HostPlatform(Platform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        from vllm_backend_plugin.startup.prefixes import reuse_prefixes_finely
         from vllm_backend_plugin.startup.scheduling import (
             cross_attention_tokens,
             needs_whole_images,
@@ -94,6 +101,7 @@ class HostPlatform(Platform):
                 scheduler.disable_chunked_mm_input = True
             if model_config.has_inner_state or model_config.is_hybrid:
                 _keep_states_in_float32(vllm_config.cache_config)
+            reuse_prefixes_finely(vllm_config)
 
     @classmethod
     def _align_hybrid_block_size(cls, vllm_config: "VllmConfig", backend_cls: Any) -> None:

@@ -11,15 +11,18 @@ from vllm.outputs import RequestError
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
-from vllm.v1.request import RequestStatus
+from vllm.v1.request import Request, RequestStatus
 
 from vllm_backend_errors import RefusalError
+from vllm_backend_plugin.engine.checkpoints import Checkpoints
+from vllm_backend_plugin.startup.prefixes import answer_checkpoint_tokens
 from vllm_backend_plugin.startup.speculation import may_have_head
 
 logger = init_logger(f"vllm.{__name__}")
 
 NO_TOKEN = -1
 """What the runner reports for a request whose constraints rule out every token."""
+_LONGEST_RECURRENT_CHUNK = 512  # A prefill is no faster in longer ones.
 
 
 def new_scheduler(vllm_config: VllmConfig, **options: Any) -> Scheduler:
@@ -42,6 +45,9 @@ class HostScheduler(Scheduler):
         # Without this table, vLLM pads each step with empty drafts.
         if self.num_spec_tokens and self.dynamic_sd_lookup is None:
             self.dynamic_sd_lookup = [self.num_spec_tokens] * (self.max_num_running_reqs + 1)
+        self._checkpoints = None
+        if self.mamba_partial_cache_hit and (every := answer_checkpoint_tokens(self.vllm_config)):
+            self._checkpoints = Checkpoints(self.kv_cache_manager, every)
         if may_have_head(self.vllm_config):  # A head caches its drafts, in the model's blocks.
             self.num_lookahead_tokens = self.num_spec_tokens - 1
 
@@ -91,6 +97,9 @@ class HostScheduler(Scheduler):
             if NO_TOKEN in tokens:
                 self.fail_request(request_id, _describe_dead_end(request))
         outputs = super().update_from_output(scheduler_output, step)
+        if self._checkpoints:
+            for request in self.running:
+                self._checkpoints.keep_state(request)
         if scheduler_output.has_structured_output_requests:
             for output in (each for batch in outputs.values() for each in batch.outputs):
                 # Only a grammar that rejects its own choice ends a request with both of these.
@@ -100,6 +109,16 @@ class HostScheduler(Scheduler):
             outputs.setdefault(client, EngineCoreOutputs()).outputs.append(failure)
         self._failures.clear()
         return outputs
+
+    def _free_blocks(self, request: Request) -> None:
+        if self._checkpoints:
+            self._checkpoints.finish(request)
+        super()._free_blocks(request)
+
+    def _mamba_block_aligned_split(self, request: Request, num_new_tokens: int, *args: Any) -> int:
+        """Cuts a long prompt into chunks, since a state can be kept only at the end of one."""
+        most = max(_LONGEST_RECURRENT_CHUNK, self.cache_config.block_size)
+        return super()._mamba_block_aligned_split(request, min(num_new_tokens, most), *args)
 
     def fail_request(self, request_id: str, message: str) -> None:
         """Ends one request. A server answers with a 400, and `LLM` with a `stop_reason`."""

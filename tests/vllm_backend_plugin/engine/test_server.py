@@ -194,6 +194,14 @@ def test_a_bad_request_does_not_harm_the_server(client, fault):
     ).usage.completion_tokens
 
 
+def test_a_reply_tells_how_much_of_its_prompt_was_cached(client):
+    def cached():
+        usage = client.completions.create(model=SMOLLM, prompt=[17] * 70, max_tokens=1).usage
+        return usage.prompt_tokens_details.cached_tokens
+
+    assert [cached(), cached()] == [0, 64]
+
+
 @pytest.mark.usefixtures("serves_on")
 def test_several_choices_from_the_largest_seed(client):
     def texts(**options):

@@ -65,6 +65,13 @@ class DraftCache:
         self._starts, self._lengths = np.zeros((2, self._most_requests + 1), np.int32)
         self._gathered = {i: np.zeros_like(self._tables[i]) for i in set(self._groups.values())}
 
+    def copy_blocks(self, copies: Sequence[tuple[int, int]]) -> None:
+        """Follows vLLM where it copies a block, for a request that shares only the start of it."""
+        for name in self._own:
+            if not getattr(layer := self._layers[name], "kv_sharing_target_layer_name", None):
+                for source, destination in copies:
+                    layer.kv_cache[destination] = layer.kv_cache[source]
+
     def room(self, rows: np.ndarray) -> np.ndarray:
         """Returns how many tokens the blocks of each request hold."""
         allocated = self._counts[self._group, rows] * self.block_size

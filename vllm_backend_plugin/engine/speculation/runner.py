@@ -93,6 +93,11 @@ class SpeculatingRunner(HostModelRunner):
             for drafter in self._drafters:
                 drafter.add_request(row, new)
 
+    def update_requests(self, scheduler_output: Any) -> None:
+        super().update_requests(scheduler_output)
+        if self._head and (copies := scheduler_output.kv_cache_block_copies):
+            self._head.cache.copy_blocks(copies)
+
     def finish_requests(self, scheduler_output: Any) -> None:
         rows = self.req_states.req_id_to_index
         names = sorted(scheduler_output.finished_req_ids & rows.keys())  # Ranks must draft alike.
