@@ -1,8 +1,9 @@
 """The plugin's own options, which `--additional-config` sets."""
 
-from typing import Any, Self
+from pathlib import Path
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 from vllm_backend_errors import RefusalError
 
@@ -13,11 +14,19 @@ class Settings(BaseModel):
     mlp_chunk_tokens: PositiveInt = 256
     """How many tokens go through the MLP at a time, which bounds its memory."""
     speculation: bool = True
-    """Whether to draft by prompt lookup where no --speculative-config is given."""
+    """Whether to draft where no --speculative-config is given."""
+    prefix_cache_dir: Annotated[str, Field(min_length=1)] | None = None
+    """A folder in which to keep the prefix cache too, so that it outlasts a restart."""
+    prefix_cache_gib: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    """The most that that folder may hold. The default is a share of its disk."""
     link_timeout_seconds: PositiveInt = 30
     """How long another host may be silent before the server stops."""
     local_replicas: PositiveInt = 1
     """How many data-parallel replicas share this host. The platform fills it in."""
+
+    @property
+    def prefix_cache_folder(self) -> Path:
+        return Path(self.prefix_cache_dir or "").expanduser()
 
     @classmethod
     def parse(cls, additional_config: Any) -> Self:

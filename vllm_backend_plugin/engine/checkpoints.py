@@ -38,10 +38,14 @@ class Checkpoints:
                 # Before the next step changes the state, vLLM moves the hash to a copy of it.
                 manager._partial_hit_reqs[name] = index, block
 
-    def finish(self, request: Request) -> None:
+    def finish(self, request: Request, has_run: bool) -> None:
         """Makes the keys of a request that has ended findable at every unit of matching."""
-        self.keep_state(request)
+        if has_run:
+            self.keep_state(request)
+            self._hash_keys(request)
         self._latest.pop(request.request_id, None)
+
+    def _hash_keys(self, request: Request) -> None:
         unit = self._pool.hash_block_size
         end = request.num_computed_tokens - request.num_in_flight_tokens
         end = min(end // unit, len(request.block_hashes)) * unit

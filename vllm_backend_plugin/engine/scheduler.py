@@ -45,6 +45,7 @@ class HostScheduler(Scheduler):
         # Without this table, vLLM pads each step with empty drafts.
         if self.num_spec_tokens and self.dynamic_sd_lookup is None:
             self.dynamic_sd_lookup = [self.num_spec_tokens] * (self.max_num_running_reqs + 1)
+        self._started: set[str] = set()
         self._checkpoints = None
         if self.mamba_partial_cache_hit and (every := answer_checkpoint_tokens(self.vllm_config)):
             self._checkpoints = Checkpoints(self.kv_cache_manager, every)
@@ -56,14 +57,18 @@ class HostScheduler(Scheduler):
             self._spread_over_stages()
         self._drop_unwanted_drafts()
         step = super().schedule(*args, **kwargs)
-        for new in step.scheduled_new_reqs:  # Drafters keep users apart by it.
-            new.cache_salt = self.requests[new.req_id].cache_salt
+        self._started -= step.preempted_req_ids or set()
+        for new in step.scheduled_new_reqs:
+            self._started.add(new.req_id)
+            new.cache_salt = self.requests[
+                new.req_id
+            ].cache_salt  # Drafters keep users apart by it.
         step.may_burst = self._may_burst(step)
         return step
 
     def _may_burst(self, step: SchedulerOutput) -> bool:
         """Tells whether the runner may go on for several steps, as nothing else waits for it."""
-        is_alone = self.connector is None and self.parallel_config.data_parallel_size == 1
+        is_alone = self.parallel_config.data_parallel_size == 1
         has_all = len(step.num_scheduled_tokens) == self.get_num_unfinished_requests()
         return is_alone and has_all and not any(each.resumable for each in self.running)
 
@@ -111,9 +116,14 @@ class HostScheduler(Scheduler):
         return outputs
 
     def _free_blocks(self, request: Request) -> None:
+        # A request that was still loading counts tokens as computed which its blocks may lack.
+        has_run = request.request_id in self._started
+        self._started.discard(request.request_id)
         if self._checkpoints:
-            self._checkpoints.finish(request)
+            self._checkpoints.finish(request, has_run)
         super()._free_blocks(request)
+        if has_run and self.connector:
+            self.connector.save(request)
 
     def _mamba_block_aligned_split(self, request: Request, num_new_tokens: int, *args: Any) -> int:
         """Cuts a long prompt into chunks, since a state can be kept only at the end of one."""

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import vllm.v1.worker.cpu.shm  # noqa: F401  (it turns torch's CUDA streams into no-ops)
 from vllm.distributed import get_pp_group, get_tp_group
+from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.logger import init_logger
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
@@ -90,6 +91,8 @@ class HostWorker(Worker):
 
     def execute_model(self, scheduler_output: Any) -> Any:
         with self._exit_on_error():
+            if orders := scheduler_output.kv_connector_metadata:
+                get_kv_transfer_group().before_step(orders)
             output = super().execute_model(scheduler_output)
             # With no grammar to wait for, ranks need no second message from the engine.
             ranks_alone = get_tp_group().world_size > 1 == get_pp_group().world_size

@@ -13,6 +13,7 @@ from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
 
 from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.startup.gguf import redirect_gguf
+from vllm_backend_plugin.startup.prefixes import connect_disk_cache
 from vllm_backend_plugin.system.errors import describe_fields
 from vllm_backend_plugin.system.foreign_checks import as_refusal
 from vllm_backend_plugin.weights.schemes.config import METHOD, METHOD_4_BITS
@@ -42,6 +43,7 @@ def checked_config(
             "vllm-backend-plugin does not support --attention-backend. Leave it out."
         )
     require_json_files(arguments)
+    connect_disk_cache(arguments)
     with unwrapped_refusals():
         return _create_engine_config(arguments, usage_context, headless)
 

@@ -11,7 +11,7 @@ from vllm.config.speculative import MTPModelTypes
 from vllm.engine.arg_utils import EngineArgs
 from vllm.logger import init_logger
 from vllm.tokenizers import cached_tokenizer_from_config
-from vllm.transformers_utils.repo_utils import file_or_path_exists
+from vllm.transformers_utils.repo_utils import file_or_path_exists, get_hf_file_to_dict
 
 from vllm_backend_errors import RefusalError
 from vllm_backend_models.families import find_family, why_unfused
@@ -34,7 +34,7 @@ MOST_DRAFTS = MOST_MIXED_TOKENS - 1
 """The default ceiling on drafts, with which a lone request's steps all fit a graph."""
 
 _METHODS = "ngram", "suffix", "draft_model", "mtp", "eagle3"
-_LOOKUP_OPTIONS = "num_speculative_tokens", "prompt_lookup", "draft_tensor_parallel_size"
+_LOOKUP_OPTIONS = "num_speculative_tokens", "draft_tensor_parallel_size", *LOOKUP_LENGTHS
 _TOKENIZERS = "tokenizer.json", "tokenizer_config.json"
 _OPTIONS = {
     "method",
@@ -92,7 +92,11 @@ def lookup_with(
     drafting: Drafting, options: dict[str, Any], model: ModelConfig, parallel: ParallelConfig
 ) -> SpeculativeConfig:
     """Returns the config of prompt lookup beside a head. `options` are the user's."""
-    kept = {key: value for key, value in options.items() if key.startswith(_LOOKUP_OPTIONS)}
+    kept = {key: value for key, value in options.items() if key in _LOOKUP_OPTIONS}
+    if not drafting.separate_head and (
+        others := options.keys() - kept.keys() - {"method", "model"}
+    ):
+        raise RefusalError(f"The checkpoint's own head takes no {min(others)}. Leave it out.")
     lengths = {} if kept.keys() & LOOKUP_LENGTHS else LOOKUP_LENGTHS
     config = SpeculativeConfig(
         method="ngram",
@@ -109,12 +113,26 @@ def check_options(options: dict[str, object]) -> None:
     method = options.get("method")
     if method not in (None, "[ngram]", *_METHODS) and not is_mtp(method):
         raise RefusalError(f"vllm-backend-plugin does not support {_other_method(method)}")
+    if method == "eagle3" and not (options.get("model") or options.get("subfolder")):
+        raise RefusalError("The method eagle3 needs a head. Name it as the `model` beside it.")
     defaults = {field.name: field.default for field in fields(SpeculativeConfig)}
     for key in sorted(options.keys() & defaults.keys() - _OPTIONS):
         if options[key] != defaults[key]:
             raise RefusalError(
                 f"vllm-backend-plugin does not support {key} in --speculative-config. Leave it out."
             )
+
+
+def require_head(method: object, model: str, revision: str | None) -> None:
+    """Refuses a checkpoint that is no head of this method, which vLLM would try to make one of."""
+    config = json.dumps(get_hf_file_to_dict("config.json", model, revision) or {}).lower()
+    marks = ("eagle3", "draft_vocab_size") if method == "eagle3" else ("assistant",)
+    if config != "{}" and not any(mark in config for mark in marks):
+        kind = "an EAGLE3 head" if method == "eagle3" else "an assistant of Gemma 4"
+        raise RefusalError(
+            f"{model} is not {kind}, as the method {method} needs. Name one, or leave out the "
+            "method, which is then told from the checkpoint."
+        )
 
 
 def _other_method(method: object) -> str:
@@ -151,7 +169,7 @@ def _unsupported_head(drafting: Drafting, model: ModelConfig) -> Iterator[str]:
     if cause := why_unfused(model.hf_config):
         yield f"a drafting head on {model.model}, because {cause}. Use the method ngram."
     elif family and head and head.method == "mtp" and not family.assistant:
-        yield f"an MTP head apart from {model.model}. Name no `model` in --speculative-config."
+        yield f"an assistant for {model.model}, which is no Gemma 4. Use the method ngram."
     elif family and not head and not family.mtp:
         remedy = "Name its assistant as the `model`" if family.assistant else "Use the method ngram"
         yield f"an MTP head in a checkpoint of {family.name}. {remedy}."

@@ -10,6 +10,7 @@ from vllm_backend_models.sharing_groups import share_factor, stage_layers
 from vllm_backend_models.spec import Family
 from vllm_backend_plugin.runtime.attention import BLOCK_SIZE_STEP, PagedAttentionBackend
 from vllm_backend_plugin.startup.mistral import PIXTRAL
+from vllm_backend_plugin.startup.prefixes import has_disk_cache, unsupported_disk_cache
 from vllm_backend_plugin.startup.speculation import unsupported_speculation
 from vllm_backend_plugin.startup.splits import why_one_stage
 from vllm_backend_plugin.startup.verdict import reads_checkpoint
@@ -27,6 +28,7 @@ def check_supported(config: VllmConfig) -> None:
         *_unsupported_for_speech(config),
         *_unsupported_split(config),
         *unsupported_speculation(config),
+        *unsupported_disk_cache(config),
     ]
     if faults:
         raise RefusalError("vllm-backend-plugin does not support " + " Nor ".join(faults))
@@ -37,7 +39,7 @@ def _unsupported_options(config: VllmConfig) -> Iterator[str]:
     mode = config.compilation_config.mode  # It is no CompilationMode unless the user has set it.
     flags = {
         "--fully-sharded-loras": config.lora_config and config.lora_config.fully_sharded_loras,
-        "--kv-transfer-config": config.kv_transfer_config,
+        "--kv-transfer-config": config.kv_transfer_config and not has_disk_cache(config),
         "--kv-offloading-size": cache.kv_offloading_size,
         "--kv-sharing-fast-prefill": cache.kv_sharing_fast_prefill,
         "--use-replayssm": cache.use_replayssm,

@@ -11,8 +11,7 @@ from vllm_backend_models.blocks.embedding import embedding as bind_embedding
 from vllm_backend_models.blocks.linear import replicated_linear
 from vllm_backend_models.blocks.norm import NoNorm, norm
 from vllm_backend_models.decoder import Embedding
-from vllm_backend_models.fused import FusedDecoder
-from vllm_backend_models.heads.fused import FusedHead, Transform, side_by_side
+from vllm_backend_models.heads.fused import FusedHead, Transform, head_decoder, side_by_side
 from vllm_backend_models.roles import Binder, NotExpressibleError
 from vllm_backend_models.spec import Attention, Layer, Mlp
 from vllm_backend_ops import ops
@@ -51,14 +50,13 @@ def bind_eagle3(binder: Binder, embedding: Embedding, served_config: Any) -> Fus
 
     # The state that it feeds back is usually the one before its last norm.
     state_end, logits_norm = (final_norm, NoNorm()) if inner.norm_output else (NoNorm(), final_norm)
-    rest = range(1), state_end, binder.rows, binder.before_step, None
     token_ids = torch.arange(config.draft_vocab_size)
     if (offsets := model.draft_id_to_target_id) is not None:
         token_ids += offsets
     if not 0 <= token_ids.min() <= token_ids.max() < served_config.vocab_size:
         raise NotExpressibleError("it drafts tokens that the model does not have")
     return FusedHead(
-        FusedDecoder(config, embedding, [run_layer], *rest),
+        head_decoder(binder, config, embedding, [run_layer], state_end),
         write_cache,
         _tapped_layers(config, inner, served_config),
         from_model,

@@ -1,6 +1,6 @@
 """A drafting head on the fused decoder, whichever kind it is."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from vllm_backend_models.batch import Batch
 from vllm_backend_models.fused import FusedDecoder
+from vllm_backend_models.roles import Binder
 from vllm_backend_ops import ops
 
 Transform = Callable[[Tensor], Any]
@@ -45,3 +46,10 @@ class FusedHead:
 
 def side_by_side(first: Any, second: Any) -> Tensor:
     return ops.join_heads(first[:, None], second[:, None])
+
+
+def head_decoder(
+    binder: Binder, config: Any, embedding: Transform, layers: Sequence[Any], final_norm: Transform
+) -> FusedDecoder:
+    here, hooks = range(len(layers)), binder.before_step
+    return FusedDecoder(config, embedding, layers, here, final_norm, binder.rows, hooks, None)

@@ -13,8 +13,7 @@ from vllm_backend_models.blocks.linear import column_linear
 from vllm_backend_models.blocks.norm import norm
 from vllm_backend_models.building.layer import place
 from vllm_backend_models.decoder import Embedding
-from vllm_backend_models.fused import FusedDecoder
-from vllm_backend_models.heads.fused import FusedHead, side_by_side
+from vllm_backend_models.heads.fused import FusedHead, head_decoder, side_by_side
 from vllm_backend_models.roles import Binder
 from vllm_backend_models.spec import Mtp
 
@@ -73,5 +72,5 @@ def bind_mtp(binder: Binder, embedding: Embedding) -> FusedHead:
     def write_cache(batch: Batch) -> None:
         layer.write_cache(batch, project(batch, embedding(batch.token_ids)))  # type: ignore[arg-type]
 
-    rest = range(2), final_norm, binder.rows, binder.before_step, None
-    return FusedHead(FusedDecoder(config, embedding, [project, layer], *rest), write_cache)
+    decoder = head_decoder(binder, config, embedding, [project, layer], final_norm)
+    return FusedHead(decoder, write_cache)

@@ -10,7 +10,7 @@ from vllm import SamplingParams
 from support.checkpoints import VOCABULARY, save_tiny, with_plain_int8
 from support.engines import counted_ops, engine, generate, quantize, random_prompts
 from support.heads import GGUF_ORIGINALS, HEADS, WINDOW, gguf_fixture, gguf_oracle, llama_cpp_drafts
-from support.speculation import FEW, answers, drafted_and_accepted
+from support.speculation import FEW, answers, drafted_and_accepted, metric
 from vllm_backend_errors import RefusalError
 from vllm_backend_ops import ops
 from vllm_backend_plugin.runtime import heads
@@ -271,6 +271,38 @@ def test_a_head_that_is_asked_for_must_be_there(tmp_path):
     assert "holds no MTP head" in refusal(tmp_path, {"method": "mtp"})
     save_tiny(tmp_path / "llama", "llama")
     assert "Use the method ngram" in refusal(tmp_path / "llama", {"method": "mtp"})
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"method": "mtp", "num_speculative_token": 1}, "takes no num_speculative_token"),
+        ({"method": "mtp", "quantization": "fp8"}, "takes no quantization"),
+        ({"method": "eagle3"}, "needs a head"),
+        ({"method": "eagle3", "model": "other"}, "other is not an EAGLE3 head"),
+        ({"method": "mtp", "model": "other"}, "other is not an assistant"),
+    ],
+)
+def test_a_wrong_config_is_refused_by_name(config, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    HEADS["Qwen3.5"](tmp_path / "model")
+    save_tiny(tmp_path / "other", "llama")
+    assert message in refusal(tmp_path / "model", config)
+
+
+def test_a_context_that_fits_without_the_head_is_served_without_it(tmp_path, plugin_log):
+    with drafting_engine(HEADS["GLM-4-MoE"](tmp_path), kv_cache_memory_bytes=147_600) as llm:
+        assert not drafted_logits(llm, [5, 6])
+    assert any("too little room" in each for each in plugin_log.messages)
+
+
+def test_a_prompt_that_shares_the_start_of_a_block_gets_the_heads_entries_too(tmp_path):
+    drafting, (prompt,) = HEADS["Qwen3.5"](tmp_path), random_prompts([50])
+    with drafting_engine(drafting, dtype="float32", block_size=64, prefix_match_unit=16) as llm:
+        drafted_logits(llm, prompt, 3)
+        steps = drafted_logits(llm, [*prompt, 5, 6, 7], 8)
+        assert metric(llm, "prefix_cache_hits") == 48
+    torch.testing.assert_close(*beside_oracle(steps, drafting.oracle), atol=2e-3, rtol=0)
 
 
 def test_a_separate_head_must_be_whole_and_fit_the_model(tmp_path):

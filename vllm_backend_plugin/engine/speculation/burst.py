@@ -34,14 +34,12 @@ class Burst:
         counters = batch.positions, block_tables.slot_mappings[:, : len(rows)], *lengths.values()
         self._counters = [request.sampler.positions, *(each.numpy() for each in counters)]
         self._history, self._lengths = states.all_token_ids.numpy(), states.total_len.numpy()
-        self._last, self._computed = (
-            states.last_sampled_tokens.numpy(),
-            states.num_computed_tokens_np,
-        )
+        self._last = states.last_sampled_tokens.numpy()
+        self._computed = states.num_computed_tokens_np
         self._rows = rows.tolist()
 
     @staticmethod
-    def suits(_: FusedDecoder, batch: Batch, request: StepRequest) -> bool:
+    def suits(batch: Batch, request: StepRequest) -> bool:
         """Tells whether the step took plain tokens, and nothing that vLLM computes from them."""
         return not (request.has_drafts or batch.layer_inputs) and batch.embeddings is None
 

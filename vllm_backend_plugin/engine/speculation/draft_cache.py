@@ -1,7 +1,7 @@
 """The KV cache of a draft model or a head. It follows the served model's blocks, unscheduled."""
 
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +33,7 @@ class DraftCache:
         """Takes the attention layers of `config`. It may list the `served_layers` too."""
         self._config, steps = config, config.scheduler_config
         self.most_tokens, self._most_requests = steps.max_num_batched_tokens, steps.max_num_seqs
+        self.tensors: list[torch.Tensor] = []
         self._layers = config.compilation_config.static_forward_context
         self._own = {
             name for name, each in self._layers.items() if served_layers.get(name) is not each
@@ -47,14 +48,15 @@ class DraftCache:
         groups, longest = served.kv_cache_groups, self._config.model_config.max_model_len
         self._tables, self._counts = tables.block_tables_np, tables.num_blocks_np
         # It follows the group that keeps its blocks longest.
-        reaches = [_has_keys(each) * (each.sliding_window_reach or longest) for each in groups]
-        self.reach, self._group = max(reaches), int(np.argmax(reaches))
-        self.block_size = groups[self._group].block_size
-        self._groups = dict.fromkeys(self._own, self._group)
+        reaches = [(x.sliding_window_reach or longest) if _has_keys(x) else 0 for x in groups]
+        self.reach, self.group = max(reaches), int(np.argmax(reaches))
+        self.block_size = groups[self.group].block_size
+        self._groups = dict.fromkeys(self._own, self.group)
         for name, spec in self.specs().items():
             sizes = spec.num_heads, self.block_size, spec.state_content_size_bytes
             memory = untouched_memory((shape := torch.Size([served.num_blocks, *sizes])).numel())
             self._layers[name].kv_cache = memory.view(shape).view(spec.dtype)
+            self.tensors.append(self._layers[name].kv_cache)
         for name, owner in get_shared_kv_cache_layers(self._config).items():
             self._layers[name].kv_cache = self._layers[owner].kv_cache
             if name in self._own and owner not in self._own:
@@ -67,19 +69,17 @@ class DraftCache:
 
     def copy_blocks(self, copies: Sequence[tuple[int, int]]) -> None:
         """Follows vLLM where it copies a block, for a request that shares only the start of it."""
-        for name in self._own:
-            if not getattr(layer := self._layers[name], "kv_sharing_target_layer_name", None):
-                for source, destination in copies:
-                    layer.kv_cache[destination] = layer.kv_cache[source]
+        for tensor, (source, destination) in product(self.tensors, copies):
+            tensor[destination] = tensor[source]
 
     def room(self, rows: np.ndarray) -> np.ndarray:
         """Returns how many tokens the blocks of each request hold."""
-        allocated = self._counts[self._group, rows] * self.block_size
+        allocated = self._counts[self.group, rows] * self.block_size
         return np.minimum(allocated, self._config.model_config.max_model_len)
 
     def slots(self, row: int, start: int, end: int) -> np.ndarray:
         blocks, offsets = np.divmod(np.arange(start, end), self.block_size)
-        return self._tables[self._group][row, blocks].astype(np.int64) * self.block_size + offsets
+        return self._tables[self.group][row, blocks].astype(np.int64) * self.block_size + offsets
 
     def batch(self, runs: Sequence[Run]) -> Batch:
         starts = [0, *accumulate(len(run.tokens) for run in runs)]

@@ -48,11 +48,8 @@ class HeadDrafter(SteppingDrafter):
     ) -> None:
         """It samples with the served `sampler`'s settings and seeds."""
         super().__init__(states, loaded.head.decoder, cache, recorder)
-        self._head, self.taps, self._cheap_tokens = (
-            loaded.head,
-            loaded.head.taps,
-            loaded.cheap_tokens,
-        )
+        self._head, self.taps = loaded.head, loaded.head.taps
+        self._cheap_tokens = loaded.cheap_tokens
         self._whole, self._cheap = (
             Sampler(sampler, each, states.max_num_reqs, 1)
             for each in (loaded.logits, loaded.cheap_logits)

@@ -1,6 +1,5 @@
 """The model runner that also verifies drafts, and asks a drafter for the next ones."""
 
-from collections import Counter
 from collections.abc import Sequence
 from itertools import product
 from typing import Any
@@ -8,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.logger import init_logger
-from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.outputs import DraftTokenIds
 
 from vllm_backend_errors import RefusalError
@@ -18,6 +17,7 @@ from vllm_backend_models.fused import FusedDecoder
 from vllm_backend_plugin.engine.runner import HostModelRunner
 from vllm_backend_plugin.engine.speculation.budget import StepCosts
 from vllm_backend_plugin.engine.speculation.burst import Burst
+from vllm_backend_plugin.engine.speculation.cache_share import crowds_out, served_share
 from vllm_backend_plugin.engine.speculation.drafter import Drafter
 from vllm_backend_plugin.engine.speculation.head import HeadDrafter
 from vllm_backend_plugin.engine.speculation.loading import load_drafters
@@ -25,6 +25,7 @@ from vllm_backend_plugin.engine.speculation.planner import Planner
 from vllm_backend_plugin.engine.speculation.stepping import SteppingDrafter
 from vllm_backend_plugin.engine.speculation.verification import accept, lay_out
 from vllm_backend_plugin.runtime.step import Step, StepRequest
+from vllm_backend_plugin.startup.prefixes import has_disk_cache
 from vllm_backend_plugin.startup.speculation import drafting_of, has_recurrent_state
 
 logger = init_logger(f"vllm.{__name__}")
@@ -33,8 +34,9 @@ logger = init_logger(f"vllm.{__name__}")
 class SpeculatingRunner(HostModelRunner):
     _drafters: Sequence[Drafter] = ()
     _head: HeadDrafter | None = None
-    _pending_drafts: tuple[list[str], int] = [], 0
-    """The requests that have just sampled, and the most drafts that the scheduler allows each."""
+    _to_draft_for: Sequence[str] = ()
+    _most_drafts = 0
+    """The most drafts that the scheduler allows each request in the next step."""
     _sampled: tuple[Any, np.ndarray] | None = None
     """The batch that has just been sampled, and how many of each request's drafts were wrong."""
     _may_burst = False
@@ -64,10 +66,14 @@ class SpeculatingRunner(HostModelRunner):
         if not specs:
             return cache_bytes
         layers = self.get_kv_cache_layer_configs().values()
-        # With several kinds of layer, a block serves as few layers as the rarest kind has.
-        count = min(Counter(layer.manager_cls for layer in layers).values())
-        own = count * min(_token_bytes(x.spec) for x in layers if isinstance(x.spec, AttentionSpec))
-        return cache_bytes * own // (own + sum(map(_token_bytes, specs)))
+        share = served_share(cache_bytes, layers, specs)
+        if drafting_of(self.vllm_config).is_by_default and crowds_out(
+            self.vllm_config, layers, share
+        ):
+            logger.warning("The MTP head is not used, as its KV cache would leave too little room.")
+            self._drafters, self._head = self._drafters[:-1], None
+            return cache_bytes
+        return share
 
     @torch.inference_mode()
     def warm_up(self) -> None:
@@ -78,6 +84,8 @@ class SpeculatingRunner(HostModelRunner):
         self._planner = Planner(self.vllm_config, self.req_states, blocks, self._drafters, costs)
         for drafter in self._stepping_drafters():
             drafter.warm_up(self.kv_cache_config, self.block_tables)
+        if self._head and has_disk_cache(self.vllm_config):
+            get_kv_transfer_group().add_caches(self._head.cache.group, self._head.cache.tensors)
 
     def _dummy_step(self, rows: int, replayed: bool) -> None:
         self._next_step = StepRequest(use_graph=replayed)
@@ -107,7 +115,7 @@ class SpeculatingRunner(HostModelRunner):
 
     def _lay_out(self, scheduler_output: Any, batch_req_state: Any) -> Any:
         batch = super()._lay_out(scheduler_output, batch_req_state)
-        self._pending_drafts = [], scheduler_output.num_spec_tokens_to_schedule
+        self._most_drafts = scheduler_output.num_spec_tokens_to_schedule
         # A drafter that takes steps needs the states of each step, and drafts after most.
         self._may_burst = scheduler_output.may_burst and not self._stepping_drafters()
         if drafts := scheduler_output.scheduled_spec_decode_tokens:
@@ -128,10 +136,11 @@ class SpeculatingRunner(HostModelRunner):
 
     def _burst(self, names: list[str], sampled: list[list[int]]) -> None:
         """Adds tokens to `sampled`, until a request ends, fills a block, or has drafts."""
-        if not (all(sampled) and Burst.suits(*self._last_inputs)):
+        _, batch, request = self._last_inputs
+        if not (all(sampled) and Burst.suits(batch, request)):
             return
         rows, planner = self._rows(names), self._planner
-        budget, limits = planner.budget(rows), planner.limits(rows, self._pending_drafts[1])
+        budget, limits = planner.budget(rows), planner.limits(rows, self._most_drafts)
         if not (steps := planner.burst_steps(rows, budget)):
             return
         burst = Burst(self._step, *self._last_inputs, self.block_tables, self.req_states, rows)
@@ -155,12 +164,12 @@ class SpeculatingRunner(HostModelRunner):
         self._sampled = input_batch, output.num_rejected.numpy()
         names = [name for name, count in zip(input_batch.req_ids, sampled, strict=True) if count]
         # While a prompt is waiting, steps are full, and a draft would only take its place.
-        self._pending_drafts = names, self._pending_drafts[1] * (len(names) == input_batch.num_reqs)
+        self._to_draft_for = names if len(names) == input_batch.num_reqs else []
         return output, output.num_sampled, output.num_rejected
 
     @torch.inference_mode()
     def take_draft_token_ids(self) -> DraftTokenIds | None:
-        (names, most), self._pending_drafts = self._pending_drafts, ([], 0)
+        names, most, self._to_draft_for = list(self._to_draft_for), self._most_drafts, ()
         sampled, self._sampled = self._sampled, None
         # vLLM calls this after it has sent the step's tokens, so they do not wait for the head.
         if self._head and sampled:
@@ -179,7 +188,3 @@ class SpeculatingRunner(HostModelRunner):
         for name in ("_planner", "_last_inputs"):  # They hold the weights.
             self.__dict__.pop(name, None)
         super().shutdown()
-
-
-def _token_bytes(spec: Any) -> int:
-    return spec.page_size_bytes // spec.block_size

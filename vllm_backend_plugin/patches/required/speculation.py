@@ -15,6 +15,7 @@ from vllm_backend_plugin.startup.speculation import (
     default_speculation,
     is_mtp,
     lookup_with,
+    require_head,
 )
 
 SPECULATION_PATCHES = PatchSet(
@@ -44,13 +45,14 @@ def _create_speculative_config(
     if {method, model} & {"ngram", "[ngram]"}:
         if not (given.get("prompt_lookup_min") or given.get("prompt_lookup_max")):
             options |= LOOKUP_LENGTHS
-    elif method == "suffix":
-        if not given.get("num_speculative_tokens"):
-            options["num_speculative_tokens"] = MOST_DRAFTS
-    elif model:
+    elif model and not (is_mtp(method) and model == self.model):
+        if method == "eagle3" or is_mtp(method):
+            require_head(method, model, given.get("revision"))
         draft = EngineArgs(model, revision=given.get("revision"), download_dir=self.download_dir)
         redirect_gguf(draft)
         options["model"], self.spec_model = draft.model, None
+    if (method in ("suffix", "eagle3") or is_mtp(method)) and "num_speculative_tokens" not in given:
+        options["num_speculative_tokens"] = MOST_DRAFTS
     self.speculative_config = options or None
     if is_mtp(method) and model in (None, self.model) and not given.get("subfolder"):
         config = lookup_with(Drafting(own_head=True), given, *targets)

@@ -10,8 +10,7 @@ from vllm_backend_models.blocks.linear import column_linear, row_linear
 from vllm_backend_models.blocks.norm import norm
 from vllm_backend_models.decoder import Embedding
 from vllm_backend_models.families.gemma4 import layer_spec
-from vllm_backend_models.fused import FusedDecoder
-from vllm_backend_models.heads.fused import FusedHead, Transform, side_by_side
+from vllm_backend_models.heads.fused import FusedHead, Transform, head_decoder, side_by_side
 from vllm_backend_models.roles import Binder, NotExpressibleError
 from vllm_backend_ops.pauses import between_kernels
 
@@ -31,9 +30,8 @@ def bind_assistant(binder: Binder, embedding: Embedding, served_config: Any) -> 
 
     spec = layer_spec(config, 0, shares_kv=True)
     layers = [project, *(spec.bind(binder, each) for each in inner.layers)]
-    rest = range(len(layers)), norm(inner.norm), binder.rows, binder.before_step, None
     return FusedHead(
-        FusedDecoder(config, embedding, layers, *rest),
+        head_decoder(binder, config, embedding, layers, norm(inner.norm)),
         write_cache=None,
         to_next=row_linear(inner.post_projection),
         lm_head=model.lm_head,

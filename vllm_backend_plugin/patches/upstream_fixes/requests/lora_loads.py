@@ -114,7 +114,10 @@ def _load_before_scheduling(
         return
     request.lora_request = copy(adapter)
     request.lora_request.load_inplace = False  # Or workers would read it again at every step.
-    request.cache_salt = repr((request.cache_salt, _loads[self][adapter.lora_int_id].number))
+    load = _loads[self][adapter.lora_int_id]
+    if load.files:  # The disk cache needs a name that holds in other processes too.
+        request.lasting_salt = request.cache_salt, adapter.lora_path, sorted(load.files)
+    request.cache_salt = repr((request.cache_salt, load.number))
     request.block_hashes.clear()
     request.update_block_hashes()
     original(self, request, request_wave)

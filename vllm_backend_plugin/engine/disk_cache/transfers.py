@@ -1,0 +1,86 @@
+"""A worker's part: it moves blocks between its KV cache and the disk, on threads of their own."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from vllm.logger import init_logger
+
+from vllm_backend_plugin.engine.disk_cache import files
+from vllm_backend_plugin.engine.disk_cache.index import Transfer
+
+logger = init_logger(f"vllm.{__name__}")
+
+_READERS = 4
+
+
+class Transfers:
+    def __init__(self, root: Path, limit: float | None, rank: int, secret: bytes) -> None:
+        """`secret` keys the checksums, so that no worker takes what one unlike it has written."""
+        self._room, self._rank, self._secret = files.Room(root, limit), rank, secret
+        self._root = root
+        self.caches: dict[int, list[Tensor]] = {}
+        """Each group's tensors, which have a row for each block."""
+        self._reader, self._writer = ThreadPoolExecutor(_READERS), ThreadPoolExecutor(1)
+        self._loads: dict[str, list[Future[bool]]] = {}
+        self._reuses: Counter[int] = Counter()
+
+    def save(self, folder: str, transfers: Sequence[Transfer]) -> None:
+        """Starts to write a prefix's blocks. They are not held, so a reused one is left out."""
+        reuses = {each.block: self._reuses[each.block] for each in transfers}
+        self._writer.submit(self._write, folder, transfers, reuses)
+
+    def note_reused(self, blocks: Iterable[int]) -> None:
+        """Takes the blocks that have been given to requests, before anything overwrites them."""
+        self._reuses.update(blocks)
+
+    def load(self, folder: str, request: str, transfers: Sequence[Transfer]) -> None:
+        self._loads[request] = [self._reader.submit(self._read, folder, x) for x in transfers]
+        self._writer.submit(files.mark_used, [self._file(folder, each) for each in transfers])
+
+    def ended_loads(self) -> dict[str, bool]:
+        """Tells, of each request whose load has just ended, whether it has all its blocks."""
+        ended = [name for name, reads in self._loads.items() if all(x.done() for x in reads)]
+        return {name: all(read.result() for read in self._loads.pop(name)) for name in ended}
+
+    def shutdown(self) -> None:
+        """Waits for the writes, so that the next start finds the last answer."""
+        self._reader.shutdown(cancel_futures=True)
+        self._writer.shutdown()
+
+    def _read(self, folder: str, transfer: Transfer) -> bool:
+        parts = self._parts(transfer)
+        if files.read(file := self._file(folder, transfer), parts, self._secret):
+            return True
+        logger.warning("%s is damaged or gone, so its tokens are computed again.", file)
+        for part in parts:  # Attention multiplies unused slots by zero, which a NaN survives.
+            part[:] = bytes(len(part))
+        return False
+
+    def _write(self, folder: str, transfers: Sequence[Transfer], reuses: Mapping[int, int]) -> None:
+        def is_unchanged(block: int) -> bool:
+            return self._reuses[block] == reuses[block]
+
+        try:
+            paths = {each: self._file(folder, each) for each in transfers}
+            files.mark_used(list(paths.values()))  # or making room might drop the prefix's start
+            missing = {x: self._parts(x) for x, path in paths.items() if not path.exists()}
+            sizes = {each: sum(map(len, parts)) for each, parts in missing.items()}
+            room = self._room.make(sum(sizes.values()))
+            for each, parts in missing.items():
+                if (room := room - sizes[each]) >= 0 and is_unchanged(each.block):
+                    files.write(paths[each], parts, self._secret, partial(is_unchanged, each.block))
+            files.mark_used(list(paths.values()))
+        except OSError as error:
+            logger.warning_once("Prefixes cannot be kept in %s: %s.", self._root, error.strerror)
+
+    def _file(self, folder: str, transfer: Transfer) -> Path:
+        return self._root / folder / files.file_name(transfer.key, transfer.group, self._rank)
+
+    def _parts(self, transfer: Transfer) -> list[memoryview]:
+        rows = (each[transfer.block] for each in self.caches[transfer.group])
+        return [row.view(-1).view(torch.uint8).numpy().data for row in rows]
