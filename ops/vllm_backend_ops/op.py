@@ -17,10 +17,12 @@ OPS: dict[str, "Op[Any, Any]"] = {}
 class Op(Generic[P, R]):
     """A callable op: its PyTorch reference, its output allocator, and the kernel bound to it."""
 
-    def __init__(self, reference: Callable[P, R], outputs: Callable[..., Any]) -> None:
+    def __init__(
+        self, reference: Callable[P, R], outputs: Callable[..., Any], mutates: tuple[str, ...] = ()
+    ) -> None:
         self.name = reference.__name__
         self.__doc__ = reference.__doc__
-        self.reference, self.outputs = reference, outputs
+        self.reference, self.outputs, self.mutates = reference, outputs, mutates
         self.kernel: Callable[P, R] = self._select_backend_and_run
         self.has_kernel = False
         """True if the selected backend has a kernel for it; False if the reference runs."""
@@ -64,7 +66,7 @@ def op(
     """
 
     def declare(reference: Callable[P, R]) -> Op[P, R]:
-        declared = OPS[reference.__name__] = Op(reference, outputs)
+        declared = OPS[reference.__name__] = Op(reference, outputs, mutates)
         _LIBRARY.define(declared.name + torch.library.infer_schema(reference, mutates_args=mutates))
         _LIBRARY.impl(declared.name, declared.__call__, "CompositeExplicitAutograd")
         torch.library.register_fake(f"vllm_backend::{declared.name}", outputs, lib=_LIBRARY)

@@ -8,9 +8,11 @@ from torch.nn import functional
 
 from support.numerics import FLOATS, assert_rounded, strided
 from vllm_backend_ops import ops
+from vllm_backend_ops.registry import load_backend
 
 # Each sequence's length and how many of its last tokens are queries.
 MIXED_BATCH = [(1, 1), (300, 1), (40, 40), (290, 75), (17, 0), (129, 2)]
+BOTH_PRODUCTS = [torch.float32, torch.bfloat16]
 
 
 def attend(
@@ -34,6 +36,11 @@ def attend(
     return output
 
 
+def rounds(dtype):
+    """Whether this backend multiplies such a cache in bfloat16."""
+    return dtype == torch.bfloat16 and load_backend().device.description == "avx512-bf16"
+
+
 def check_attention(
     batch, heads, kv_heads, size, block_size=16, dtype=torch.float32, prefix=0, **options
 ):
@@ -41,7 +48,7 @@ def check_attention(
     table = torch.randperm(len(batch) * table_width, dtype=torch.int32).view(len(batch), -1)
     # Slots that no token of ours has written hold what a failed request may have left there.
     cache = torch.full((table.numel(), kv_heads, block_size, 2 * size), torch.nan, dtype=dtype)
-    queries, expected = [], []
+    queries, expected, sizes = [], [], []
     for blocks, (length, count) in zip(table, batch, strict=True):
         key, value = torch.randn(2, length, kv_heads, size).to(dtype)
         positions = torch.arange(length)
@@ -49,6 +56,7 @@ def check_attention(
         ops.cache_write(key.flatten(1), value.flatten(1), cache, slots)
         queries.append((2 * torch.randn(count, heads, size)).to(dtype))
         expected.append(attend(queries[-1], key, value, size**-0.5, prefix=prefix, **options))
+        sizes.append(attend(queries[-1], key, value.abs(), size**-0.5, prefix=prefix, **options))
 
     starts = torch.tensor([0, *accumulate(count for _, count in batch)], dtype=torch.int32)
     lengths = torch.tensor([length for length, _ in batch], dtype=torch.int32)
@@ -57,13 +65,15 @@ def check_attention(
         options["prefix_lens"] = torch.full_like(lengths, prefix)
     actual = ops.paged_attention(query, cache, table, starts, lengths, size**-0.5, **options)
     assert actual.dtype == dtype
-    assert_rounded(actual, torch.cat(expected).flatten(1), 2e-5)
+    moved = rounds(dtype) * torch.finfo(dtype).eps / 2 * torch.cat(sizes).flatten(1)
+    assert_rounded(actual, torch.cat(expected).flatten(1), 2e-5 + moved)
 
 
-@pytest.mark.parametrize("size", [6, 16, 64, 80, 112, 256])
+@pytest.mark.parametrize("dtype", BOTH_PRODUCTS)
+@pytest.mark.parametrize("size", [6, 7, 16, 64, 80, 112, 256])
 @pytest.mark.parametrize(("heads", "kv_heads"), [(2, 2), (6, 2), (7, 1)])
-def test_head_shapes(heads, kv_heads, size):
-    check_attention(MIXED_BATCH, heads, kv_heads, size)
+def test_head_shapes(heads, kv_heads, size, dtype):
+    check_attention(MIXED_BATCH, heads, kv_heads, size, dtype=dtype)
 
 
 def test_a_query_group_larger_than_a_tile():
@@ -90,8 +100,23 @@ def test_cache_shapes(block_size, dtype):
     ],
     ids="+".join,
 )
-def test_score_options(options):
-    check_attention(MIXED_BATCH, 4, 2, 32, **options)
+@pytest.mark.parametrize("dtype", BOTH_PRODUCTS)
+def test_score_options(options, dtype):
+    check_attention(MIXED_BATCH, 4, 2, 32, dtype=dtype, **options)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_query_is_rounded_only_for_bfloat16_products_and_errors_do_not_add_up(dtype):
+    query, (key, value) = 3 * torch.randn(60, 2, 64), torch.randn(2, 2000, 2, 64).to(dtype)
+    cache = torch.zeros(125, 2, 16, 128, dtype=dtype)
+    ops.cache_write(key, value + 5, cache, torch.arange(2000))
+    sequence = torch.arange(125)[None], torch.tensor([0, 60]), torch.tensor([2000])
+    actual = ops.paged_attention(query.flatten(1), cache, *(x.int() for x in sequence), 1 / 8)
+
+    exact = attend(query.to(dtype) if rounds(dtype) else query, key, value + 5, 1 / 8)
+    error = actual / exact.flatten(1) - 1
+    assert error.abs().max() < (2**-9 if rounds(dtype) else 1e-5)
+    assert error.mean().abs() < 1e-4
 
 
 @pytest.mark.parametrize("options", [{}, {"window": 700, "sinks": torch.ones(4)}], ids="+".join)

@@ -165,6 +165,27 @@ def test_a_token_gets_the_same_bits_in_any_batch_on_any_threads(threads, set_thr
     assert torch.equal(torch.cat(list(map(compute, cuts, cuts[1:]))), whole)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("heads", "size", "window"),
+    [(1, 64, 0), (1, 80, 131), (5, 22, 0), (3, 128, 38), (17, 37, None)],
+)
+def test_attention_of_many_rows_gives_the_bits_of_one_token(heads, size, window, dtype):
+    latent = window is None
+    cache = torch.randn(7, 1, 48, size * (2 - latent)).to(dtype)
+    query = 2 * torch.randn(301, heads * size)
+
+    def attend(begin, end):
+        batch = int32([range(7)]), int32([0, end - begin]), int32([end]), size**-0.5
+        if latent:
+            return ops.latent_attention(query[begin:end], cache, 21, *batch)
+        return ops.paged_attention(query[begin:end], cache, *batch, window)
+
+    one_by_one = torch.cat([attend(token, token + 1) for token in range(301)])
+    for begin, end in ((0, 301), (5, 18), (120, 139), (127, 130), (250, 263), (93, 300)):
+        assert torch.equal(attend(begin, end), one_by_one[begin:end])
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (37, 49), (256, 320), (531, 130)])
 def test_linears_of_many_rows_give_the_bits_of_one_row(inputs, outputs, dtype):

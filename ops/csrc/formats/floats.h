@@ -145,10 +145,7 @@ const float* copy_floats(const Matrix& x, Range rows, Task& task, bool inherited
   float* first = take_floats(task, rows.size() * stride);
   with_float_type(x.dtype, [&]<class T>(T) {
     for (int64_t r = 0; !inherited && r < rows.size(); ++r) {
-      float* to = first + r * stride;
-      for (int64_t k = 0; k < x.cols; k += Products::kStep, to += kLanes) {
-        store(to, Products::operands(x.row<T>(rows.begin + r) + k, x.cols - k));
-      }
+      write_operands<Products>(x.row<T>(rows.begin + r), x.cols, first + r * stride);
     }
   });
   return first;

@@ -121,8 +121,6 @@ class PackedUnits {
   }
 
  private:
-  using Words = uint32_t __attribute__((vector_size(sizeof(Ints))));
-
   VBP_INLINE const int8_t* find_words() const {
     return block_ + all_.words + unit_ * kBits * kWordBytes;
   }

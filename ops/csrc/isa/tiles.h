@@ -17,7 +17,7 @@ VBP_INLINE Ints broadcast_word(const void* p) {
 struct PlainTiles {
   // How many tokens one instruction multiplies.
   static constexpr int kRowsAtOnce = 1;
-  // Whether the set has `dot_pairs` and `round_pairs`, for products in bfloat16.
+  // Whether the set has `dot_pairs`, `round_pairs` and `interleave`, for products in bfloat16.
   static constexpr bool kMultipliesBFloat16 = false;
   // The `Width` to state for weights that have only seven bits. It is 7 if that makes tiles faster.
   static constexpr int kNarrowWidth = 8;

@@ -12,21 +12,9 @@
 
 namespace vbp::VBP_ISA {
 
-// Computes query-key scores for the vectors of keys at `places`, which may lie in several blocks.
-template <int Rows, bool Prefetch, class T, int Vectors = score_vectors(Rows)>
-[[gnu::noinline]] void score_rows(Strided<const float> queries, const KvCache& cache,
-                                  const int64_t* places, int64_t vectors, Strided<float> scores) {
-  for (int64_t first = 0; first < vectors; first += Vectors) {
-    int64_t own[Vectors];
-    VBP_UNROLL for (int v = 0; v < Vectors; ++v) own[v] = places[std::min(first + v, vectors - 1)];
-    multiply_tile<Rows, Vectors, false, Prefetch * 2 * kBlockSizeStep>(
-        queries, Strided<T>{cache.keys<T>(0, 0), cache.block_size}, [&](int v) { return own[v]; },
-        scores.from(0, first * kLanes), cache.head_size, cache.block_size * cache.head_size);
-  }
-}
-
 template <class T>
 class AttentionTile {
+  using Products = ProductsOf<T>;
   static constexpr bool kInt8 = std::is_same_v<T, int8_t>;
 
  public:
@@ -34,39 +22,46 @@ class AttentionTile {
       : call_(call),
         item_(item),
         shape_(call),
-        blocks_(call.block_table.row<int32_t>(item.sequence)),
         kv_head_(head),
         rows_(item.tokens.size() * shape_.group),
         keys_{visible(0).begin, visible(rows_ - 1).end},
         queries_{take_floats(task, rows_ * shape_.padded_head), shape_.padded_head},
-        scores_{take_floats(task, rows_ * kScoresStride), kScoresStride},
+        scores_{take_floats(task, shape_.band * kScoresStride), kScoresStride},
         bounds_(reinterpret_cast<Bounds*>(take_floats(task, 2 * rows_))),
-        total_(result_at(task.scratch, 0)),
-        span_(result_at(task.scratch, 1)),
-        value_size_(call.latent_size ? call.latent_size : call.cache.head_size),
-        spare_(task.scratch + 2 * shape_.result_bytes(rows_)) {}
+        total_(take_result(task, rows_)),
+        band_(take_result(task, shape_.band)),
+        spare_(task) {}
 
   void compute(std::byte* partials) {
     prefetch_heads(call_.query, call_.cache.head_size);
     for (int64_t r = 0; r < rows_; ++r) start(r);
-    prefetch_heads(call_.out, value_size_);
-    if (call_.latent_size) {
-      latent_.emplace(queries_, rows_, call_.cache.head_size, Task{.scratch = spare_});
-    }
+    prefetch_heads(call_.out, value_size(call_));
+    SpanProducts<T> products(call_, call_.block_table.row<int32_t>(item_.sequence), kv_head_,
+                             queries_, rows_, keys_.end, spare_);
     if (item_.parts == 1) {
       for (int64_t span = item_.spans.begin; span < item_.spans.end; ++span) {
-        attend(span, span_);
-        merge(span_);
+        for_each_band(products, span, [&](Range rows, Range keys) {
+          attend(products, span, rows, keys, band_);
+          merge(rows, band_);
+        });
       }
     } else {
       const auto result = [&](int64_t span) {
-        return result_at(partials + kScratchAlignment, span - item_.spans.begin);
+        const int64_t before = (span - item_.spans.begin) * shape_.result_bytes(rows_);
+        Task room{.scratch = partials + kScratchAlignment + before};
+        return take_result(room, rows_);
       };
       const Range own = item_.own_spans();
-      for (int64_t span = own.begin; span < own.end; ++span) attend(span, result(span));
+      for (int64_t span = own.begin; span < own.end; ++span) {
+        for_each_band(products, span, [&](Range rows, Range keys) {
+          attend(products, span, rows, keys, result(span).from(rows.begin));
+        });
+      }
       // The last part to finish merges the results of all.
       if (++std::atomic_ref(*reinterpret_cast<int64_t*>(partials)) < item_.parts) return;
-      for (int64_t span = item_.spans.begin; span < item_.spans.end; ++span) merge(result(span));
+      for (int64_t span = item_.spans.begin; span < item_.spans.end; ++span) {
+        merge({0, rows_}, result(span));
+      }
     }
     for (int64_t r = 0; r < rows_; ++r) finish(r);
   }
@@ -77,6 +72,8 @@ class AttentionTile {
   struct Result {
     Strided<float> values;
     float *largest, *sum;
+
+    Result from(int64_t row) const { return {values.from(row, 0), largest + row, sum + row}; }
   };
 
   // The first and the last key that a row sees.
@@ -84,11 +81,10 @@ class AttentionTile {
     int32_t first, own;
   };
 
-  Result result_at(std::byte* results, int64_t index) const {
-    Task room{.scratch = results + index * shape_.result_bytes(rows_)};
-    return {{take_floats(room, rows_ * shape_.padded_head), shape_.padded_head},
-            take_floats(room, rows_),
-            take_floats(room, rows_)};
+  Result take_result(Task& task, int64_t rows) const {
+    return {{take_floats(task, rows * shape_.padded_head), shape_.padded_head},
+            take_floats(task, rows + kLanes),
+            take_floats(task, rows + kLanes)};
   }
 
   // Dividing costs as much as a short row's scores, so it is skipped where it can be.
@@ -99,18 +95,6 @@ class AttentionTile {
   int64_t head(int64_t r) const { return (kv_head_ - nth_token(r)) * shape_.group + r; }
   Range visible(int64_t r) const {
     return visible_keys(call_, item_.sequence, item_.first_position + nth_token(r));
-  }
-
-  // Calls f(block, offset in it, first position, count) for each block that holds some of `keys`.
-  template <class F>
-  void for_each_block(Range keys, F f) const {
-    const int64_t block_size = call_.cache.block_size;
-    for (int64_t position = keys.begin; position < keys.end;) {
-      const int64_t offset = position % block_size;
-      const int64_t count = std::min(block_size - offset, keys.end - position);
-      f(blocks_[position / block_size], offset, position, count);
-      position += count;
-    }
   }
 
   // Prefetches this task's heads of each token. Tokens lie far apart, so each would miss the cache.
@@ -125,6 +109,7 @@ class AttentionTile {
     const int64_t size = call_.cache.head_size;
     read_floats(call_.query, token(r), head(r) * size, size, queries_[r]);
     if (kInt8) rotate(queries_[r], size, call_.cache.rotation());
+    write_operands<Products>(queries_[r], size, queries_[r]);
     bounds_[r] = {int32_t(visible(r).begin), int32_t(visible(r).end - 1)};
     std::fill_n(total_.values[r], shape_.padded_head, 0.f);
     // A sink is a key that has no value.
@@ -132,75 +117,42 @@ class AttentionTile {
     total_.sum[r] = call_.sinks.empty() ? 0 : 1;
   }
 
-  void attend(int64_t span, const Result& result) {
-    const int64_t origin = span * kSpan;
-    const Range keys{std::max(origin, keys_.begin), std::min(origin + kSpan, keys_.end)};
-    const Range padded{keys.begin / kBlockSizeStep * kBlockSizeStep,
-                       round_up(keys.end, kBlockSizeStep)};
-    latent_ ? score_latents(origin, keys) : score(origin, padded);
-    if (kInt8) copy_scales(origin, padded);
-    // With two passes, no row stalls waiting for its own largest score.
-    for (int64_t r = 0; r < rows_; ++r) result.largest[r] = adjust(r, origin, padded);
-    for (int64_t r = 0; r < rows_; ++r) result.sum[r] = weigh(r, origin, padded, result.largest[r]);
-    sum_values(origin, keys, result);
-  }
-
-  // Scores `keys`, and prefetches each block's values while it reads that block's keys.
-  void score(int64_t origin, Range keys) {
-    const KvCache& cache = call_.cache;
-    int64_t places[kSpan / kLanes], vectors = 0;
-    for_each_block(keys, [&](int64_t block, int64_t offset, int64_t, int64_t count) {
-      for (int64_t i = offset; i < offset + count; i += kLanes) {
-        places[vectors++] = cache.keys<T>(block, kv_head_) - cache.keys<T>(0, 0) + i;
-        if (kInt8) __builtin_prefetch(cache.scales(block, kv_head_) + i);
-        if (kInt8) __builtin_prefetch(cache.scales(block, kv_head_) + i + cache.block_size);
-      }
-    });
-    const Strided<float> scores = scores_.from(0, keys.begin - origin);
-    // A few keys at a time serve all tiles but the last, so that they stay in the L1 cache.
-    constexpr int kRows = kMultiplyTileRows, kVectors = score_vectors(kRows);
-    const int64_t last = (rows_ - 1) / kRows * kRows;
-    for (int64_t v = 0; last && v < vectors; v += kVectors) {
-      with_constant<kVectors>(vectors - v, [&](auto count) {
-        for (int64_t r = 0; r < last; r += kRows) {
-          score_rows<kRows, false, T, count>(queries_.from(r, 0), cache, places + v, count,
-                                             scores.from(r, v * kLanes));
-        }
-      });
+  // Opens a span, and calls f(rows, the keys that they see in it) for each band that sees any.
+  template <class F>
+  void for_each_band(SpanProducts<T>& products, int64_t span, F f) const {
+    const auto seen = [&](Range rows) {
+      return Range{std::max<int64_t>(0, bounds_[rows.begin].first - span * kSpan),
+                   std::min<int64_t>(kSpan, bounds_[rows.end - 1].own + 1 - span * kSpan)};
+    };
+    products.open(span * kSpan, seen({0, rows_}));
+    for (int64_t first = 0; first < rows_; first += shape_.band) {
+      const Range rows{first, std::min(rows_, first + shape_.band)}, keys = seen(rows);
+      if (keys.size() > 0) f(rows, keys);
     }
-    with_constant<kRows>(rows_ - last, [&](auto rows) {
-      score_rows<rows, true, T>(queries_.from(last, 0), cache, places, vectors,
-                                scores.from(last, 0));
-    });
   }
 
-  void score_latents(int64_t origin, Range keys) {
-    for_each_block(keys, [&](int64_t block, int64_t offset, int64_t position, int64_t count) {
-      latent_->score(latent_rows(call_.cache, block).slice(offset, count),
-                     scores_.from(0, position - origin));
-    });
-  }
-
-  void copy_scales(int64_t origin, Range keys) {
-    const KvCache& cache = call_.cache;
-    for_each_block(keys, [&](int64_t block, int64_t offset, int64_t position, int64_t count) {
-      const float* scales = cache.scales(block, kv_head_) + offset;
-      for (int64_t i = 0; i < count; i += kLanes) {
-        store(key_scales_ + position - origin + i, load(scales + i));
-        store(value_scales_ + position - origin + i, load(scales + cache.block_size + i));
-      }
-    });
+  void attend(const SpanProducts<T>& products, int64_t span, Range rows, Range keys,
+              const Result& result) {
+    const Range padded = widened(keys, std::max<int64_t>(kBlockSizeStep, Products::kStep));
+    products.score(rows, keys, scores_);
+    // With two passes, no row stalls waiting for its own largest score.
+    for (int64_t r = 0; r < rows.size(); ++r) {
+      result.largest[r] = adjust(products, scores_[r], rows.begin + r, span * kSpan, padded);
+    }
+    for (int64_t r = 0; r < rows.size(); ++r) {
+      result.sum[r] = weigh(products, scores_[r], padded, result.largest[r]);
+    }
+    products.sum_values(scores_, rows.size(), keys, result.values);
   }
 
   // Scales, caps and masks a row's scores, and returns the largest.
-  float adjust(int64_t r, int64_t origin, Range keys) {
-    float* scores = scores_[r];
-    const int32_t begin = keys.begin - origin, end = keys.end - origin;
+  float adjust(const SpanProducts<T>& products, float* scores, int64_t r, int64_t origin,
+               Range keys) const {
     const int32_t first = bounds_[r].first - origin, own = bounds_[r].own - origin;
     const float scale = call_.scale, cap = call_.soft_cap;
     const float slope = call_.alibi_slopes.empty() ? 0 : call_.alibi_slopes[head(r)];
     const auto scaled = [&](int32_t i) VBP_INLINE_LAMBDA {
-      return kInt8 ? load(scores + i) * scale * load(key_scales_ + i) : load(scores + i) * scale;
+      return kInt8 ? load(scores + i) * scale * products.key_scales(i) : load(scores + i) * scale;
     };
 
     Floats largest = splat(-kInfinity);
@@ -211,7 +163,7 @@ class AttentionTile {
     if (cap == 0 && slope == 0 && first <= 0 && own >= kSpan - 1) {
       VBP_UNROLL for (int32_t i = 0; i < kSpan; i += kLanes) keep(i, scaled(i));
     } else {
-      for (int32_t i = begin; i < end; i += kLanes) {
+      for (int32_t i = keys.begin; i < keys.end; i += kLanes) {
         const Ints key = lane_indices() + i;
         Floats score = scaled(i);
         if (cap != 0) score = cap * tanh(score / cap);
@@ -223,56 +175,48 @@ class AttentionTile {
     return std::max(max_lane(largest), std::numeric_limits<float>::lowest());
   }
 
-  // Turns a row's scores into weights, and returns their sum.
-  float weigh(int64_t r, int64_t origin, Range keys, float largest) {
-    float* scores = scores_[r];
+  // Turns a row's scores into weights, as operands, and returns their sum.
+  static float weigh(const SpanProducts<T>& products, float* scores, Range keys, float largest) {
     Floats sum{};
-    for (int64_t i = keys.begin - origin; i < keys.end - origin; i += kLanes) {
-      const Floats weight = exp(load(scores + i) - largest);
-      store(scores + i, kInt8 ? weight * load(value_scales_ + i) : weight);
-      sum += weight;
+    for (int64_t key = keys.begin; key < keys.end; key += Products::kStep) {
+      float weights[Products::kStep];
+      VBP_UNROLL for (int i = 0; i < Products::kStep; i += kLanes) {
+        const Floats score = load(scores + key + i) - largest;
+        const Floats weight = Products::kDepth == 1 ? exp(score) : coarse_exp(score);
+        // A hidden key's scale may be NaN, and the key may share a lane with one that is seen.
+        store(weights + i, !kInt8        ? weight
+                           : weight == 0 ? weight
+                                         : weight * products.value_scales(key + i));
+        sum += weight;
+      }
+      write_operands<Products>(weights, Products::kStep, scores + size_t(key) / Products::kDepth);
     }
     return sum_lanes(sum);
   }
 
-  // Sums the weighted values, and prefetches the next span's keys. It reads no slot past the
-  // sequence's end, which may hold another request's NaN.
-  void sum_values(int64_t origin, Range keys, const Result& result) {
-    const KvCache& cache = call_.cache;
-    std::fill_n(result.values[0], rows_ * shape_.padded_head, 0.f);
-    for_each_block(keys, [&](int64_t block, int64_t offset, int64_t position, int64_t count) {
-      T* values = latent_ ? cache.keys<T>(block, 0) : cache.values<T>(block, kv_head_);
-      const int64_t next = position + kSpan;
-      const int64_t ahead =
-          next < keys_.end ? cache.keys<T>(blocks_[next / cache.block_size], kv_head_) - values : 0;
-      multiply<true>(scores_.from(0, position - origin),
-                     Strided<T>{values + offset * cache.head_size, cache.head_size}, result.values,
-                     rows_, count, value_size_, ahead);
-    });
-  }
-
-  void merge(const Result& span) {
-    for (int64_t first = 0; first < rows_; first += kLanes) {
-      const int64_t count = std::min<int64_t>(kLanes, rows_ - first);
-      const Floats so_far = load(total_.largest + first, count),
-                   now = load(span.largest + first, count);
-      const Floats largest = larger(now, so_far);
+  void merge(Range rows, const Result& span) {
+    for (int64_t first = 0; first < rows.size(); first += kLanes) {
+      const Result total = total_.from(rows.begin + first), own = span.from(first);
+      const int32_t count = std::min<int64_t>(kLanes, rows.size() - first);
+      // The lanes past `count` belong to other rows, so nothing is added to them.
+      const Ints inside = lane_indices() < count;
+      const Floats so_far = load(total.largest), now = load(own.largest);
+      const Floats largest = larger(now, so_far), sum = load(total.sum);
       const Floats old = exp(so_far - largest), added = exp(now - largest);
-      store(total_.largest + first, largest);
-      store(total_.sum + first,
-            load(total_.sum + first, count) * old + load(span.sum + first, count) * added);
-      for (int64_t lane = 0; lane < count; ++lane) {
-        float* total = total_.values[first + lane];
-        const float* values = span.values[first + lane];
-        for (int64_t i = 0; i < shape_.padded_head; i += kLanes) {
-          store(total + i, load(total + i) * old[lane] + load(values + i) * added[lane]);
+      store(total.largest, inside ? largest : so_far);
+      store(total.sum, inside ? sum * old + load(own.sum) * added : sum);
+      for (int32_t r = 0; r < count; ++r) {
+        float *to = total.values[r], *from = own.values[r];
+        const Floats kept = splat(old[r]), weight = splat(added[r]);
+        for (int64_t i = 0; i < value_size(call_); i += kLanes) {
+          store(to + i, multiply_add(load(from + i), weight, load(to + i) * kept));
         }
       }
     }
   }
 
   void finish(int64_t r) {
-    const int64_t size = value_size_;
+    const int64_t size = value_size(call_);
     float* values = total_.values[r];
     const float sum = keys_.size() > 0 ? total_.sum[r] : 1;
     for (int64_t i = 0; i < size; i += kLanes) store(values + i, load(values + i) / sum);
@@ -283,16 +227,12 @@ class AttentionTile {
   const AttentionCall& call_;
   const AttentionItem& item_;
   const AttentionShape shape_;
-  const int32_t* const blocks_;
   const int64_t kv_head_, rows_;
   const Range keys_;
   const Strided<float> queries_, scores_;
   Bounds* const bounds_;
-  const Result total_, span_;
-  const int64_t value_size_;
-  std::byte* const spare_;
-  std::optional<LatentScorer> latent_;
-  float key_scales_[kSpan], value_scales_[kSpan];
+  const Result total_, band_;
+  const Task spare_;
 };
 
 inline void run(const AttentionCall& call, Task task) {

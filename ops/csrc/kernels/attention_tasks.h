@@ -2,34 +2,27 @@
 // sequence, or a part of one token's keys; each KV head of each item is a task.
 #pragma once
 
-#include "kernels/latent.h"
-#include "kernels/multiply.h"
-#include "kernels/tasks.h"
+#include "kernels/attention_products.h"
 
 namespace vbp::VBP_ISA {
 
-// Keys are taken in spans of this many, at fixed positions.
-constexpr int64_t kSpan = 128;
-
-// Few rows need a wide tile of scores to keep the multipliers busy.
-constexpr int score_vectors(int rows) {
-  return std::min(8u, std::bit_floor<unsigned>(kMultiplySums / rows));
-}
-// The last tile of a row of scores may run past the span.
-constexpr int64_t kScoresStride = kSpan + score_vectors(1) * kLanes + kBlockSizeStep;
+// An item has many rows, over which the packing of a span is spread. They go through it in bands,
+// whose scores stay in the L1 cache.
+constexpr int64_t kItemRows = 32 * kMultiplyTileRows, kBandRows = 4 * kMultiplyTileRows;
 
 // A row is one query head of one token.
 struct AttentionShape {
-  int64_t group, most_tokens, padded_head;
+  int64_t group, most_tokens, padded_head, band;
 
   explicit AttentionShape(const AttentionCall& call)
       : group(call.query.cols / call.cache.head_size / call.cache.heads),
-        most_tokens(std::max<int64_t>(1, (call.latent_size ? 64 : 8 * kMultiplyTileRows) / group)),
-        padded_head(round_up(call.cache.head_size, kLanes)) {}
+        most_tokens(std::max<int64_t>(1, (call.latent_size ? 64 : kItemRows) / group)),
+        padded_head(round_up(call.cache.head_size, kLanes)),
+        band(call.latent_size ? most_tokens * group : kBandRows) {}
 
   // The size of a partial softmax: for each row, a weighted sum of values, a maximum and a sum.
   int64_t result_bytes(int64_t rows) const {
-    return float_bytes(rows * padded_head) + 2 * float_bytes(rows);
+    return float_bytes(rows * padded_head) + 2 * float_bytes(rows + kLanes);
   }
 };
 
@@ -123,10 +116,13 @@ inline Plan plan(const AttentionCall& call, int threads) {
   const int64_t rows = shape.most_tokens * shape.group;
   int64_t items = 0;
   const int64_t all_partials = for_each_item(call, threads, [&](const AttentionItem&) { ++items; });
+  int64_t products = 0;
+  with_cache_type(call.cache.dtype,
+                  [&]<class T>(T) { products = SpanProducts<T>::bytes(call, rows); });
   return {items * call.cache.heads,
-          float_bytes(rows * shape.padded_head) + float_bytes(rows * kScoresStride) +
-              float_bytes(2 * rows) + 2 * shape.result_bytes(rows) +
-              (call.latent_size ? LatentScorer::bytes(rows, call.cache.head_size) : 0),
+          float_bytes(rows * shape.padded_head) + float_bytes(shape.band * kScoresStride) +
+              float_bytes(2 * rows) + shape.result_bytes(rows) + shape.result_bytes(shape.band) +
+              products,
           AttentionTasks::bytes(items) + all_partials};
 }
 

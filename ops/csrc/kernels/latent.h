@@ -2,7 +2,7 @@
 // heads, so vectors run across queries instead of keys.
 #pragma once
 
-#include "kernels/multiply.h"
+#include "kernels/panels.h"
 
 namespace vbp::VBP_ISA {
 
@@ -27,28 +27,37 @@ inline void run(const LatentWriteCall& call, Task task) {
   });
 }
 
+template <class T>
 class LatentScorer {
+  using Products = ProductsOf<T>;
+
  public:
   static int64_t bytes(int64_t rows, int64_t width) {
-    return (width + kMultiplyTileRows) * float_bytes(rows) + kMultiplyTileRows * float_bytes(width);
+    return Panels<Products>::bytes(width, rows) +
+           kMultiplyTileRows * (float_bytes(rows) + float_bytes(width));
   }
 
-  LatentScorer(Strided<float> queries, int64_t rows, int64_t width, Task task)
+  // The queries are operands already.
+  LatentScorer(Strided<float> queries, int64_t rows, int64_t width, Task& task)
       : rows_(rows),
         width_(width),
-        columns_(take_rows(task, width, rows)),
+        queries_(task, width, rows),
         products_(take_rows(task, kMultiplyTileRows, rows)),
         keys_(take_rows(task, kMultiplyTileRows, width)) {
-    for (int64_t i = 0; i < width; ++i) {
-      for (int64_t r = 0; r < columns_.stride; ++r) columns_[i][r] = r < rows ? queries[r][i] : 0;
+    for (int64_t step = 0; step * Products::kDepth < width; ++step) {
+      for (int64_t r = 0; r < round_up(rows, kLanes); ++r) {
+        *queries_.at(step, r) = r < rows ? queries[r][step] : 0;
+      }
     }
   }
 
   void score(const Matrix& keys, Strided<float> scores) const {
     for (int64_t first = 0; first < keys.rows; first += kMultiplyTileRows) {
       const int64_t count = std::min<int64_t>(kMultiplyTileRows, keys.rows - first);
-      for (int64_t i = 0; i < count; ++i) read_floats(keys, first + i, 0, width_, keys_[i]);
-      multiply<false>(keys_, columns_, products_, count, width_, round_up(rows_, kLanes), 0);
+      for (int64_t i = 0; i < kMultiplyTileRows; ++i) {
+        write_operands<Products>(keys.row<T>(first + std::min(i, count - 1)), width_, keys_[i]);
+      }
+      queries_.multiply(keys_, products_, kMultiplyTileRows, {0, width_}, {0, rows_});
       for (int64_t r = 0; r < rows_; ++r) {
         for (int64_t i = 0; i < count; ++i) scores[r][first + i] = products_[i][r];
       }
@@ -57,7 +66,8 @@ class LatentScorer {
 
  private:
   const int64_t rows_, width_;
-  const Strided<float> columns_, products_, keys_;
+  const Panels<Products> queries_;
+  const Strided<float> products_, keys_;
 };
 
 }  // namespace vbp::VBP_ISA

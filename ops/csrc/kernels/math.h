@@ -21,7 +21,6 @@ VBP_INLINE Floats magnitude(Floats x) { return Floats(Ints(x) & 0x7fffffff); }
 
 // Exactly 0 below -87, and finite always.
 VBP_INLINE Floats exp(Floats x) {
-  using Bits = uint32_t __attribute__((vector_size(sizeof(Floats))));
   x = x > 88.f ? splat(88.f) : x;
   const Floats biased = multiply_add(x, splat(1.44269504f), splat(kRoundingBias));
   const Floats n = biased - kRoundingBias;
@@ -30,8 +29,19 @@ VBP_INLINE Floats exp(Floats x) {
       multiply_add(n, splat(-1.42860677e-6f), multiply_add(n, splat(-0x1.62e4p-1f), x));
   const Floats taylor =
       polynomial(r, 1.f, 1.f, 1.f / 2, 1.f / 6, 1.f / 24, 1.f / 120, 1.f / 720, 1.f / 5040);
-  const Floats power_of_two = Floats((Bits(biased) + 127) << 23);
+  const Floats power_of_two = Floats((Words(biased) + 127) << 23);
   return x < -87.f ? Floats{} : taylor * power_of_two;
+}
+
+// For x <= 0, where the result will be rounded to bfloat16. It is good to 1.1e-4, and exactly 0
+// below -88.
+VBP_INLINE Floats coarse_exp(Floats x) {
+  constexpr float kLog2E = 1.44269504f, kBias = kRoundingBias + 127;
+  x = larger(splat(-88.f), x);
+  const Floats biased = multiply_add(x, splat(kLog2E), splat(kBias));
+  const Floats fraction = multiply_add(x, splat(kLog2E), kBias - biased);
+  return polynomial(fraction, 1.f, 0.69328293f, 0.24221096f, 0.05500893f) *
+         Floats(Words(biased) << 23);
 }
 
 inline float exp(float x) { return exp(splat(x))[0]; }

@@ -14,6 +14,8 @@
 
 namespace vbp::VBP_ISA {
 
+using Words = uint32_t __attribute__((vector_size(sizeof(Floats))));
+
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 // Calls f(std::integral_constant<int, n>), for n in [1, Max].

@@ -13,7 +13,7 @@ FLOATS = torch.float32, torch.bfloat16, torch.float16
 STEP_ROUNDINGS = 2 / 127 / torch.finfo(torch.float32).eps
 """The tolerance of ops that quantize inside: a value may round to either int8 step."""
 BFLOAT16_ROUNDINGS = torch.finfo(torch.bfloat16).eps / 2 / torch.finfo(torch.float32).eps
-"""The tolerance of a linear on bfloat16 weights, which may round each input to that type."""
+"""The tolerance of a product with bfloat16 values, which may round its other side to that type."""
 ADDENDS = 10
 """A bound on the size of a bias plus a residual, which are drawn from a normal distribution."""
 

@@ -59,13 +59,17 @@ def check(backend: str | Backend, op: str, cases: int = 30, timed: bool = False)
             except Exception as error:
                 return Result(op, "fail", f"{_describe(seed, case)}: it raised {error!r}")
         seconds, reference_seconds = seconds + own_time, reference_seconds + reference_time
-        if fault := next(_differences(actual, expected, case, draw.poisoned_row), None):
+        if fault := next(_differences(called, actual, expected, case, draw.poisoned_row), None):
             return Result(op, "fail", f"{_describe(seed, case)}: {fault}")
     return Result(op, "pass", None, seconds, reference_seconds)
 
 
 def _differences(
-    actual: dict[str, Tensor], expected: dict[str, Tensor], case: Case, poisoned_row: int | None
+    op: str,
+    actual: dict[str, Tensor],
+    expected: dict[str, Tensor],
+    case: Case,
+    poisoned_row: int | None,
 ) -> Iterator[str]:
     if actual.keys() != expected.keys():
         yield "it returns another number of tensors"
@@ -73,9 +77,8 @@ def _differences(
     for name, tensor in expected.items():
         is_output = name not in case.arguments
         # An argument is left alone, or holds what the op has computed into it.
-        bounds = (
-            case if is_output or name in ("state", "kv_cache") else Case({}, name == "residual")
-        )
+        computed = is_output or (name in ("state", "kv_cache") and name in OPS[op].mutates)
+        bounds = case if computed else Case({}, name == "residual")
         if name == "kv_cache" and (dequantize := case.dequantize_cache):
             actual[name], tensor = dequantize(actual[name]), dequantize(tensor)
             bounds = Case({}, STEP_ROUNDINGS, tensor.nan_to_num().abs().amax())

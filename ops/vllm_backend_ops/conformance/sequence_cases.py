@@ -1,5 +1,6 @@
 """Conformance cases for attention, its caches and recurrent ops. Unwritten memory holds NaN."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any
@@ -7,9 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_backend_ops.conformance.draw import Case, Draw, cases_of, sum_roundings
+from vllm_backend_ops.conformance.draw import (
+    BFLOAT16_ROUNDINGS,
+    Case,
+    Draw,
+    cases_of,
+    sum_roundings,
+)
+from vllm_backend_ops.contracts.attention import paged_attention
 from vllm_backend_ops.contracts.cache import cache_write, keys_and_values
 from vllm_backend_ops.contracts.int8_cache import SCALE_BYTES, int8_cache_write, widened
+from vllm_backend_ops.contracts.latent import latent_attention
+from vllm_backend_ops.contracts.quantize import rotate
+from vllm_backend_ops.contracts.spans import span_attention
 
 
 def _int32(values: Any) -> Tensor:
@@ -64,7 +75,26 @@ def _rotary_cache_write(draw: Draw) -> Case:
     return Case(arguments, sum_roundings(width), 16)
 
 
-@cases_of("paged_attention")
+def _with_rounded_weights(case: Case, attend_to_sizes: Callable[..., Tensor]) -> Case:
+    """Allows for the rounding of each weight, if the cache is bfloat16 or int8.
+
+    `attend_to_sizes` is the op on the values' absolute values, which bounds what that can move.
+    """
+    if case.arguments["kv_cache"].dtype not in (torch.bfloat16, torch.int8):
+        return case
+    terms = attend_to_sizes(**case.arguments | {"query": case.arguments["query"].float()})
+    return replace(case, magnitude=case.magnitude + terms * BFLOAT16_ROUNDINGS / case.roundings)
+
+
+def _on_sizes(attend: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def attend_to_sizes(kv_cache: Tensor, **arguments: Any) -> Tensor:
+        cache = widened(kv_cache) if kv_cache.dtype == torch.int8 else kv_cache.clone()
+        keys_and_values(cache)[1].abs_()
+        return attend(kv_cache=cache, **arguments)
+
+    return attend_to_sizes
+
+
 def _paged_attention(draw: Draw) -> Case:
     arguments, lengths, tokens = _batch(draw, 280)
     cache = _cache(draw, 19 * len(lengths))
@@ -104,14 +134,28 @@ def _with_int8_cache(case: Case) -> Case:
     return replace(case, arguments=case.arguments | {"kv_cache": cache}, dequantize_cache=widened)
 
 
+def _int8_paged_attention(draw: Draw) -> Case:
+    """Its queries are bfloat16 values once they are rotated, so no kernel's rounding moves them."""
+    case = _paged_attention(draw)
+    query, size = case.arguments["query"], case.arguments["kv_cache"].shape[3] // 2
+    query = rotate(query.bfloat16().float(), size & -size)
+    return _with_int8_cache(replace(case, arguments=case.arguments | {"query": query}))
+
+
+_PAGED_SIZES = _on_sizes(paged_attention.reference)
+cases_of("paged_attention")(
+    lambda draw: _with_rounded_weights(_paged_attention(draw), _PAGED_SIZES)
+)
 cases_of("int8_cache_write")(lambda draw: _with_int8_cache(_cache_write(draw)))
 cases_of("rotary_int8_cache_write")(lambda draw: _with_int8_cache(_rotary_cache_write(draw)))
-cases_of("int8_paged_attention")(lambda draw: _with_int8_cache(_paged_attention(draw)))
+cases_of("int8_paged_attention")(
+    lambda draw: _with_rounded_weights(_int8_paged_attention(draw), _PAGED_SIZES)
+)
 
 
 @cases_of("span_attention")
 def _span_attention(draw: Draw) -> Case:
-    case = draw.choice([lambda each: each, _with_int8_cache])(_paged_attention(draw))
+    case = draw.choice([_paged_attention, _int8_paged_attention])(draw)
     arguments = {
         k: v for k, v in case.arguments.items() if k not in ("alibi_slopes", "prefix_lens")
     }
@@ -120,7 +164,8 @@ def _span_attention(draw: Draw) -> Case:
         while count:
             count -= (span := draw.size(count))
             lookaheads += draw.choice([[0] * span, list(reversed(range(span)))])
-    return replace(case, arguments=arguments | {"lookaheads": _int32(lookaheads)})
+    case = replace(case, arguments=arguments | {"lookaheads": _int32(lookaheads)})
+    return _with_rounded_weights(case, _on_sizes(span_attention.reference))
 
 
 def _latent_cache(draw: Draw, blocks: int) -> Tensor:
@@ -153,7 +198,15 @@ def _latent_attention(draw: Draw) -> Case:
         "block_table": table.int(),
         "scale": width**-0.5,
     }
-    return Case(arguments, 4 * sum_roundings(width) + sum_roundings(300), 4)
+    case = Case(arguments, 4 * sum_roundings(width) + sum_roundings(300), 4)
+    return _with_rounded_weights(case, _attend_to_latent_sizes)
+
+
+def _attend_to_latent_sizes(query: Tensor, kv_cache: Tensor, **arguments: Any) -> Tensor:
+    """Puts the absolute values in front of each row, where the query is zero."""
+    heads = query.unflatten(-1, (-1, kv_cache.shape[-1]))
+    query = torch.cat([torch.zeros_like(heads), heads], dim=-1).flatten(1)
+    return latent_attention.reference(query, torch.cat([kv_cache.abs(), kv_cache], -1), **arguments)
 
 
 def _states(draw: Draw, *shape: int, dtype: torch.dtype) -> tuple[dict[str, Any], int]:

@@ -34,6 +34,9 @@ def paged_attention(
     Every query of sequence i also sees its first `prefix_lens[i]` tokens (int32), which goes with
     neither a window nor ALiBi. If that is all of them, the queries may be any number of other
     tokens, as in cross-attention. A query that sees nothing gets zeros.
+
+    Sums are in float32. If the cache is bfloat16, a kernel may round the queries and the softmax's
+    weights to bfloat16, as transformers does.
     """
     _, kv_heads, block_size, width = kv_cache.shape
     heads = query.float().unflatten(-1, (-1, width // 2))

@@ -95,7 +95,10 @@ def int8_paged_attention(
     alibi_slopes: Tensor | None = None,
     prefix_lens: Tensor | None = None,
 ) -> Tensor:
-    """`paged_attention` on the dequantized keys and values of an int8 cache."""
+    """`paged_attention` on the dequantized keys and values of an int8 cache.
+
+    A kernel may round the softmax's weights to bfloat16, and the queries once they are rotated.
+    """
     table = block_table[:, : -(-int(seq_lens.max()) // kv_cache.shape[2]) if len(seq_lens) else 0]
     used, places = table.clamp(0, len(kv_cache) - 1).unique(return_inverse=True)
     options = scale, window, soft_cap, sinks, alibi_slopes, prefix_lens

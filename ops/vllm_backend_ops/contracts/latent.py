@@ -37,7 +37,7 @@ def latent_attention(
 ) -> Tensor:
     """Causal attention from [tokens, heads * width] to [tokens, heads * `latent_size`].
 
-    The sequences are given as to `paged_attention`.
+    The sequences, and the rounding that is allowed, are as in `paged_attention`.
     """
     _, _, block_size, width = kv_cache.shape
     heads = query.float().unflatten(-1, (-1, width))
