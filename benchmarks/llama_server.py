@@ -9,8 +9,6 @@ from tempfile import TemporaryDirectory
 
 from server import Server, free_port
 
-_CONTEXT = 1024
-"""For each slot."""
 _NO_PROMPT_CACHE = "--no-cache-prompt --cache-ram 0 --ctx-checkpoints 0"
 
 
@@ -38,12 +36,16 @@ class LlamaServer:
     file: Path
     drafting: list[str]
     threads: int
+    context: int = 1024
+    """For each slot."""
+    caches_prompts: bool = False
 
     @contextmanager
     def serve(self, slots: int) -> Iterator[Server]:
         port = free_port()
-        options = f"--host 127.0.0.1 --port {port} --offline --no-webui {_NO_PROMPT_CACHE}"
-        options += f" --metrics -fa on -t {self.threads} -np {slots} -c {slots * _CONTEXT}"
+        options = f"--host 127.0.0.1 --port {port} --offline --no-webui"
+        options += "" if self.caches_prompts else f" {_NO_PROMPT_CACHE}"
+        options += f" --metrics -fa on -t {self.threads} -np {slots} -c {slots * self.context}"
         command = [str(self.program), "-m", str(self.file), *options.split(), *self.drafting]
         with TemporaryDirectory() as scratch:
             log = Path(scratch, "log")

@@ -114,6 +114,7 @@ def main() -> int:
     parser.add_argument("--quantization", default="smoothquant")
     parser.add_argument("--kv-cache-dtype", default="auto")
     parser.add_argument("--speculative-config", help="in the place of the default speculation")
+    parser.add_argument("--disk-cache", action="store_true", help="keep prefixes on disk too")
     for kind in SPLITS:
         parser.add_argument(f"--{kind}-parallel-size", type=int, default=1)
     args = parser.parse_args()
@@ -127,6 +128,8 @@ def main() -> int:
             pool = [(each, logprobs_of(plain.complete(**each))) for each in varied_requests(96)]
         if args.speculative_config:
             flags += ["--speculative-config", args.speculative_config]
+        if args.disk_cache:
+            flags += ["--additional-config", json.dumps({"prefix_cache_dir": f"{folder}/kv"})]
         server = stack.enter_context(serve(flags, Path(folder, "log")))
         outcomes = asyncio.run(load(server, pool, args.clients, args.seconds))
         for name, count in outcomes.most_common():
@@ -134,6 +137,8 @@ def main() -> int:
         print(f"{server.metric('vllm:num_preemptions_total'):>7.0f}  preemptions")
         accepted = server.metric("vllm:spec_decode_num_accepted_tokens_total")
         print(f"{accepted:>7.0f}  drafts accepted")
+        loaded = server.metric("vllm:external_prefix_cache_hits_total")
+        print(f"{loaded:>7.0f}  tokens loaded from disk")
         idle, stuck = idle_share(server), server.metric("vllm:num_requests_running")
         print(f"Idle, it uses {idle:.1%} of a core, and has {stuck:.0f} requests running.")
         leftovers = server.leftovers_after_sigterm()

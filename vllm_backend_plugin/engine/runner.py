@@ -1,6 +1,7 @@
 """vLLM's own CPU model runner, with the fused decoder's step inside it."""
 
 import pkgutil
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -28,6 +29,10 @@ from vllm_backend_plugin.runtime.tower_forward import patch_tower
 from vllm_backend_plugin.settings import Settings
 from vllm_backend_plugin.startup.invariance import require_invariance
 from vllm_backend_plugin.startup.scheduling import needs_whole_images
+from vllm_backend_plugin.system.heap import reusing_memory
+
+_LARGE_STEP_VALUES = 1 << 21
+"""From so many hidden values on, a layer's activations are too large for glibc to keep."""
 
 
 class HostModelRunner(StandaloneCPUModelRunner):
@@ -121,7 +126,9 @@ class HostModelRunner(StandaloneCPUModelRunner):
     def _run_step(self, decoder: FusedDecoder, batch: Batch) -> Any:
         # A request holds for one step, since vLLM runs its dummy steps without preparing them.
         request, self._next_step = self._next_step, StepRequest()
-        self._last_step = self._step(decoder, batch, request)
+        size = len(batch.positions) * self.model_config.get_hidden_size()
+        with reusing_memory() if size >= _LARGE_STEP_VALUES else nullcontext():
+            self._last_step = self._step(decoder, batch, request)
         return self._last_step.hidden_states
 
     def sample(self, hidden_states: Tensor, input_batch: Any, grammar_output: Any) -> Any:

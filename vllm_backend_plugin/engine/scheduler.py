@@ -16,13 +16,13 @@ from vllm.v1.request import Request, RequestStatus
 from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.engine.checkpoints import Checkpoints
 from vllm_backend_plugin.startup.prefixes import answer_checkpoint_tokens
+from vllm_backend_plugin.startup.scheduling import FULL_SPEED_TOKENS, lone_step_tokens
 from vllm_backend_plugin.startup.speculation import may_have_head
 
 logger = init_logger(f"vllm.{__name__}")
 
 NO_TOKEN = -1
 """What the runner reports for a request whose constraints rule out every token."""
-_LONGEST_RECURRENT_CHUNK = 512  # A prefill is no faster in longer ones.
 
 
 def new_scheduler(vllm_config: VllmConfig, **options: Any) -> Scheduler:
@@ -37,6 +37,7 @@ def new_scheduler(vllm_config: VllmConfig, **options: Any) -> Scheduler:
 
 class HostScheduler(Scheduler):
     dynamic_sd_lookup: list[int] | None
+    max_num_scheduled_tokens: int
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -45,6 +46,12 @@ class HostScheduler(Scheduler):
         # Without this table, vLLM pads each step with empty drafts.
         if self.num_spec_tokens and self.dynamic_sd_lookup is None:
             self.dynamic_sd_lookup = [self.num_spec_tokens] * (self.max_num_running_reqs + 1)
+        self._shared_step = self.max_num_scheduled_tokens
+        # With LoRA the buffers are sized for drafts, and tell nothing of the steps.
+        most = (
+            self._shared_step if self.lora_config else self.scheduler_config.max_num_batched_tokens
+        )
+        self._lone_step = min(lone_step_tokens(self._shared_step), most)
         self._started: set[str] = set()
         self._checkpoints = None
         if self.mamba_partial_cache_hit and (every := answer_checkpoint_tokens(self.vllm_config)):
@@ -56,7 +63,11 @@ class HostScheduler(Scheduler):
         if self.parallel_config.pipeline_parallel_size > 1:
             self._spread_over_stages()
         self._drop_unwanted_drafts()
+        budget = self.max_num_scheduled_tokens
+        if self.get_num_unfinished_requests() == 1:
+            self.max_num_scheduled_tokens = self._lone_step
         step = super().schedule(*args, **kwargs)
+        self.max_num_scheduled_tokens = budget
         self._started -= step.preempted_req_ids or set()
         for new in step.scheduled_new_reqs:
             self._started.add(new.req_id)
@@ -127,7 +138,7 @@ class HostScheduler(Scheduler):
 
     def _mamba_block_aligned_split(self, request: Request, num_new_tokens: int, *args: Any) -> int:
         """Cuts a long prompt into chunks, since a state can be kept only at the end of one."""
-        most = max(_LONGEST_RECURRENT_CHUNK, self.cache_config.block_size)
+        most = max(min(FULL_SPEED_TOKENS, self._shared_step), self.cache_config.block_size)
         return super()._mamba_block_aligned_split(request, min(num_new_tokens, most), *args)
 
     def fail_request(self, request_id: str, message: str) -> None:

@@ -7,6 +7,8 @@ from vllm_backend_models.families import find_family
 # Multiply-adds that one AVX2 core does in a second of prefill.
 _INT8_RATE, _FLOAT_RATE = 55e9, 22e9
 _LEAST_TOKENS, _MOST_TOKENS = 64, 2048
+FULL_SPEED_TOKENS = 512
+"""A prefill is hardly faster in longer steps."""
 
 
 def needs_whole_prompts(model: ModelConfig) -> bool:
@@ -41,3 +43,8 @@ def step_tokens(model: ModelConfig, threads: int) -> int:
     per_token = layer_weights(model) * model.get_total_num_hidden_layers()
     tokens = threads * (_INT8_RATE if model.quantization else _FLOAT_RATE) / max(per_token, 1)
     return max(_LEAST_TOKENS, min(int(tokens) // 32 * 32, _MOST_TOKENS))
+
+
+def lone_step_tokens(step: int) -> int:
+    """Returns the budget of a request that is alone, whose longer steps hold up no stream."""
+    return max(step, min(4 * step, FULL_SPEED_TOKENS))

@@ -1,4 +1,4 @@
-"""Our scheduler, beside one that the user has chosen."""
+"""Our scheduler: its steps, and its place beside one that the user has chosen."""
 
 import pytest
 from vllm import SamplingParams
@@ -29,3 +29,24 @@ def test_a_class_that_is_no_scheduler_is_refused(tmp_path):
     save_tiny(tmp_path, "llama")
     with pytest.raises(ValueError, match="must be a subclass"):
         scores(tmp_path, scheduler_cls="vllm.v1.core.sched.interface.SchedulerInterface")
+
+
+def test_only_a_request_that_is_alone_takes_long_steps(tmp_path):
+    steps = []
+
+    class Counting(Scheduler):
+        def schedule(self, *args, **kwargs):
+            steps.append((output := super().schedule(*args, **kwargs)).total_num_scheduled_tokens)
+            return output
+
+    def steps_of(*lengths):
+        steps.clear()
+        prompts = [{"prompt_token_ids": [length] * length} for length in lengths]
+        llm.generate(prompts, SamplingParams(max_tokens=1), use_tqdm=False)
+        return [each for each in steps if each]
+
+    save_tiny(tmp_path, "llama")
+    budgets = {"max_num_scheduled_tokens": 8, "max_num_batched_tokens": 32, "max_num_seqs": 4}
+    with engine(tmp_path, scheduler_cls=Counting, **budgets) as llm:
+        assert steps_of(70) == [32, 32, 6]
+        assert steps_of(16, 40) == [8, 8, 32, 8]

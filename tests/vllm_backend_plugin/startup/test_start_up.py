@@ -92,8 +92,11 @@ def test_a_servers_steps_shrink_as_the_model_grows_unless_the_user_chose(tmp_pat
         )
         arguments = EngineArgs(str(tmp_path), skip_tokenizer_init=True, **options)
         scheduler = checked_config(arguments, UsageContext.OPENAI_API_SERVER).scheduler_config
-        return scheduler.max_num_batched_tokens, scheduler.max_num_seqs
+        alone = scheduler.max_num_batched_tokens
+        return scheduler.max_num_scheduled_tokens or alone, alone, scheduler.max_num_seqs
 
-    assert [steps(width) for width in (64, 512, 4096)] == [(2048, 256), (416, 256), (64, 64)]
-    assert steps(4096, max_num_batched_tokens=1000) == (1000, 256)
-    assert steps(4096, max_num_seqs=100) == (100, 100)
+    defaults = [steps(width) for width in (64, 512, 4096)]
+    assert defaults == [(2048, 2048, 256), (416, 512, 256), (64, 256, 64)]
+    assert steps(4096, max_num_batched_tokens=1000) == (1000, 1000, 256)
+    assert steps(4096, max_num_seqs=100) == (100, 400, 100)
+    assert steps(4096, pipeline_parallel_size=2) == (64, 64, 64)

@@ -9,6 +9,7 @@ from vllm.usage.usage_lib import UsageContext
 from vllm_backend_plugin.patching import Method, PatchSet
 from vllm_backend_plugin.startup.scheduling import (
     cross_attention_tokens,
+    lone_step_tokens,
     needs_whole_images,
     needs_whole_prompts,
     step_tokens,
@@ -30,27 +31,29 @@ def _default_token_budget(
 ) -> None:
     streams = usage_context == UsageContext.OPENAI_API_SERVER and self.enable_chunked_prefill
     streams = streams and not needs_whole_images(model_config)  # vLLM then makes room for one.
-    if streams and self.max_num_batched_tokens is None and model_config.runner_type == "generate":
+    streams = streams and model_config.runner_type == "generate"
+    if is_default := streams and self.max_num_batched_tokens is None:
         threads = host.thread_count(0, parallel_config.local_world_size)
         tokens = step_tokens(model_config, threads * parallel_config.tensor_parallel_size)
         tokens *= 2 if self.performance_mode == "throughput" else 1
         self.max_num_batched_tokens = tokens = max(tokens, self.max_num_seqs or 0)
-        logger.info("A step takes up to %d tokens (--max-num-batched-tokens).", tokens)
+        logger.info("A shared step takes up to %d tokens (--max-num-batched-tokens).", tokens)
     original(self, usage_context, model_config, parallel_config)
     if needs_whole_prompts(model_config):
         least = model_config.max_model_len, cross_attention_tokens(model_config)
         self.max_num_batched_tokens = max(self.max_num_batched_tokens, *least)
     if self.enable_lora and self.most_drafts:
-        _make_room_for_drafts(self)
+        _make_room(self, self.max_num_seqs * (1 + self.most_drafts))  # as vLLM's LoRA needs
+    # Stages overlap a prompt's steps, and replicas with experts take their steps together.
+    elif is_default and self.pipeline_parallel_size == self.data_parallel_size == 1:
+        _make_room(self, lone_step_tokens(self.max_num_batched_tokens))
 
 
-def _make_room_for_drafts(arguments: Any) -> None:
-    """Enlarges the buffers to hold all drafts, as vLLM's LoRA needs, but not the steps."""
+def _make_room(arguments: Any, tokens: int) -> None:
+    """Enlarges the buffers to hold `tokens`, but not the steps that requests share."""
     step = arguments.max_num_batched_tokens
     arguments.max_num_scheduled_tokens = arguments.max_num_scheduled_tokens or step
-    arguments.max_num_batched_tokens = max(
-        step, arguments.max_num_seqs * (1 + arguments.most_drafts)
-    )
+    arguments.max_num_batched_tokens = max(step, tokens)
 
 
 @SCHEDULING_PATCHES.wraps(f"{_ARGUMENTS}._set_default_chunked_prefill_and_prefix_caching_args")
