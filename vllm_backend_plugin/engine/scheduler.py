@@ -138,7 +138,12 @@ class HostScheduler(Scheduler):
 
     def _mamba_block_aligned_split(self, request: Request, num_new_tokens: int, *args: Any) -> int:
         """Cuts a long prompt into chunks, since a state can be kept only at the end of one."""
-        most = max(min(FULL_SPEED_TOKENS, self._shared_step), self.cache_config.block_size)
+        block, start = self.cache_config.block_size, request.num_computed_tokens + sum(args)
+        most = max(min(FULL_SPEED_TOKENS, self._shared_step), block)
+        # Other chats are likely to share the system prompt, and to part right after it.
+        is_prompt = start < request.num_prompt_tokens
+        if is_prompt and (shared := _first_message_tokens(request) // block * block) > start:
+            most = min(most, shared - start)
         return super()._mamba_block_aligned_split(request, min(num_new_tokens, most), *args)
 
     def fail_request(self, request_id: str, message: str) -> None:
@@ -153,6 +158,13 @@ class HostScheduler(Scheduler):
             )
             _set_error(output, message)
             self._failures.append((request.client_index, output))
+
+
+def _first_message_tokens(request: Request) -> int:
+    """Returns where a chat's first message ends, with a token that also ends answers; or 0."""
+    ends = request.sampling_params.all_stop_token_ids if request.sampling_params else ()
+    tokens = enumerate(request.prompt_token_ids or ())
+    return next((index + 1 for index, token in tokens if index and token in ends), 0)
 
 
 def _set_error(output: EngineCoreOutput, message: str) -> None:

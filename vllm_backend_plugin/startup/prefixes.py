@@ -1,5 +1,6 @@
 """Sets vLLM's prefix cache to reuse as much as it can, since on a CPU a prompt takes minutes."""
 
+import os
 from collections.abc import Iterator
 
 from vllm.config import KVTransferConfig, VllmConfig
@@ -63,7 +64,7 @@ def unsupported_disk_cache(config: VllmConfig) -> Iterator[str]:
     if not settings.prefix_cache_dir:
         if settings.prefix_cache_gib:
             yield "prefix_cache_gib without a prefix_cache_dir. Name the folder too."
-    elif (folder := settings.prefix_cache_folder).exists() and not folder.is_dir():
+    elif os.path.isfile(folder := settings.prefix_cache_folder):  # noqa: PTH113 (it may be locked)
         yield f"the file {folder} as prefix_cache_dir. Name a folder."
     elif not config.cache_config.enable_prefix_caching:
         yield "prefix_cache_dir where prefix caching is off. Leave it out."

@@ -35,7 +35,9 @@ def server(model, folder, gib=None, **options):
     settings = {"prefix_cache_dir": str(folder), "prefix_cache_gib": gib}
     with engine(model, additional_config=settings, max_model_len=256, **options) as llm:
         yield llm
-        llm.llm_engine.step()  # An engine in a process of its own takes this step by itself.
+        # An engine in a process of its own takes these by itself. With stages, one only queues it.
+        for _ in range(2):
+            llm.llm_engine.step()
 
 
 def ask(llm, prompt=PROMPT, tokens=5, adapter=None, **fields):
@@ -221,6 +223,32 @@ def test_the_least_recently_used_go_first_and_a_prefixs_end_before_its_start(lla
         assert [ask(llm, prompt)[1] for prompt in (PROMPT, *others)] == [128, 64, 128]
 
 
+def test_a_prompt_that_passes_the_limit_keeps_its_start(llama, filled, tmp_path, plugin_log):
+    size = stored(filled[0])[0].stat().st_size
+    for cached in (0, 64, 64):
+        with server(llama, tmp_path / "small", gib=2.5 * size / 2**30) as llm:
+            assert ask(llm)[:2] == (filled[1], cached)
+    assert any("does not fit" in each for each in plugin_log.messages)
+
+
+def test_a_block_that_grows_while_it_is_written_stays_readable(tmp_path):
+    block, file = bytearray(b"ab"), tmp_path / "model" / "entry"
+
+    def parts():
+        yield memoryview(block)
+        block[1:] = b"c"
+
+    files.write(file, parts(), bytes(32), lambda: True)
+    assert files.read(file, [memoryview(loaded := bytearray(2))], bytes(32))
+    assert loaded == b"ab"
+
+
+def test_a_folder_that_cannot_be_searched_costs_only_the_reuse(llama, filled, tmp_path):
+    # Unlike a lack of permission, so long a name stops root too.
+    with server(llama, tmp_path / ("x" * 300)) as llm:
+        assert ask(llm)[:2] == (filled[1], 0)
+
+
 def test_its_files_are_private(filled):
     folder, _ = filled
     modes = {stat.S_IMODE(each.stat().st_mode) for each in (folder, *folder.rglob("*"))}
@@ -242,10 +270,10 @@ def test_a_kill_in_the_middle_of_a_write_leaves_no_entry_and_is_tidied_later(tmp
     assert subprocess.run([sys.executable, "-c", killed, file], check=False).returncode == -9
     (left,) = stored(tmp_path)
     assert not file.exists()
-    files.Room(tmp_path, 2**20).make(1)
+    files.Room(tmp_path, 2**20).make([1], [True])
     assert left.exists()  # Another server may still be writing it.
     os.utime(left, (1, 1))
-    files.Room(tmp_path, 2**20).make(1)
+    files.Room(tmp_path, 2**20).make([1], [True])
     assert not left.exists()
 
 

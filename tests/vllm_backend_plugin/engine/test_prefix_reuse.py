@@ -18,7 +18,9 @@ from vllm_backend_plugin.engine.speculation.budget import StepCosts
 pytestmark = pytest.mark.usefixtures("drafts_are_free")
 slow = pytest.mark.slow
 
-CONTEXT, SYSTEM, STEP = 3072, 1900, 256
+CONTEXT, SYSTEM, STEP = 3072, 1900, 512
+END = 1
+"""It ends each message, as a chat template does."""
 # The models are narrow, but have the states, KV heads and windows of published ones.
 MODELS = {
     "Qwen3.5": {
@@ -78,7 +80,7 @@ def agent_loop(llm, scored=True):
         read_again.append(len(old) - result.num_cached_tokens)
         return old + new + answers[-1][0]
 
-    system = text(SYSTEM)
+    system = [*text(SYSTEM - 1), END]
     chat = ask([], system + text(40), 90)
     # One answer ends just at a checkpoint, one is too short for any, and one fills a block.
     for new, length in (50, 97), (70, 5), (33, 150):
@@ -98,15 +100,20 @@ def assert_reuse_is_fine_and_exact(model, scored=True, **options):
         block = llm.llm_engine.vllm_config.cache_config.block_size
     assert answers == expected
     assert max(*turns, third_chat) <= 64
-    # A state is kept only where a step ends.
-    assert second_chat <= 64 + max(block, STEP)
+    assert second_chat <= 64 + block
 
 
 @pytest.mark.parametrize(
-    "name", ["Qwen3.5", "Gemma 3", *(pytest.param(x, marks=slow) for x in ("Granite 4", "LFM2"))]
+    "name", ["Qwen3.5", "Gemma 3", "LFM2", pytest.param("Granite 4", marks=slow)]
 )
 def test_an_agent_loop(name, tmp_path):
     save(tmp_path, name)
+    assert_reuse_is_fine_and_exact(tmp_path)
+
+
+@slow
+def test_a_model_with_no_full_attention_reuses_a_system_prompt(tmp_path):
+    FAMILIES["RecurrentGemma"].save(tmp_path, max_position_embeddings=CONTEXT, eos_token_id=END)
     assert_reuse_is_fine_and_exact(tmp_path)
 
 

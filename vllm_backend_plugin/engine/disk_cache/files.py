@@ -5,8 +5,10 @@ import re
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from bisect import bisect
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import accumulate, compress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,8 +31,13 @@ def file_name(key: str, group: int, rank: int) -> str:
     return f"{key}.{group}.{rank}.kv"
 
 
+def exists(file: Path) -> bool:
+    # Unlike pathlib's, this takes a folder that cannot be read for an empty one.
+    return os.path.isfile(file)  # noqa: PTH113
+
+
 def write(
-    file: Path, parts: Sequence[memoryview], secret: bytes, is_valid: Callable[[], bool]
+    file: Path, parts: Iterable[memoryview], secret: bytes, is_valid: Callable[[], bool]
 ) -> None:
     """Writes an entry, unless `is_valid` says afterwards that the `parts` may have changed.
 
@@ -41,7 +48,12 @@ def write(
     descriptor, draft = tempfile.mkstemp(".part", f"{file.name}.", file.parent)
     try:
         with os.fdopen(descriptor, "wb") as stream:
-            stream.writelines([*parts, _checksum(file, parts, secret)])
+            hasher = _hasher(file, secret)
+            # Another request may be appending to a block, so the very same bytes are hashed.
+            for part in map(bytes, parts):
+                hasher.update(part)
+                stream.write(part)
+            stream.write(hasher.digest(_CHECKSUM_BYTES))
         if is_valid():
             Path(draft).replace(file)
     finally:
@@ -60,8 +72,12 @@ def read(file: Path, parts: Sequence[memoryview], secret: bytes) -> bool:
     return False
 
 
+def _hasher(file: Path, secret: bytes) -> blake3:
+    return blake3(file.name.encode(), key=secret)
+
+
 def _checksum(file: Path, parts: Sequence[memoryview], secret: bytes) -> bytes:
-    hasher = blake3(file.name.encode(), key=secret)
+    hasher = _hasher(file, secret)
     for part in parts:
         hasher.update(part)
     return hasher.digest(_CHECKSUM_BYTES)
@@ -98,21 +114,27 @@ class Room:
         """Without a `limit` in bytes, it takes a share of the disk, but never the last of it."""
         self._root, self._limit, self._allowance = root, limit, 0.0
 
-    def make(self, size: int) -> float:
-        """Makes room for `size` more bytes, and returns how many of them fit."""
-        if size <= self._allowance:
+    def make(self, sizes: Sequence[int], missing: Sequence[bool]) -> int:
+        """Makes room for those of a prefix's entries that are missing. Returns how many fit in all.
+
+        The entries are in order. Only the first ones are kept if all would pass the limit, since
+        the later ones are of no use without them.
+        """
+        if (size := sum(compress(sizes, missing))) <= self._allowance:
             self._allowance -= size
-            return size
+            return len(sizes)
         self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
         found = sorted(entry for each in engine_folders(self._root) for entry in entries(each))
         used, disk = sum(entry.size for entry in found), shutil.disk_usage(self._root)
         limit = self._limit or min(_SHARE_OF_DISK * disk.total, used + disk.free - _SPARED_BYTES)
         # Listing takes a while, so it makes some more room. Other writers do the same.
-        wanted = min(size + limit / 50, limit)
+        self._allowance = max(limit, 0) / 50
+        ends = list(accumulate(size + _CHECKSUM_BYTES for size in sizes))
+        count = bisect(ends, limit - self._allowance)
+        wanted = sum(compress(sizes[:count], missing)) + self._allowance
         for entry in found:
             if entry.last_used and used + wanted <= limit:
                 break
             Path(entry.path).unlink(missing_ok=True)
             used -= entry.size
-        self._allowance = wanted - size
-        return min(size, wanted)
+        return count

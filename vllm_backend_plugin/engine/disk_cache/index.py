@@ -34,7 +34,7 @@ class Index:
         @cache
         def exists(end: int, group: int) -> bool:
             # If another rank lacks its entry, the load fails, and the tokens are computed.
-            return (self._folder / files.file_name(keys[end], group, rank=0)).is_file()
+            return files.exists(self._folder / files.file_name(keys[end], group, rank=0))
 
         for length in reversed(keys):
             if length <= computed:

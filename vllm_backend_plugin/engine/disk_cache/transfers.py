@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
+from itertools import compress
 from pathlib import Path
 
 import torch
@@ -66,15 +67,19 @@ class Transfers:
             return self._reuses[block] == reuses[block]
 
         try:
-            paths = {each: self._file(folder, each) for each in transfers}
-            files.mark_used(list(paths.values()))  # or making room might drop the prefix's start
-            missing = {x: self._parts(x) for x, path in paths.items() if not path.exists()}
-            sizes = {each: sum(map(len, parts)) for each, parts in missing.items()}
-            room = self._room.make(sum(sizes.values()))
-            for each, parts in missing.items():
-                if (room := room - sizes[each]) >= 0 and is_unchanged(each.block):
-                    files.write(paths[each], parts, self._secret, partial(is_unchanged, each.block))
-            files.mark_used(list(paths.values()))
+            paths = [self._file(folder, each) for each in transfers]
+            files.mark_used(paths)  # or making room might drop the prefix's start
+            parts, missing = list(map(self._parts, transfers)), [not x.exists() for x in paths]
+            count = self._room.make([sum(map(len, each)) for each in parts], missing)
+            for index in compress(range(count), missing):
+                if (is_valid := partial(is_unchanged, transfers[index].block))():
+                    files.write(paths[index], parts[index], self._secret, is_valid)
+            files.mark_used(paths)
+            if count < len(transfers):
+                logger.warning_once(
+                    "A prompt does not fit in %s. Free its disk, or raise prefix_cache_gib.",
+                    self._root,
+                )
         except OSError as error:
             logger.warning_once("Prefixes cannot be kept in %s: %s.", self._root, error.strerror)
 
