@@ -30,11 +30,11 @@ Start = Callable[[], AbstractContextManager[Server]]
 
 TURNS, ANSWER_TOKENS, CONTEXT = 10, 48, 8192
 _THINGS = "orders", "invoices", "tickets", "parcels", "accounts", "refunds", "products", "reviews"
-_VERBS = "list", "find", "create", "update", "archive"
+_VERBS = "list", "find", "create", "update", "archive", "export", "count"
 
 
 def system_prompt() -> str:
-    """Describes 40 tools, in about 4,000 tokens."""
+    """Describes 56 tools, in about 4,000 tokens."""
     tools = [
         {
             "name": f"{verb}_{things}",

@@ -26,6 +26,7 @@ from vllm_backend_plugin.runtime.kv_memory import kv_cache_bytes
 from vllm_backend_plugin.runtime.process_groups import drop_groups_without_experts
 from vllm_backend_plugin.settings import Settings
 from vllm_backend_plugin.startup.planning import prepare_weights
+from vllm_backend_plugin.startup.prefixes import has_disk_cache
 from vllm_backend_plugin.startup.splits import stage_sizes, wasted_nodes
 from vllm_backend_plugin.system import host
 from vllm_backend_plugin.system.errors import stop_reporting
@@ -128,6 +129,8 @@ class HostWorker(Worker):
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         self.model_runner.warm_up()
+        if has_disk_cache(self.vllm_config):
+            get_kv_transfer_group().expect_last_prefix()
         facts = self.backend, self.model_runner.is_fused, self.threads, self.cache_bytes
         logger.info("%s", summary(self.vllm_config, *facts))
         set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)

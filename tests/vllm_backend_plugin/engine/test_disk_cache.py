@@ -22,7 +22,7 @@ from support.heads import HEADS
 from support.images import picture
 from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.cli import run
-from vllm_backend_plugin.engine.disk_cache import files
+from vllm_backend_plugin.engine.disk_cache import files, transfers
 
 slow = pytest.mark.slow
 
@@ -247,6 +247,19 @@ def test_a_folder_that_cannot_be_searched_costs_only_the_reuse(llama, filled, tm
     # Unlike a lack of permission, so long a name stops root too.
     with server(llama, tmp_path / ("x" * 300)) as llm:
         assert ask(llm)[:2] == (filled[1], 0)
+
+
+def test_a_start_readies_memory_for_the_last_prefix_alone(llama, filled, monkeypatch):
+    folder, expected = filled
+    for file in stored(folder):
+        os.utime(file, (1, 1))
+    with server(llama, folder) as llm:
+        ask(llm, PROMPT[:70][::-1])
+    blocks, fault_in = [], transfers.fault_in
+    monkeypatch.setattr(transfers, "fault_in", lambda x: (fault_in(x), blocks.append(len(x))))
+    with server(llama, folder) as llm:
+        assert ask(llm)[:2] == (expected, 128)
+    assert set(blocks) == {2 + transfers._SPARE_BLOCKS}
 
 
 def test_its_files_are_private(filled):

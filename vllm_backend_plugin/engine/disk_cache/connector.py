@@ -17,7 +17,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm.v1.request import Request
 
 from vllm_backend_plugin.engine.disk_cache.index import Index, Transfer
-from vllm_backend_plugin.engine.disk_cache.keys import engine_digest, engine_folder
+from vllm_backend_plugin.engine.disk_cache.keys import engine_digest, engine_folder, model_folders
 from vllm_backend_plugin.engine.disk_cache.transfers import Transfers
 from vllm_backend_plugin.settings import Settings
 from vllm_backend_plugin.weights.sources.hub import short_name
@@ -41,14 +41,14 @@ class DiskConnector(KVConnectorBase_V1, SupportsHMA):
         super().__init__(vllm_config, role, kv_cache_config)
         self._groups = kv_cache_config.kv_cache_groups
         self._digest = engine_digest(vllm_config, self._groups)
+        self._name = short_name(vllm_config.model_config.model)
         self._settings = Settings.parse(vllm_config.additional_config)
 
     # The scheduler calls these.
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
-        name = short_name(self._vllm_config.model_config.model)
-        folder = engine_folder(self._settings.prefix_cache_folder, name, self._digest)
+        folder = engine_folder(self._settings.prefix_cache_folder, self._name, self._digest)
         self._index, self._orders = Index(kv_cache_manager, folder), Orders(folder.name)
         self._computed: dict[str, int] = {}
         self._has_loaded: set[str] = set()
@@ -109,6 +109,12 @@ class DiskConnector(KVConnectorBase_V1, SupportsHMA):
         """Adds tensors that use a group's block ids, as a drafting head's cache does."""
         assert self._transfers
         self._transfers.caches[group] += tensors
+
+    def expect_last_prefix(self) -> None:
+        """Only the scheduler knows this engine's folder, so all of the model's are looked at."""
+        assert self._transfers
+        folders = model_folders(self._settings.prefix_cache_folder, self._name)
+        self._transfers.expect_last_prefix(folders)
 
     def before_step(self, orders: Orders) -> None:
         """Must come before the runner copies or zeroes any block."""

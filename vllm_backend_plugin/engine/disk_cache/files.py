@@ -18,7 +18,7 @@ _FOLDER = re.compile(r".+-[0-9a-f]{16}")
 _FILE = re.compile(r"[0-9a-f]{32}\.\d+\.\d+\.kv(?P<unfinished>\.\w+\.part)?")
 _CHECKSUM_BYTES = 32
 _SHARE_OF_DISK, _SPARED_BYTES = 0.1, 1 << 30
-_ABANDONED_SECONDS = 600
+_ABANDONED_SECONDS, _MARKING_SECONDS = 600, 0.1
 
 
 class Entry(NamedTuple):
@@ -105,6 +105,18 @@ def entries(folder: Path) -> Iterator[Entry]:
                     is_old = time.time() - status.st_mtime > _ABANDONED_SECONDS
                     used = 0 if match["unfinished"] and is_old else status.st_mtime
                     yield Entry(used, status.st_size, each.path)
+
+
+def last_used(folders: Iterable[Path], rank: int) -> list[Entry]:
+    """Returns a worker's entries of the prefix that was used last, which were marked together."""
+    found = [x for each in folders for x in entries(each) if x.path.endswith(f".{rank}.kv")]
+    latest = max((each.last_used for each in found), default=0)
+    return [each for each in found if each.last_used > latest - _MARKING_SECONDS]
+
+
+def read_ahead(entry: Entry) -> None:
+    with suppress(OSError), Path(entry.path).open("rb") as stream:
+        os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
 
 
 class Room:

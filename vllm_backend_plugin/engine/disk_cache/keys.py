@@ -1,7 +1,10 @@
 """Names entries by all that their bytes depend on."""
 
+import glob
 import json
 import os
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +50,17 @@ def engine_digest(config: VllmConfig, groups: list[Any]) -> bytes:
 
 
 def engine_folder(root: Path, model_name: str, digest: bytes) -> Path:
-    return root / f"{Path(model_name).name.lstrip('.') or 'model'}-{digest[:8].hex()}"
+    return root / f"{_stem(model_name)}-{digest[:8].hex()}"
+
+
+def model_folders(root: Path, model_name: str) -> Iterator[Path]:
+    """Yields the folders of a model's engines, whatever their settings."""
+    with suppress(OSError):
+        yield from root.glob(f"{glob.escape(_stem(model_name))}-{'?' * 16}")
+
+
+def _stem(model_name: str) -> str:
+    return Path(model_name).name.lstrip(".") or "model"
 
 
 def prefix_keys(request: Request, length: int, unit: int) -> dict[int, str]:

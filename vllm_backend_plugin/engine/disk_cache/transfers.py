@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from itertools import compress
+from itertools import chain, compress
 from pathlib import Path
 
 import torch
@@ -13,10 +13,11 @@ from vllm.logger import init_logger
 
 from vllm_backend_plugin.engine.disk_cache import files
 from vllm_backend_plugin.engine.disk_cache.index import Transfer
+from vllm_backend_plugin.system.pages import fault_in
 
 logger = init_logger(f"vllm.{__name__}")
 
-_READERS = 4
+_READERS, _SPARE_BLOCKS = 4, 4
 
 
 class Transfers:
@@ -29,6 +30,17 @@ class Transfers:
         self._reader, self._writer = ThreadPoolExecutor(_READERS), ThreadPoolExecutor(1)
         self._loads: dict[str, list[Future[bool]]] = {}
         self._reuses: Counter[int] = Counter()
+
+    def expect_last_prefix(self, folders: Iterable[Path]) -> None:
+        """Readies the files and the memory for the likeliest first request.
+
+        In a virtual machine, touching new memory can take ten times as long as the load itself.
+        """
+        if entries := files.last_used(folders, self._rank):
+            for entry in entries:
+                files.read_ahead(entry)
+            for tensor in chain(*self.caches.values()):  # vLLM gives out its blocks in order.
+                fault_in(tensor[: len(entries) + _SPARE_BLOCKS])
 
     def save(self, folder: str, transfers: Sequence[Transfer]) -> None:
         """Starts to write a prefix's blocks. They are not held, so a reused one is left out."""
