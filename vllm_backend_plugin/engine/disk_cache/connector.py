@@ -31,6 +31,8 @@ class Orders(KVConnectorMetadata):
     saves: list[list[Transfer]] = field(default_factory=list)
     loads: dict[str, list[Transfer]] = field(default_factory=dict)
     reused_blocks: list[int] = field(default_factory=list)
+    is_idle: bool = False
+    """Whether the step has no tokens."""
 
 
 class DiskConnector(KVConnectorBase_V1, SupportsHMA):
@@ -89,6 +91,7 @@ class DiskConnector(KVConnectorBase_V1, SupportsHMA):
 
     def build_connector_meta(self, scheduler_output: Any) -> Orders:
         orders, self._orders = self._orders, Orders(self._orders.folder)
+        orders.is_idle = not scheduler_output.total_num_scheduled_tokens
         return orders
 
     # A worker calls these.
@@ -128,6 +131,8 @@ class DiskConnector(KVConnectorBase_V1, SupportsHMA):
         orders = self._get_connector_metadata()
         for request, transfers in orders.loads.items():
             self._transfers.load(orders.folder, request, transfers)
+        if orders.is_idle:
+            self._transfers.wait_a_moment()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
         assert self._transfers

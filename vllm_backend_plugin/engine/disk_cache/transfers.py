@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from itertools import chain, compress
 from pathlib import Path
@@ -17,7 +17,7 @@ from vllm_backend_plugin.system.pages import fault_in
 
 logger = init_logger(f"vllm.{__name__}")
 
-_READERS, _SPARE_BLOCKS = 4, 4
+_READERS, _SPARE_BLOCKS, _MOMENT_SECONDS = 4, 4, 0.05
 
 
 class Transfers:
@@ -54,6 +54,10 @@ class Transfers:
     def load(self, folder: str, request: str, transfers: Sequence[Transfer]) -> None:
         self._loads[request] = [self._reader.submit(self._read, folder, x) for x in transfers]
         self._writer.submit(files.mark_used, [self._file(folder, each) for each in transfers])
+
+    def wait_a_moment(self) -> None:
+        """Leaves the cores and the GIL to the readers, which a run of empty steps would take."""
+        wait([*chain(*self._loads.values())], _MOMENT_SECONDS)
 
     def ended_loads(self) -> dict[str, bool]:
         """Tells, of each request whose load has just ended, whether it has all its blocks."""
