@@ -10,24 +10,31 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from vllm_backend_errors import RefusalError
-from vllm_backend_plugin.weights.sources.gguf.locating import find_gguf, names_gguf
+from vllm_backend_plugin.weights.sources.gguf.locating import (
+    find_gguf,
+    names_gguf,
+    with_default_tag,
+)
 
 
 def redirect_gguf(arguments: EngineArgs, download: bool = True) -> None:
     """Rewrites a GGUF model or tokenizer argument in place, once. The served name is kept."""
-    hub = {"download": download, "cache_dir": arguments.download_dir, "token": arguments.hf_token}
+    hub = {"cache_dir": arguments.download_dir, "token": arguments.hf_token}
+    name = with_default_tag(str(arguments.model), revision=arguments.revision, **hub)
     tokenizer = None
-    if arguments.quantization not in (None, "gguf") and names_gguf(arguments.model):
+    if arguments.quantization not in (None, "gguf") and names_gguf(name):
         raise RefusalError(
             f"{arguments.model} is a GGUF model, which is served as it is. Leave out "
             "--quantization, or quantize the model's Hugging Face checkpoint."
         )
-    if model := find_gguf(arguments.model, revision=arguments.revision, **hub):
+    if model := find_gguf(name, download, revision=arguments.revision, **hub):
         if arguments.tokenizer in (None, arguments.model):
             tokenizer, arguments.tokenizer = model, None
         _redirect_model(arguments, model)
     if arguments.tokenizer and not _has_tokenizer(Path(arguments.tokenizer)):
-        tokenizer = find_gguf(arguments.tokenizer, revision=arguments.tokenizer_revision, **hub)
+        tokenizer = find_gguf(
+            arguments.tokenizer, download, revision=arguments.tokenizer_revision, **hub
+        )
     if tokenizer and not arguments.skip_tokenizer_init:
         from vllm_backend_models.gguf.model import open_model
         from vllm_backend_plugin.weights.gguf_folders import tokenizer_folder

@@ -1,42 +1,35 @@
 """Repacks ggml's blocks into the grouped format's rows. Each code and scale stays as it is."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from functools import cache
 
 import numpy as np
 import torch
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quants
+from gguf import GGML_QUANT_SIZES, quants
 from numpy import ndarray
 from torch import Tensor
 
-from vllm_backend_ops.formats.grouped_rows import encode
+from vllm_backend_models.gguf.codebooks import CODEBOOK_TYPES
+from vllm_backend_models.gguf.fields import (
+    BlockType,
+    Fields,
+    fp16,
+    split_fields,
+    unpack,
+    unpack_bits,
+)
+from vllm_backend_ops.formats.grouped_rows import HEADER_BYTES, encode
 
 FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-
-
-class _Fields(NamedTuple):
-    """The arguments of `encode`, with a row for each block."""
-
-    codes: ndarray
-    scales: Tensor
-    offsets: Tensor | None = None
-    fine_scales: ndarray | None = None
-    fine_offsets: ndarray | None = None
-
-
-class BlockType(NamedTuple):
-    levels: Sequence[int]
-    split: Callable[[ndarray], _Fields]
-
-    @property
-    def bits(self) -> int:
-        return (len(self.levels) - 1).bit_length()
+STORED_TYPES = {int(kind): (kind.name, *sizes) for kind, sizes in GGML_QUANT_SIZES.items()}
+"""Each type's name, and the weights and the bytes of its block, by its number in a file."""
+STORED_TYPES[42] = "Q2_0", 64, 18  # The gguf package lacks it.
+_BLOCK_SIZES = {name: sizes for name, *sizes in STORED_TYPES.values()}
 
 
 def repack(type_name: str, stored: ndarray) -> Tensor:
     """Converts ggml blocks to grouped rows. Both are uint8, with a row for each output."""
     kind, outputs = QUANTIZED_TYPES[type_name], len(stored)
-    span, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[type_name]]
+    span, block_bytes = _BLOCK_SIZES[type_name]
     fields = kind.split(stored.reshape(-1, block_bytes))._asdict()
     given = {
         name: torch.as_tensor(value).reshape(outputs, -1)
@@ -48,22 +41,12 @@ def repack(type_name: str, stored: ndarray) -> Tensor:
     return encode(levels=kind.levels, span=span, **given)
 
 
-def _split_fields(blocks: ndarray, *sizes: int) -> list[ndarray]:
-    """Splits each block into fields of these byte `sizes`, and a last one with the rest."""
-    return np.split(blocks, np.cumsum(sizes), axis=1)
-
-
-def _fp16(piece: ndarray) -> Tensor:
-    return torch.from_numpy(piece.view(np.float16).copy())
-
-
-def _unpack(piece: ndarray, bits: int, run: int) -> ndarray:
-    """Unpacks `bits`-wide values. Each `run` bytes hold `run` values per bit field, low first."""
-    packed = np.ascontiguousarray(piece)
-    values = np.empty((packed.size // run, 8 // bits), f"V{run}")  # A run is copied as one item.
-    for index in range(8 // bits):
-        values[:, index] = (packed >> index * bits & 2**bits - 1).ravel().view(values.dtype)
-    return values.view(np.uint8).reshape(len(piece), -1)
+@cache
+def repacked_bytes(type_name: str, inputs: int) -> int:
+    """Returns what a row takes in memory. A codebook's vectors are written out, so they grow."""
+    span, block_bytes = _BLOCK_SIZES[type_name]
+    row = repack(type_name, np.zeros((1, block_bytes), np.uint8))
+    return inputs // span * (row.shape[1] - HEADER_BYTES)
 
 
 def _join_bits(low: ndarray, high: ndarray, low_bits: int) -> ndarray:
@@ -71,7 +54,7 @@ def _join_bits(low: ndarray, high: ndarray, low_bits: int) -> ndarray:
 
 
 def _five_bits(high: ndarray, low: ndarray) -> ndarray:
-    return _join_bits(_unpack(low, 4, 16), np.unpackbits(high, axis=1, bitorder="little"), 4)
+    return _join_bits(unpack(low, 4, 16), unpack_bits(high), 4)
 
 
 def _six_bit_scales(low: ndarray, high: ndarray) -> ndarray:
@@ -82,72 +65,102 @@ def _scales_and_minima(piece: ndarray) -> list[ndarray]:
     return [each.view(np.int8) for each in quants.Q4_K.get_scale_min(piece)]
 
 
-def _q4_0(blocks: ndarray) -> _Fields:
-    scale, codes = _split_fields(blocks, 2)
-    return _Fields(_unpack(codes, 4, 16), _fp16(scale))
+def _q4_0(blocks: ndarray) -> Fields:
+    scale, codes = split_fields(blocks, 2)
+    return Fields(unpack(codes, 4, 16), fp16(scale))
 
 
-def _q4_1(blocks: ndarray) -> _Fields:
-    scale, minimum, codes = _split_fields(blocks, 2, 2)
-    return _Fields(_unpack(codes, 4, 16), _fp16(scale), -_fp16(minimum))
+def _q4_1(blocks: ndarray) -> Fields:
+    scale, minimum, codes = split_fields(blocks, 2, 2)
+    return Fields(unpack(codes, 4, 16), fp16(scale), -fp16(minimum))
 
 
-def _q5_0(blocks: ndarray) -> _Fields:
-    scale, high, low = _split_fields(blocks, 2, 4)
-    return _Fields(_five_bits(high, low), _fp16(scale))
+def _q5_0(blocks: ndarray) -> Fields:
+    scale, high, low = split_fields(blocks, 2, 4)
+    return Fields(_five_bits(high, low), fp16(scale))
 
 
-def _q5_1(blocks: ndarray) -> _Fields:
-    scale, minimum, high, low = _split_fields(blocks, 2, 2, 4)
-    return _Fields(_five_bits(high, low), _fp16(scale), -_fp16(minimum))
+def _q5_1(blocks: ndarray) -> Fields:
+    scale, minimum, high, low = split_fields(blocks, 2, 2, 4)
+    return Fields(_five_bits(high, low), fp16(scale), -fp16(minimum))
 
 
-def _q8_0(blocks: ndarray) -> _Fields:
-    scale, signed = _split_fields(blocks, 2)
-    return _Fields(signed ^ np.uint8(128), _fp16(scale))
+def _q8_0(blocks: ndarray) -> Fields:
+    scale, signed = split_fields(blocks, 2)
+    return Fields(signed ^ np.uint8(128), fp16(scale))
 
 
-def _q2_k(blocks: ndarray) -> _Fields:
-    fine, codes, scale, offset = _split_fields(blocks, 16, 64, 2)
-    factors = np.hsplit(_unpack(fine, 4, 16).view(np.int8), 2)
-    return _Fields(_unpack(codes, 2, 32), _fp16(scale), _fp16(offset), *factors)
+def _q2_k(blocks: ndarray) -> Fields:
+    fine, codes, scale, offset = split_fields(blocks, 16, 64, 2)
+    factors = np.hsplit(unpack(fine, 4, 16).view(np.int8), 2)
+    return Fields(unpack(codes, 2, 32), fp16(scale), fp16(offset), *factors)
 
 
-def _q3_k(blocks: ndarray) -> _Fields:
-    high, low, fine_low, fine_high, scale = _split_fields(blocks, 32, 64, 8, 4)
-    fine = _six_bit_scales(_unpack(fine_low, 4, 8), _unpack(fine_high, 2, 4))
-    codes = _join_bits(_unpack(low, 2, 32), _unpack(high, 1, 32), 2)
-    return _Fields(codes, _fp16(scale), fine_scales=fine)
+def _q3_k(blocks: ndarray) -> Fields:
+    high, low, fine_low, fine_high, scale = split_fields(blocks, 32, 64, 8, 4)
+    fine = _six_bit_scales(unpack(fine_low, 4, 8), unpack(fine_high, 2, 4))
+    codes = _join_bits(unpack(low, 2, 32), unpack(high, 1, 32), 2)
+    return Fields(codes, fp16(scale), fine_scales=fine)
 
 
-def _q4_k(blocks: ndarray) -> _Fields:
-    scale, offset, fine, codes = _split_fields(blocks, 2, 2, 12)
-    return _Fields(_unpack(codes, 4, 32), _fp16(scale), _fp16(offset), *_scales_and_minima(fine))
+def _q4_k(blocks: ndarray) -> Fields:
+    scale, offset, fine, codes = split_fields(blocks, 2, 2, 12)
+    return Fields(unpack(codes, 4, 32), fp16(scale), fp16(offset), *_scales_and_minima(fine))
 
 
-def _q5_k(blocks: ndarray) -> _Fields:
-    scale, offset, fine, high, low = _split_fields(blocks, 2, 2, 12, 32)
-    codes = _join_bits(_unpack(low, 4, 32), _unpack(high, 1, 32), 4)
-    return _Fields(codes, _fp16(scale), _fp16(offset), *_scales_and_minima(fine))
+def _q5_k(blocks: ndarray) -> Fields:
+    scale, offset, fine, high, low = split_fields(blocks, 2, 2, 12, 32)
+    codes = _join_bits(unpack(low, 4, 32), unpack(high, 1, 32), 4)
+    return Fields(codes, fp16(scale), fp16(offset), *_scales_and_minima(fine))
 
 
-def _q6_k(blocks: ndarray) -> _Fields:
-    low, high, fine, scale = _split_fields(blocks, 128, 64, 16)
-    codes = _join_bits(_unpack(low, 4, 64), _unpack(high, 2, 32), 4)
-    return _Fields(codes, _fp16(scale), fine_scales=fine.view(np.int8))
+def _q6_k(blocks: ndarray) -> Fields:
+    low, high, fine, scale = split_fields(blocks, 128, 64, 16)
+    codes = _join_bits(unpack(low, 4, 64), unpack(high, 2, 32), 4)
+    return Fields(codes, fp16(scale), fine_scales=fine.view(np.int8))
 
 
-def _iq4_xs(blocks: ndarray) -> _Fields:
-    scale, fine_high, fine_low, codes = _split_fields(blocks, 2, 2, 4)
-    fine = _six_bit_scales(_unpack(fine_low, 4, 1), _unpack(fine_high, 2, 1))
-    return _Fields(_unpack(codes, 4, 16), _fp16(scale), fine_scales=fine)
+def _iq4_xs(blocks: ndarray) -> Fields:
+    scale, fine_high, fine_low, codes = split_fields(blocks, 2, 2, 4)
+    fine = _six_bit_scales(unpack(fine_low, 4, 1), unpack(fine_high, 2, 1))
+    return Fields(unpack(codes, 4, 16), fp16(scale), fine_scales=fine)
 
 
-def _mxfp4(blocks: ndarray) -> _Fields:
+def _mxfp4(blocks: ndarray) -> Fields:
     """Doubles the levels, to be integers, and halves the scales, which bfloat16 holds exactly."""
-    exponent, codes = _split_fields(blocks, 1)
+    exponent, codes = split_fields(blocks, 1)
     halves = torch.from_numpy(np.ldexp(np.float32(1), exponent.astype(np.int32) - 128))
-    return _Fields(_unpack(codes, 4, 16), halves.bfloat16())
+    return Fields(unpack(codes, 4, 16), halves.bfloat16())
+
+
+def _q1_0(blocks: ndarray) -> Fields:
+    """Gives each weight two bits, which are the fewest that the grouped format has."""
+    scale, signs = split_fields(blocks, 2)
+    return Fields(2 * unpack_bits(signs), fp16(scale))
+
+
+def _q2_0(blocks: ndarray) -> Fields:
+    scale, codes = split_fields(blocks, 2)
+    return Fields(unpack(codes, 2, 1), fp16(scale))
+
+
+def _ternary_digits(piece: ndarray, count: int) -> ndarray:
+    """Reads each byte as a fraction of 256 in base 3. All the first digits come first."""
+    digits = []
+    for _ in range(count):
+        digit, piece = np.divmod(3 * piece.astype(np.uint16), 256)
+        digits.append(digit.astype(np.uint8))
+    return np.hstack(digits)
+
+
+def _tq1_0(blocks: ndarray) -> Fields:
+    *runs, scale = split_fields(blocks, 32, 16, 4)
+    return Fields(np.hstack([*map(_ternary_digits, runs, (5, 5, 4))]), fp16(scale))
+
+
+def _tq2_0(blocks: ndarray) -> Fields:
+    codes, scale = split_fields(blocks, 64)
+    return Fields(unpack(codes, 2, 32), fp16(scale))
 
 
 QUANTIZED_TYPES = {
@@ -164,4 +177,9 @@ QUANTIZED_TYPES = {
     "IQ4_NL": BlockType(quants.IQ4_NL.kvalues, _q4_0),
     "IQ4_XS": BlockType(quants.IQ4_NL.kvalues, _iq4_xs),
     "MXFP4": BlockType(quants.MXFP4.kvalues, _mxfp4),
+    "Q1_0": BlockType(range(-1, 3), _q1_0),
+    "Q2_0": BlockType(range(-1, 3), _q2_0),
+    "TQ1_0": BlockType(range(-1, 3), _tq1_0),
+    "TQ2_0": BlockType(range(-1, 3), _tq2_0),
+    **CODEBOOK_TYPES,
 }

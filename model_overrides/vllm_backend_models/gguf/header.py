@@ -13,15 +13,13 @@ from typing import Any, BinaryIO
 
 import numpy as np
 from gguf import (
-    GGML_QUANT_SIZES,
     GGUF_DEFAULT_ALIGNMENT,
-    GGMLQuantizationType,
     GGUFReader,
     GGUFValueType,
 )
 
 from vllm_backend_errors import RefusalError
-from vllm_backend_models.gguf.blocks import FLOAT_TYPES, QUANTIZED_TYPES
+from vllm_backend_models.gguf.blocks import FLOAT_TYPES, QUANTIZED_TYPES, STORED_TYPES
 from vllm_backend_models.gguf.naming import MAGIC
 from vllm_backend_models.gguf.reading import opened
 
@@ -158,15 +156,13 @@ class _Reader:
         if not 0 < dimensions <= _MOST_DIMENSIONS:
             raise DamagedFileError(self._path, f"a tensor has {dimensions:,} dimensions")
         *sizes, number, offset = self._unpack(f"<{dimensions}QIQ")
-        known = number in GGML_QUANT_SIZES
-        type_name = GGMLQuantizationType(number).name if known else f"number {number}"
+        type_name, span, block_bytes = STORED_TYPES.get(number, (f"number {number}", 0, 0))
         if type_name not in (served := [*QUANTIZED_TYPES, *FLOAT_TYPES]):
             raise RefusalError(
                 f"{self._path} stores {name} in the type {type_name}, for which "
                 f"vllm-backend-plugin has no kernels. Serve a file that keeps to "
                 f"{', '.join(served)}, as Q4_K_M does."
             )
-        span, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType(number)]
         if sizes[0] % span or not all(sizes):
             raise DamagedFileError(self._path, f"{name} is no whole number of {type_name} blocks")
         row_bytes = sizes[0] // span * block_bytes

@@ -2,6 +2,7 @@
 
 import json
 import re
+from hashlib import sha256
 
 import gguf
 import numpy as np
@@ -82,7 +83,8 @@ def assert_same(stored, expected):
     ] == []
 
 
-@pytest.mark.parametrize("type_name", QUANTIZED_TYPES)
+# The package cannot dequantize those two.
+@pytest.mark.parametrize("type_name", sorted(QUANTIZED_TYPES.keys() - {"Q1_0", "Q2_0"}))
 def test_any_block_is_repacked_to_the_bits_that_gguf_dequantizes(type_name):
     kind = gguf.GGMLQuantizationType[type_name]
     block_bytes = gguf.GGML_QUANT_SIZES[kind][1]
@@ -101,9 +103,17 @@ def test_every_type_that_llama_cpp_wrote_is_read_exactly(monkeypatch):
         parameters, "_WEIGHTS_AT_A_TIME", 7 * 256
     )  # Each then takes several pieces.
     path = fixture("every-type")
-    types = {tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
-    assert types == {*QUANTIZED_TYPES, *FLOAT_TYPES}
     assert_same(stored_weights(path), weights_of(dequantized_llama(path, EVERY_TYPE.config())))
+
+
+def test_the_narrow_types_have_the_bits_that_llama_cpp_dequantizes():
+    path = fixture("narrow-types")
+    tensors = open_model(path).tensors
+    weights = {name: parameters.Parameter.of(x).widened().read(None) for name, x in tensors.items()}
+    digests = {name: sha256(each.numpy()).hexdigest() for name, each in weights.items()}
+    assert digests == json.loads(path.with_suffix(".json").read_text())
+    both = *tensors.values(), *open_model(fixture("every-type")).tensors.values()
+    assert {each.type_name for each in both} == {*QUANTIZED_TYPES, *FLOAT_TYPES}
 
 
 @pytest.mark.parametrize("name", ORIGINALS)

@@ -110,7 +110,7 @@ def test_what_is_no_gguf_file(tmp_path):
     assert_refused(overwritten(tmp_path, 4, ">I", 3), "big-endian")
 
 
-@pytest.mark.parametrize(("number", "name"), [(Type.IQ2_XXS, "IQ2_XXS"), (222, "number 222")])
+@pytest.mark.parametrize(("number", "name"), [(Type.NVFP4, "NVFP4"), (222, "number 222")])
 def test_a_type_that_we_lack(tmp_path, number, name):
     path = overwritten(tmp_path, after(b"token_embd.weight") + 20, "<I", number)
     assert_refused(path, f"stores token_embd.weight in the type {name}, for which .* no kernels")

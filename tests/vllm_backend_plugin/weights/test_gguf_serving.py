@@ -31,14 +31,17 @@ from support.gguf_models import (
     dequantized_llama,
     fixture,
     rewritten,
+    stored_weights,
     with_rounded_inputs,
 )
 from support.hub import hub
 from vllm_backend_errors import RefusalError
 from vllm_backend_models.gguf import parameters
+from vllm_backend_ops.formats.grouped_rows import HEADER_BYTES
 from vllm_backend_plugin import cli
 from vllm_backend_plugin.startup.arguments import checked_config
-from vllm_backend_plugin.weights.sources.gguf.locating import find_gguf
+from vllm_backend_plugin.weights.sources.files import open_shard
+from vllm_backend_plugin.weights.sources.gguf.locating import find_gguf, with_default_tag
 
 PARTS = sorted(FIXTURES.glob("*-of-*"))
 QUANTIZED = [name for name in ORIGINALS if name != "mistral"]
@@ -120,6 +123,18 @@ def test_every_type_is_served_and_a_later_start_repacks_nothing(monkeypatch):
     assert_identical(scores(path, dtype="float32", max_num_seqs=1), scored)
 
 
+def test_the_narrow_types_are_served_and_doctor_counts_their_size_in_memory(run):
+    path, oracle = fixture("narrow-types"), EVERY_TYPE.model()
+    for name, values in stored_weights(path):  # They are llama.cpp's, as another test shows.
+        oracle.get_parameter(name).data = values
+    assert token_kl(scores(path, dtype="float32"), oracle).max() < WORST_KL
+    shard = open_shard(path)
+    rows = [shard.get_tensor(name) for name in shard.headers() if name.endswith("qweight")]
+    packed = sum(each[:, HEADER_BYTES:].numel() for each in rows)
+    norms = 5 * 256 * 2
+    assert run("doctor", path)[1]["model"]["weight_bytes"] == packed + norms
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "split"), [each for each in product(QUANTIZED, SPLITS) if each not in REFUSED_SPLITS]
@@ -148,6 +163,46 @@ def test_a_folder_a_tag_any_part_and_a_blob_all_name_the_model(tmp_path):
     assert config_of(shutil.copy(fixture("phi3"), tmp_path / "sha256-0")).architecture.startswith(
         "Phi3"
     )
+
+
+def test_drafters_and_importance_matrices_are_passed_over(tmp_path):
+    (tmp_path / "MTP").mkdir()
+    beside = "MTP/mtp-model-Q8_0", "eagle3-model-Q8_0", "model-dflash-Q8_0", "model.imatrix"
+    for name in ("model-Q8_0", *beside):
+        (tmp_path / f"{name}.gguf").touch()
+    for spelling in (str(tmp_path), f"{tmp_path}:Q8_0", f"{tmp_path}:model-Q8_0"):
+        assert find_gguf(spelling) == tmp_path / "model-Q8_0.gguf"
+    (own := tmp_path / "model-imatrix-Q4_0.gguf").touch()
+    assert find_gguf(f"{tmp_path}:Q4_0") == own
+
+
+@pytest.mark.parametrize(
+    ("names", "tag"),
+    [
+        ("a-Q8_0.gguf a-UD-Q4_K_M.gguf a-Q4_K_M.gguf mtp-a-Q4_K_M.gguf", ":a-Q4_K_M"),
+        ("a-F16.gguf a-Q8_0.gguf mmproj-Q4_K_M.gguf", ":a-Q8_0"),
+        ("a-IQ2_M.gguf config.json", ":a-IQ2_M"),
+        ("a-Q4_K_M.gguf model.safetensors", ""),
+    ],
+)
+def test_a_repository_with_no_tag_gives_the_file_that_llama_cpp_takes(names, tag, monkeypatch):
+    with hub(dict.fromkeys(names.split(), b"")) as url:
+        monkeypatch.setattr(hf_api(), "endpoint", url)
+        assert with_default_tag("owner/a-GGUF", revision=None, token=False) == f"owner/a-GGUF{tag}"
+
+
+def test_a_repository_with_no_tag_is_served_and_later_without_the_hub(tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    files = {"a-Q4_K_M.gguf": fixture("llama").read_bytes(), "a-Q8_0.gguf": b"?"}
+    for served, status in ((files, 200), ({}, 503)):
+        with hub(served, status) as url:
+            monkeypatch.setattr(hf_api(), "endpoint", url)
+            config = config_of("owner/a-GGUF")
+        assert (config.served_model_name, config.hf_config.model_type) == ("owner/a-GGUF", "llama")
+    with hub(dict.fromkeys(["b-F16.gguf", "b-Q6_K.gguf"], b"?")) as url:
+        monkeypatch.setattr(hf_api(), "endpoint", url)
+        with pytest.raises(RefusalError, match=r"after a colon.* It has b-F16, b-Q6_K\."):
+            config_of("owner/b-GGUF")
 
 
 def test_a_model_that_is_both_whole_and_in_parts_is_taken_whole(tmp_path):

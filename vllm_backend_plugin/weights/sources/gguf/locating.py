@@ -22,6 +22,10 @@ from vllm_backend_models.gguf.naming import (
 from vllm_backend_models.gguf.reading import refusing_unreadable
 
 _OTHER_WEIGHTS = "*.safetensors", "*.bin", "*.pt"
+_SIDE_FILE = re.compile(r"imatrix|(mtp|eagle3|dflash|dspark)-")
+"""As in llama.cpp, these mark the drafters and the importance matrices that lie beside a model."""
+_GGUF_REPO = re.compile(r"\w[\w.-]*/[\w.-]*gguf[\w.-]*", re.IGNORECASE)
+_DEFAULT_TAGS = "Q4_K_M", "Q8_0"
 
 
 class NotDownloadedError(RefusalError):
@@ -35,6 +39,30 @@ def names_gguf(model: str) -> bool:
             return bool(split_tag(model)) or is_gguf(path)
         has_others = any(any(path.glob(pattern)) for pattern in _OTHER_WEIGHTS)
         return not has_others and any(map(has_gguf_suffix, path.glob("*")))
+
+
+def with_default_tag(model: str, **hub_options: Any) -> str:
+    """Names the file that llama.cpp would take, if `model` is a repository of GGUF files alone."""
+    # Only a name that says so is looked up, or every start would wait for the hub.
+    if not _GGUF_REPO.fullmatch(model) or names_gguf(model) or Path(model).exists():
+        return model
+    from vllm_backend_plugin.weights.sources.gguf import download as hub
+
+    try:
+        files = hub.list_files(model, hub_options)
+    except (HTTPError, OSError, JSONDecodeError, HFValidationError):
+        snapshot = _cached_snapshot(model, hub_options)
+        files = _files_under(snapshot) if snapshot else []
+    if any(file.match(pattern) for file in files for pattern in _OTHER_WEIGHTS):
+        return model
+    candidates = (_matching(files, tag) for tag in _DEFAULT_TAGS)
+    if found := next(filter(None, candidates), []) or _only(_matching(files, None)):
+        return f"{model}:{min(map(model_name, found))}"
+    return f"{model}:{_DEFAULT_TAGS[0]}"  # Its refusal says what there is, or what went wrong.
+
+
+def _only(files: list[PurePath]) -> list[PurePath]:
+    return files if len(files) == 1 else []
 
 
 def find_gguf(model: str, download: bool = True, **hub_options: Any) -> Path | None:
@@ -105,8 +133,8 @@ def _files_under(folder: Path) -> list[PurePath]:
     return [file.relative_to(folder) for file in folder.rglob("*")]
 
 
-def _choose(place: str, files: Iterable[PurePath], tag: str | None = None) -> PurePath:
-    """Picks the one model whose name ends in `tag`. Image projectors (mmproj) are left out."""
+def _matching(files: Iterable[PurePath], tag: str | None) -> list[PurePath]:
+    """Lists the models whose names end in `tag`, without the files that accompany a model."""
     # Of one model's files, the last here is kept: the whole one, or else the first part.
     models = {
         (file.parent, model_name(file)): file
@@ -115,9 +143,19 @@ def _choose(place: str, files: Iterable[PurePath], tag: str | None = None) -> Pu
     }
     ending = re.compile(rf"(^|[-._]){re.escape(tag or '')}(\.gguf)?$", re.IGNORECASE)
     named = [x for x in models.values() if not tag or ending.search(f"{model_name(x)}.gguf")]
-    if len(named) == 1:
+    if whole_name := [x for x in named if tag in (model_name(x), x.name)]:
+        return whole_name
+    # Such a word may lie inside a model's own name, as in model-imatrix-Q4_K_M.
+    named = [x for x in named if not _SIDE_FILE.match(x.name)]
+    return [x for x in named if not _SIDE_FILE.search(x.name)] or named
+
+
+def _choose(place: str, files: Iterable[PurePath], tag: str | None = None) -> PurePath:
+    """Picks the one model whose name ends in `tag`."""
+    files = list(files)
+    if len(named := _matching(files, tag)) == 1:
         return named[0]
-    listed = ", ".join(sorted(map(model_name, named or models.values()))) or "none"
+    listed = ", ".join(sorted(map(model_name, named or _matching(files, None)))) or "none"
     raise RefusalError(
         f"{place} has {len(named) or 'no'} GGUF models{f' for {tag}' if tag else ''}. Put the end "
         f"of one's name after a colon, as in :Q4_K_M. It has {listed}."

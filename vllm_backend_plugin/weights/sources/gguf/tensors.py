@@ -11,6 +11,7 @@ from torch import Tensor
 
 from vllm_backend_errors import RefusalError
 from vllm_backend_models.gguf.architecture import layer_count
+from vllm_backend_models.gguf.blocks import repacked_bytes
 from vllm_backend_models.gguf.model import GgufModel, open_model
 from vllm_backend_models.gguf.parameters import Parameter, Parameters
 from vllm_backend_models.gguf.rotary import ROTARY_FACTORS
@@ -89,7 +90,9 @@ class _Slice:
 
     def get_shape(self) -> list[int]:
         *leading, width = self.parameter.shape[self.expert is not None :]
-        return [*leading, self.parameter.stored.row_bytes if self.get_dtype() == "U8" else width]
+        if self.parameter.is_quantized:
+            return [*leading, repacked_bytes(self.parameter.type_name, width)]
+        return [*leading, width]
 
     def read(self) -> Tensor:
         return self.parameter.read(self.expert)
