@@ -17,7 +17,6 @@ from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import httpx
 import openai
 
 from llama_server import LlamaServer
@@ -67,7 +66,7 @@ def tool_result(turn: int) -> str:
 
 def ask(server: Server, messages: Messages, text: str) -> tuple[float, int]:
     """Adds a turn to `messages`. Returns its seconds, and how many of its tokens were read."""
-    http = httpx.Client(trust_env=False, timeout=TIMEOUT_SECONDS)
+    http = openai.DefaultHttpxClient(trust_env=False, timeout=TIMEOUT_SECONDS)
     with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", http_client=http) as client:
         create: Any = partial(client.chat.completions.create, model=client.models.list().data[0].id)
         messages.append({"role": "user", "content": text})

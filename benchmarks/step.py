@@ -108,8 +108,8 @@ def main() -> None:
         children = {}
         for name, python in pythons.items():
             children[name] = stack.enter_context(start([python, *sys.argv, "--child"]))
-            for work in WORK.values():
-                ask(children[name], work)
+            for warm_up in WORK.values():
+                ask(children[name], warm_up)
         for turn in range(args.rounds):
             for work in works:
                 for name in sorted(children, reverse=bool(turn % 2)):

@@ -83,6 +83,7 @@ def _with_rounded_weights(case: Case, attend_to_sizes: Callable[..., Tensor]) ->
     if case.arguments["kv_cache"].dtype not in (torch.bfloat16, torch.int8):
         return case
     terms = attend_to_sizes(**case.arguments | {"query": case.arguments["query"].float()})
+    assert case.magnitude is not None
     return replace(case, magnitude=case.magnitude + terms * BFLOAT16_ROUNDINGS / case.roundings)
 
 
