@@ -19,6 +19,8 @@ class Settings(BaseModel):
     """A folder in which to keep the prefix cache too, so that it outlasts a restart."""
     prefix_cache_gib: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
     """The most that that folder may hold. The default is a share of its disk."""
+    truncate_inputs: bool = False
+    """Whether a server cuts a text that is too long to embed, rerank or classify."""
     link_timeout_seconds: PositiveInt = 30
     """How long another host may be silent before the server stops."""
     local_replicas: PositiveInt = 1

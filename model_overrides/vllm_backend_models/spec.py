@@ -165,6 +165,8 @@ class Family:
 
     definition: str | None = None
     """Names its `DefinedModel`, as `module:class`, if vLLM cannot build the family on our ops."""
+    reranker_definition: str | None = None
+    """Takes its place for an encoder that classifies passages, whose class vLLM tells apart."""
     config_class: Any = None
     """Its `PlainConfig`, if transformers has none."""
     amend_config: Mapping[str, Callable[[Any], None]] = field(default_factory=dict)

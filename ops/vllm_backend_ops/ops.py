@@ -16,6 +16,7 @@ from vllm_backend_ops.contracts.norm import *
 from vllm_backend_ops.contracts.quantize import *
 from vllm_backend_ops.contracts.ranks import *
 from vllm_backend_ops.contracts.recurrent import *
+from vllm_backend_ops.contracts.relative import *
 from vllm_backend_ops.contracts.routing import *
 from vllm_backend_ops.contracts.rows import *
 from vllm_backend_ops.contracts.sampling import *

@@ -163,6 +163,7 @@ def valid_calls():
         "grouped_route": calls["route"]
         | {"scoring": "sigmoid", "bias": torch.randn(10), "groups": 2, "scales": torch.rand(10)},
         "span_attention": attention | {"lookaheads": int32([0, 1, 0])},
+        "relative_attention": dict(list(attention.items())[:-1]) | {"biases": torch.randn(4, 39)},
         "latent_cache_write": x | latents | {"slots": write["slots"]},
         "latent_attention": dict(list(attention.items())[:-1]) | latents | {"latent_size": 12},
     }

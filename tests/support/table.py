@@ -37,12 +37,17 @@ class SupportTable:
             return
         from vllm_backend_models.families import FAMILIES as DESCRIBED
 
+        # A run of some families' tests leaves the other rows as they are.
+        lines = re.findall(r"(?m)^\| (.*) \|$", self.page.read_text())
+        earlier = {row[0]: row for row in (line.split(" | ") for line in reversed(lines))}
+        tested = {family for family, _ in self.results}
         rows = [["Family", "Architectures", *COLUMNS, "Oracle"], ["---"] * (len(COLUMNS) + 3)]
         for family in DESCRIBED:
             other = OTHER_ORACLES.get(family.name, "transformers")
             oracle = FAMILIES[family.name].oracle if family.name in FAMILIES else other
             architectures = ", ".join(f"`{each}`" for each in family.architectures)
             cells = [self.cell(family.name, column) for column in COLUMNS]
-            rows.append([family.name, architectures, *cells, ORACLES[oracle]])
+            own = [family.name, architectures, *cells, ORACLES[oracle]]
+            rows.append(own if family.name in tested else earlier.get(family.name, own))
         table = "".join(f"| {' | '.join(row)} |\n" for row in rows)
         self.page.write_text(re.sub(r"(?m)(^\|.*\n)+", table, self.page.read_text(), count=1))

@@ -13,7 +13,7 @@ from vllm.sequence import IntermediateTensors
 from vllm_backend_errors import RefusalError
 from vllm_backend_models.batch import Batch
 from vllm_backend_models.bind import bind, find_decoder
-from vllm_backend_models.building.model import DefinedModel
+from vllm_backend_models.building.spec_model import SpecModel
 from vllm_backend_models.fused import FusedDecoder
 from vllm_backend_models.roles import Binder, NotExpressibleError
 from vllm_backend_plugin import patching
@@ -42,7 +42,7 @@ def install(
         if config.lora_config:  # It knows tokens by their places in the step, so takes no chunks.
             with_lora = bind(Binder(decoder, *limits, limits[1], True), family, text_config)
     except NotExpressibleError as cause:
-        if isinstance(model, DefinedModel) or model_config.is_encoder_decoder:
+        if isinstance(model, SpecModel) or model_config.is_encoder_decoder:
             raise RefusalError(
                 f"{name} runs only on the fused decoder, which cannot serve this checkpoint, "
                 f"because {cause}. Serve one that keeps to its family's usual config."
@@ -79,7 +79,7 @@ def install(
         seam = Patch(model, "forward", forward, reason, ("input_ids", "positions"))
     else:
         leading = "input_ids", "positions", "intermediate_tensors", "inputs_embeds"
-        owner = model if isinstance(model, DefinedModel) else decoder
+        owner = model if isinstance(model, SpecModel) else decoder
         seam = Patch(owner, "forward", forward, reason, leading)
     applied = [seam]
     if config.parallel_config.pipeline_parallel_size > 1:

@@ -65,8 +65,13 @@ class LayerBuilder:
         return parameter
 
     def norms(self, width: int, *paths: str) -> None:
+        eps = (
+            self.config.layer_norm_eps
+            if self._norm_class is nn.LayerNorm
+            else self.config.rms_norm_eps
+        )
         for path in paths:
-            place(self.layer, path, self._norm_class(width, self.config.rms_norm_eps))
+            place(self.layer, path, self._norm_class(width, eps))
 
     def linear(self, kind: type, path: str, *sizes: Any, bias: bool = False) -> None:
         quant_config, prefix = self.vllm_config.quant_config, f"{self.prefix}.{path}"
@@ -132,5 +137,6 @@ class LayerBuilder:
     def mlp(self, spec: Mlp, inner: int, bias: bool = False) -> None:
         self.share(inner, "channels in an MLP")
         width, outputs = self.config.hidden_size, [inner] * (1 + spec.gated)
-        self.linear(MergedColumnParallelLinear, f"{spec.path}.{spec.up}", width, outputs, bias=bias)
-        self.linear(RowParallelLinear, f"{spec.path}.{spec.down}", inner, width, bias=bias)
+        up, down = (maybe_prefix(spec.path, name) for name in (spec.up, spec.down))
+        self.linear(MergedColumnParallelLinear, up, width, outputs, bias=bias)
+        self.linear(RowParallelLinear, down, inner, width, bias=bias)

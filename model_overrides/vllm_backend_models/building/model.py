@@ -1,8 +1,5 @@
 """What surrounds the layers: the embedding, the last norm and the head, each on its own stage."""
 
-from collections.abc import Iterable, Iterator
-from functools import cached_property
-from itertools import product
 from typing import ClassVar
 
 import torch
@@ -17,31 +14,24 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 from vllm.model_executor.models.interfaces import SupportsLoRA, SupportsPP
 from vllm.model_executor.models.utils import (
-    AutoWeightsLoader,
     PPMissingLayer,
-    WeightsMapper,
     maybe_prefix,
 )
 from vllm.sequence import IntermediateTensors
 
 from vllm_backend_models.building.layer import LayerBuilder, place
+from vllm_backend_models.building.spec_model import SpecModel
 from vllm_backend_models.experts import Experts
 from vllm_backend_models.sharing_groups import share_factor, stage_layers
-from vllm_backend_models.spec import Family
-
-NamedTensors = Iterable[tuple[str, Tensor]]
 
 
-class DefinedModel(nn.Module, SupportsLoRA, SupportsPP):
-    """A model that the plugin builds from its family's specs, with the checkpoints' names."""
+class DefinedModel(SpecModel, SupportsLoRA, SupportsPP):
+    """A decoder that the plugin builds from its family's specs."""
 
-    family: ClassVar[Family]
     norm_class: ClassVar[type] = RMSNorm
     head: ClassVar[str] = "lm_head"
     input_only_tokens: ClassVar[int] = 0
     """Rows that the embedding has beyond the vocabulary."""
-    hf_to_vllm_mapper: ClassVar = WeightsMapper()
-    """From checkpoints' names of modules to ours. vLLM applies it to a quantization config."""
     packed_modules_mapping: ClassVar = {
         "qkv_proj": ["q_proj", "k_proj", "v_proj"],
         "gate_up_proj": ["gate_proj", "up_proj"],
@@ -100,40 +90,9 @@ class DefinedModel(nn.Module, SupportsLoRA, SupportsPP):
         """Puts the rows of an adapter's second matrix in the order of the module's outputs."""
         return lora_b
 
-    def split_linears(self, weights: NamedTensors) -> NamedTensors:
-        """Yields the checkpoint's tensors, with each linear's weight its own [outputs, inputs]."""
-        return weights
-
-    def load_weights(self, weights: NamedTensors) -> set[str]:
-        loader, mapper = self._loader
-        return loader.load_weights(self.split_linears(weights), mapper=mapper)
-
-    @cached_property
-    def _loader(self) -> tuple[AutoWeightsLoader, WeightsMapper]:
-        # Making one walks every module, and a conversion loads each tensor on its own.
-        return AutoWeightsLoader(self), WeightsMapper(orig_to_new_stacked=dict(self._fused_names()))
-
-    def _fused_names(self) -> Iterator[tuple[str, tuple[str, str | int]]]:
-        for fused, parts in self.packed_modules_mapping.items():
-            is_qkv, parents = len(parts) == 3, [""]
-            if is_qkv:  # Some layers, and some encoders, keep those projections apart.
-                modules = (name.rpartition(".") for name, _ in self.named_modules())
-                parents = [parent for parent, _, name in modules if name == fused]
-            for parent, (index, part) in product(parents, enumerate(parts)):
-                yield f"{parent}.{part}.", (f"{parent}.{fused}.", "qkv"[index] if is_qkv else index)
-
     def embed_input_ids(self, input_ids: Tensor) -> Tensor:
         table = self.get_submodule(f"{self.family.decoder}.{self.family.embedding}")
         return table(input_ids) * self.family.embedding_scale(self.config)
-
-    def forward(
-        self,
-        input_ids: Tensor | None,
-        positions: Tensor,
-        intermediate_tensors: IntermediateTensors | None = None,
-        inputs_embeds: Tensor | None = None,
-    ) -> Tensor | IntermediateTensors:
-        raise RuntimeError(f"{type(self).__name__} has no forward until the plugin installs one.")
 
     def make_empty_intermediate_tensors(
         self, batch_size: int, dtype: torch.dtype, device: torch.device

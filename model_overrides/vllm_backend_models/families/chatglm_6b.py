@@ -16,8 +16,9 @@ from vllm.model_executor.models.utils import WeightsMapper
 from vllm_backend_errors import RefusalError
 from vllm_backend_models.batch import Batch
 from vllm_backend_models.building.layer import LayerBuilder
-from vllm_backend_models.building.model import DefinedModel, NamedTensors
+from vllm_backend_models.building.model import DefinedModel
 from vllm_backend_models.building.packed import unpacked
+from vllm_backend_models.building.spec_model import NamedTensors
 from vllm_backend_models.mixers.rotary import AxisAngles, Rotary
 from vllm_backend_models.roles import Binder
 from vllm_backend_models.spec import Attention, Family, Layer, Mlp, Prompts, Residual

@@ -12,8 +12,9 @@ from vllm_backend_models.blocks.experts import ExpertList
 from vllm_backend_models.blocks.routing import Routing
 from vllm_backend_models.building.configs import PlainConfig
 from vllm_backend_models.building.layer import LayerBuilder
-from vllm_backend_models.building.model import DefinedModel, NamedTensors
+from vllm_backend_models.building.model import DefinedModel
 from vllm_backend_models.building.packed import unpacked
+from vllm_backend_models.building.spec_model import NamedTensors
 from vllm_backend_models.mixers.shared_kv import SharedAttention
 from vllm_backend_models.sharing_groups import share_factor
 from vllm_backend_models.spec import Experts, Family, Layer, Mlp

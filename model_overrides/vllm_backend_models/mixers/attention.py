@@ -100,15 +100,19 @@ class Scoring(NamedTuple):
     soft_cap: float
     sinks: Tensor | None
     alibi_slopes: Tensor | None
+    relative_biases: Tensor | None = None
 
     def attend(
         self, query: Tensor, cache: Tensor, pages: Pages, prefix_lens: Tensor | None = None
     ) -> Tensor:
         given: Any = query, cache, pages.block_table_tensor, pages.query_start_loc, pages.seq_lens
+        if self.relative_biases is not None:
+            return ops.relative_attention(*given, self.scale, self.relative_biases)
         if (lookaheads := pages.mm_prefix_range_tensor) is not None:
             given = *given, lookaheads, self.scale, self.window, self.soft_cap, self.sinks
             return ops.span_attention(*given)
-        return cache_ops(cache).attend(*given, *self, prefix_lens)
+        options = self.scale, self.window, self.soft_cap, self.sinks, self.alibi_slopes
+        return cache_ops(cache).attend(*given, *options, prefix_lens)
 
 
 @dataclass(frozen=True, slots=True)

@@ -93,9 +93,8 @@ class AttentionTile {
   }
   int64_t token(int64_t r) const { return item_.tokens.begin + nth_token(r); }
   int64_t head(int64_t r) const { return (kv_head_ - nth_token(r)) * shape_.group + r; }
-  Range visible(int64_t r) const {
-    return visible_keys(call_, item_.sequence, item_.first_position + nth_token(r));
-  }
+  int64_t position(int64_t r) const { return item_.first_position + nth_token(r); }
+  Range visible(int64_t r) const { return visible_keys(call_, item_.sequence, position(r)); }
 
   // Prefetches this task's heads of each token. Tokens lie far apart, so each would miss the cache.
   void prefetch_heads(const Matrix& m, int64_t head_size) const {
@@ -145,7 +144,7 @@ class AttentionTile {
     products.sum_values(scores_, rows.size(), keys, result.values);
   }
 
-  // Scales, caps and masks a row's scores, and returns the largest.
+  // Scales, caps, biases and masks a row's scores, and returns the largest.
   float adjust(const SpanProducts<T>& products, float* scores, int64_t r, int64_t origin,
                Range keys) const {
     const int32_t first = bounds_[r].first - origin, own = bounds_[r].own - origin;
@@ -160,14 +159,17 @@ class AttentionTile {
       store(scores + i, score);
       largest = larger(largest, score);
     };
-    if (cap == 0 && slope == 0 && first <= 0 && own >= kSpan - 1) {
+    if (cap == 0 && slope == 0 && !call_.biases && first <= 0 && own >= kSpan - 1) {
       VBP_UNROLL for (int32_t i = 0; i < kSpan; i += kLanes) keep(i, scaled(i));
     } else {
+      const int64_t bias_row = call_.biases ? head(r) : 0;
+      const int64_t first_bias = call_.biases ? call_.biases.cols / 2 + origin - position(r) : 0;
       for (int32_t i = keys.begin; i < keys.end; i += kLanes) {
         const Ints key = lane_indices() + i;
         Floats score = scaled(i);
         if (cap != 0) score = cap * tanh(score / cap);
         if (slope != 0) score += slope * __builtin_convertvector(key - own, Floats);
+        if (call_.biases) score += load(call_.biases, bias_row, first_bias + i);
         keep(i, ((key >= first) & (key <= own)) ? score : splat(-kInfinity));
       }
     }

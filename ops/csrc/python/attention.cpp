@@ -97,7 +97,8 @@ void check_sequences(const AttentionCall& call) {
   require_query_starts(starts, call.query.rows);
   for (size_t i = 0; i < call.seq_lens.size(); ++i) {
     const int64_t length = call.seq_lens[i], queries = starts[i + 1] - starts[i];
-    const bool sees_all = !call.prefix_lens.empty() && call.prefix_lens[i] >= length;
+    const bool sees_all =
+        !call.prefix_lens.empty() && call.prefix_lens[i] >= length && !call.biases;
     require(length >= (sees_all ? 0 : queries), "seq_lens[", i, "] is ", length, ", less than its ",
             queries, " queries");
     const int64_t blocks = ceil_div(length, call.cache.block_size);
@@ -164,6 +165,20 @@ void span_attention(Object out, Object query, Object cache, Object block_table, 
   submit_attention(call);
 }
 
+void relative_attention(Object out, Object query, Object cache, Object block_table,
+                        Object query_starts, Object seq_lens, float scale, Object biases) {
+  AttentionCall call = attention_call(out, query, kv_cache(cache, CacheKind::floats), block_table,
+                                      query_starts, seq_lens, scale, 0, 0, nb::none());
+  call.prefix_lens = call.seq_lens;
+  call.biases =
+      matrix("biases", biases, {DType::f32}, {call.query.cols / call.cache.head_size, kAny});
+  require(call.biases.cols % 2 == 1, "biases must have an odd number of columns");
+  submit(call, [=] {
+    check_sequences(call);
+    require_indices("seq_lens", call.seq_lens, 0, call.biases.cols / 2 + 2);
+  });
+}
+
 void latent_cache_write(Object input, Object object, Object slots) {
   const KvCache cache = kv_cache(object, CacheKind::latents);
   const Matrix x = matrix("x", input, kFloats, {kAny, cache.head_size});
@@ -187,6 +202,7 @@ const Kernel kKernels[] = {{"cache_write", cache_write<CacheKind::floats>},
                            {"rotary_int8_cache_write", rotary_cache_write<CacheKind::int8>},
                            {"int8_paged_attention", paged_attention<CacheKind::int8>},
                            {"span_attention", span_attention},
+                           {"relative_attention", relative_attention},
                            {"latent_cache_write", latent_cache_write},
                            {"latent_attention", latent_attention}};
 

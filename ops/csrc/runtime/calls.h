@@ -208,6 +208,8 @@ struct AttentionCall {
   std::span<const float> sinks, alibi_slopes;
   std::span<const int32_t> prefix_lens, lookaheads;
   int64_t latent_size;  // 0 unless the cache has one row a token, which begins with its value
+  // For each head, a bias for each distance from a query to a key. The middle column is 0's.
+  Matrix biases;
 };
 
 struct LatentWriteCall {

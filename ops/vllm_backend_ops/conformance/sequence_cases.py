@@ -20,6 +20,7 @@ from vllm_backend_ops.contracts.cache import cache_write, keys_and_values
 from vllm_backend_ops.contracts.int8_cache import SCALE_BYTES, int8_cache_write, widened
 from vllm_backend_ops.contracts.latent import latent_attention
 from vllm_backend_ops.contracts.quantize import rotate
+from vllm_backend_ops.contracts.relative import relative_attention
 from vllm_backend_ops.contracts.spans import span_attention
 
 
@@ -167,6 +168,18 @@ def _span_attention(draw: Draw) -> Case:
             lookaheads += draw.choice([[0] * span, list(reversed(range(span)))])
     case = replace(case, arguments=arguments | {"lookaheads": _int32(lookaheads)})
     return _with_rounded_weights(case, _on_sizes(span_attention.reference))
+
+
+@cases_of("relative_attention")
+def _relative_attention(draw: Draw) -> Case:
+    case = _paged_attention(draw)
+    kept = "query", "kv_cache", "block_table", "query_starts", "seq_lens", "scale"
+    arguments = {name: case.arguments[name] for name in kept}
+    heads = 2 * arguments["query"].shape[1] // arguments["kv_cache"].shape[3]
+    reach = max(int(arguments["seq_lens"].max()) - 1, 0) + draw.choice([0, 5])
+    arguments["biases"] = draw.normal(heads, 2 * reach + 1, dtype=torch.float32)
+    case = replace(case, arguments=arguments)
+    return _with_rounded_weights(case, _on_sizes(relative_attention.reference))
 
 
 def _latent_cache(draw: Draw, blocks: int) -> Tensor:

@@ -42,7 +42,10 @@ ENCODERS = {
     "NomicBERT": {"model_type": "nomic_bert", "rotary_emb_interleaved": False} | NOMIC,
     "ModernBERT": {"model_type": "modernbert", "local_attention": 16}
     | {"cls_token_id": 0, "sep_token_id": 2, "classifier_pooling": "mean"},
+    "DistilBERT": {"model_type": "distilbert", "hidden_dim": 192},
+    "MPNet": {"model_type": "mpnet"},
 }
+DEFINED = "DistilBERT", "MPNet"
 MODERN_BERT = "answerdotai/ModernBERT-base"
 PASSAGES = random_prompts([1, 7, 9, 70, 150, 33])
 OPTIONS = {"max_num_batched_tokens": 256, "max_logprobs": 20}
@@ -110,7 +113,9 @@ def test_embeddings_in_4_bits(family, tmp_path, backend):
     assert ours > theirs
 
 
-@pytest.mark.parametrize("family", ["BERT", pytest.param("RoBERTa", marks=slow), "ModernBERT"])
+@pytest.mark.parametrize(
+    "family", ["BERT", pytest.param("RoBERTa", marks=slow), "ModernBERT", *DEFINED]
+)
 def test_classifying_in_float32_and_in_int8(family, tmp_path, plugin_log):
     oracle = save(tmp_path, family, AutoModelForSequenceClassification, num_labels=3)
     expected, plain = (
@@ -126,13 +131,33 @@ def test_classifying_in_float32_and_in_int8(family, tmp_path, plugin_log):
     assert "keeps vLLM's forward" not in plugin_log.text
 
 
-@pytest.mark.parametrize("family", [pytest.param("BERT", marks=slow), "ModernBERT"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param("BERT", marks=slow),
+        "ModernBERT",
+        "DistilBERT",
+        pytest.param("MPNet", marks=slow),
+    ],
+)
 def test_classifying_tokens(family, tmp_path):
     """With this head, ModernBERT and its windows keep vLLM's forward."""
     oracle = save(tmp_path, family, AutoTokenClassifier, num_labels=3)
     expected = torch.cat([oracle(torch.tensor([each])).logits[0] for each in PASSAGES]).softmax(-1)
     with engine(tmp_path, dtype="float32", **OPTIONS) as llm:
         assert (outputs(llm, "token_classify") - expected).abs().max() < 1e-4
+
+
+@slow
+def test_a_published_classifier_of_sentiment():
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    texts = ["A warm and funny film.", "It drags.", "It is long, though parts of it are fine."]
+    inputs = AutoTokenizer.from_pretrained(name)(texts, padding=True, return_tensors="pt")
+    expected = AutoModelForSequenceClassification.from_pretrained(name)(**inputs).logits.softmax(-1)
+    for options, error in (({"dtype": "float32"}, 1e-4), ({"quantization": "smoothquant"}, 0.02)):
+        with engine(name, max_model_len=256, **options, **OPTIONS) as llm:
+            actual = torch.tensor([x.outputs.probs for x in llm.classify(texts, use_tqdm=False)])
+        assert (actual - expected).abs().max() < error
 
 
 def test_robertas_context_leaves_out_its_unused_positions(tmp_path):
@@ -145,7 +170,13 @@ def test_robertas_context_leaves_out_its_unused_positions(tmp_path):
 @slow
 @pytest.mark.parametrize(
     ("family", "name"),
-    [("BERT", EMBEDDER), ("RoBERTa", "FacebookAI/roberta-base"), ("ModernBERT", MODERN_BERT)],
+    [
+        ("BERT", EMBEDDER),
+        ("RoBERTa", "FacebookAI/roberta-base"),
+        ("ModernBERT", MODERN_BERT),
+        ("DistilBERT", "distilbert/distilbert-base-uncased"),
+        ("MPNet", "sentence-transformers/all-mpnet-base-v2"),
+    ],
 )
 @shows("Float", real=True)
 @shows("Int8", real=True)
@@ -163,7 +194,7 @@ def test_published_weights(family, name, tmp_path):
 
 @slow
 @shows("TP")
-@pytest.mark.parametrize("family", ["BERT", "RoBERTa", "NomicBERT"])
+@pytest.mark.parametrize("family", ["BERT", "RoBERTa", "NomicBERT", *DEFINED])
 def test_two_ranks(family, tmp_path):
     oracle = save(tmp_path, family)
     with engine(tmp_path, dtype="float32", tensor_parallel_size=2, **OPTIONS, **MEAN) as llm:

@@ -24,8 +24,8 @@ from support.sentence_models import (
 QUERY = "How do bees talk?"
 
 
-def served(model, folder):
-    arguments = [str(model), "--dtype", "float32", "--served-model-name", "model"]
+def served(model, folder, *flags):
+    arguments = [str(model), "--dtype", "float32", "--served-model-name", "model", *flags]
     return serve(arguments, folder / "log")
 
 
@@ -85,3 +85,18 @@ def test_a_rerankers_routes(tmp_path):
             data = server.post("/score", queries=QUERY, documents=texts, **cut)["data"]
             assert difference([each["score"] for each in data], expected) < 1e-4
         assert "document 4 " in refusal(server, "/rerank", query=QUERY, documents=texts)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", [EMBEDDER, "sentence-transformers/all-mpnet-base-v2", RERANKER])
+def test_a_server_can_truncate_as_sentence_transformers_does(model, tmp_path):
+    texts = [*TEXTS, HELD_OUT * 200]
+    with served(model, tmp_path, "--additional-config", '{"truncate_inputs": true}') as server:
+        if model == RERANKER:
+            expected = reranker(model).predict([(QUERY, each) for each in texts])
+            assert difference(reranked(server, texts), expected) < 1e-4
+        else:
+            data = server.post("/v1/embeddings", input=texts)["data"]
+            assert difference([x["embedding"] for x in data], embedder(model).encode(texts)) < 1e-5
+        whole = {"query": QUERY, "documents": texts, "truncate_prompt_tokens": None}
+        assert "too long" in refusal(server, "/rerank", **whole)

@@ -45,4 +45,7 @@ def register_families(replace: bool) -> None:
         if config := family.config_class:
             AutoConfig.register(config.model_type, config, exist_ok=True)
         for architecture in set(family.architectures if family.definition else ()) - known:
-            ModelRegistry.register_model(architecture, family.definition)
+            reranker = (
+                architecture.endswith("SequenceClassification") and family.reranker_definition
+            )
+            ModelRegistry.register_model(architecture, reranker or family.definition)

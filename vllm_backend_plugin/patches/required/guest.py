@@ -11,7 +11,7 @@ from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
 from vllm_backend_errors import RefusalError
 from vllm_backend_models.batch import Batch
-from vllm_backend_models.building.model import DefinedModel
+from vllm_backend_models.building.spec_model import SpecModel
 from vllm_backend_models.fused import FusedDecoder
 from vllm_backend_models.layers.registration import register_experts
 from vllm_backend_ops.registry import requested_backend, select_backend
@@ -47,7 +47,7 @@ def _load_and_patch(
     model = _load_model(self, vllm_config, model_config, prefix)
     if model_config is not vllm_config.model_config:  # it is a draft model's
         return model
-    if isinstance(model, DefinedModel) or requested_backend() != "auto":
+    if isinstance(model, SpecModel) or requested_backend() != "auto":
         _require_supported(vllm_config)
         logger.info("Ops:\n%s", select_backend().table())
         with torch.device(vllm_config.device_config.device):

@@ -5,7 +5,8 @@ from typing import Any
 from vllm_backend_models.blocks.experts import ExpertList
 from vllm_backend_models.blocks.routing import Routing
 from vllm_backend_models.building.layer import LayerBuilder
-from vllm_backend_models.building.model import DefinedModel, NamedTensors
+from vllm_backend_models.building.model import DefinedModel
+from vllm_backend_models.building.spec_model import NamedTensors
 from vllm_backend_models.families.gpt_oss import mxfp4
 from vllm_backend_models.families.gpt_oss.stacks import each_expert, is_stacked
 from vllm_backend_models.roles import NotExpressibleError

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from vllm_backend_errors import RefusalError
-from vllm_backend_models.building.model import NamedTensors
+from vllm_backend_models.building.spec_model import NamedTensors
 from vllm_backend_models.families.gpt_oss.stacks import each_expert, is_stacked
 
 METHODS = "mxfp4", "gpt_oss_mxfp4"

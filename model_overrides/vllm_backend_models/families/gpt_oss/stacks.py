@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
-from vllm_backend_models.building.model import DefinedModel, NamedTensors
+from vllm_backend_models.building.model import DefinedModel
+from vllm_backend_models.building.spec_model import NamedTensors
 
 
 def is_stacked(name: str) -> bool:

@@ -11,7 +11,8 @@ from vllm.model_executor.models.utils import WeightsMapper
 from vllm.multimodal import MULTIMODAL_REGISTRY
 
 from vllm_backend_models.building.layer import LayerBuilder
-from vllm_backend_models.building.model import DefinedModel, NamedTensors
+from vllm_backend_models.building.model import DefinedModel
+from vllm_backend_models.building.spec_model import NamedTensors
 from vllm_backend_models.families.mllama import FAMILY, inputs
 from vllm_backend_models.families.mllama.cross_attention import CrossAttention
 from vllm_backend_models.families.mllama.vision import encode, vision_model
