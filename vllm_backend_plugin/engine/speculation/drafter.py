@@ -44,6 +44,10 @@ class Drafter(ABC):
         """Returns what its drafts for one request are usually worth, if they take time to make."""
         return np.inf
 
+    def may_draft(self, row: int) -> bool:
+        """A quick test between the steps of a burst. It may say yes wrongly, but never no."""
+        return True
+
     def propose(self, rows: np.ndarray, limits: np.ndarray, budget: Budget) -> Proposal | None:
         """Guesses up to each request's limit of tokens."""
         self._acceptance.age()

@@ -18,6 +18,10 @@ class PromptLookup(Drafter):
         super().__init__(states, priors=lengths / (lengths + 4))
         self._match_lengths = shortest, longest
 
+    def may_draft(self, row: int) -> bool:
+        text, size = self._history[row, : self._lengths[row]].tobytes(), self._history.itemsize
+        return text.find(text[-size * self._match_lengths[0] :], 0, -size) >= 0
+
     def _guess(self, rows: np.ndarray, limits: np.ndarray, budget: Budget) -> tuple[Guesses, float]:
         guesses = no_guesses(limits)
         for index, (row, limit) in enumerate(zip(rows, limits, strict=True)):

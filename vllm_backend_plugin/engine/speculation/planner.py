@@ -47,6 +47,10 @@ class Planner:
     def drafts(self, rows: np.ndarray, limits: np.ndarray, budget: Budget) -> list[list[int]]:
         return best_drafts(self._drafters, rows, limits, budget)
 
+    def has_drafts(self, rows: np.ndarray, limits: np.ndarray, budget: Budget) -> bool:
+        is_possible = any(x.may_draft(row) for x in self._drafters for row in rows.tolist())
+        return is_possible and any(self.drafts(rows, limits, budget))
+
     def burst_steps(self, rows: np.ndarray, budget: Budget) -> int:
         """Returns how many plain steps may follow, before a request ends or fills a block."""
         room = (1 - self._lengths[rows, None]) % self._burst_stops

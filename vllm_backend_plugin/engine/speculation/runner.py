@@ -147,7 +147,7 @@ class SpeculatingRunner(HostModelRunner):
         pairs = [(own, self._stop_tokens[row]) for own, row in zip(sampled, rows, strict=True)]
         for _ in range(steps):
             has_stopped = any(own[-1] in stop_tokens for own, stop_tokens in pairs)
-            if has_stopped or any(planner.drafts(rows, limits, budget)):
+            if has_stopped or planner.has_drafts(rows, limits, budget):
                 return
             for own, token in zip(sampled, burst.step(), strict=True):
                 own.append(token)

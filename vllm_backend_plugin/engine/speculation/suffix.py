@@ -47,6 +47,9 @@ class EarlierAnswers(PromptLookup):
             if len(rest := self._texts.pop(salt)[length:].copy()):
                 self._texts[salt] = rest
 
+    def may_draft(self, row: int) -> bool:
+        return True  # An earlier answer may match.
+
     def _guess(self, rows: np.ndarray, limits: np.ndarray, budget: Budget) -> tuple[Guesses, float]:
         guesses = no_guesses(limits)
         for index, (row, limit) in enumerate(zip(rows, limits, strict=True)):
