@@ -211,7 +211,7 @@ class AttentionTile {
         float *to = total.values[r], *from = own.values[r];
         const Floats kept = splat(old[r]), weight = splat(added[r]);
         for (int64_t i = 0; i < value_size(call_); i += kLanes) {
-          store(to + i, multiply_add(load(from + i), weight, load(to + i) * kept));
+          store(to + i, load(to + i) * kept + load(from + i) * weight);
         }
       }
     }

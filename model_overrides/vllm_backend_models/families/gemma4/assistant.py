@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.config import get_current_vllm_config
 
 from vllm_backend_models.batch import Batch
 from vllm_backend_models.blocks.linear import column_linear, row_linear
@@ -23,6 +24,7 @@ def bind_assistant(binder: Binder, embedding: Embedding, served_config: Any) -> 
     inner, config = model.model, model.model.config
     if inner.backbone_hidden_size != served_config.hidden_size:
         raise NotExpressibleError("it takes the states of a model with other sizes")
+    _name_shared_layers(inner, served_config)
     projection = column_linear(inner.pre_projection)
 
     def project(batch: Batch, embedded: Tensor) -> Tensor:
@@ -37,6 +39,18 @@ def bind_assistant(binder: Binder, embedding: Embedding, served_config: Any) -> 
         lm_head=model.lm_head,
         own_logits=model.masked_embedding and _clustered_logits(model),
     )
+
+
+def _name_shared_layers(assistant: Any, served: Any) -> None:
+    """Points each layer at the model's last one of its kind with a cache. vLLM 0.35 does not."""
+    own = [each.self_attn.attn for each in assistant.layers]
+    everyone = get_current_vllm_config().compilation_config.static_forward_context
+    names = [name for name, layer in everyone.items() if layer not in own]
+    owners = served.layer_types[: len(served.layer_types) - served.num_kv_shared_layers]
+    last = {kind: f".layers.{index}.self_attn.attn" for index, kind in enumerate(owners)}
+    for layer, kind in zip(own, assistant.config.layer_types, strict=True):
+        if layer.kv_sharing_target_layer_name is None:
+            layer.kv_sharing_target_layer_name = next(x for x in names if x.endswith(last[kind]))
 
 
 def _clustered_logits(model: Any) -> Transform:
