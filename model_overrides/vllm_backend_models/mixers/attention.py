@@ -107,7 +107,8 @@ class Scoring(NamedTuple):
     ) -> Tensor:
         given: Any = query, cache, pages.block_table_tensor, pages.query_start_loc, pages.seq_lens
         if self.relative_biases is not None:
-            return ops.relative_attention(*given, self.scale, self.relative_biases)
+            given = *given, self.scale, self.relative_biases
+            return ops.relative_attention(*given)
         if (lookaheads := pages.mm_prefix_range_tensor) is not None:
             given = *given, lookaheads, self.scale, self.window, self.soft_cap, self.sinks
             return ops.span_attention(*given)
