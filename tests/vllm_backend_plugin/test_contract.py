@@ -13,6 +13,7 @@ from packaging.requirements import Requirement
 from vllm.model_executor.models.mistral import MistralForCausalLM
 
 from vllm_backend_errors import RefusalError
+from vllm_backend_models.building.encoder import DefinedEncoder
 from vllm_backend_models.building.model import DefinedModel
 from vllm_backend_models.families import FAMILIES
 from vllm_backend_plugin import compat, entry_points, patching
@@ -45,10 +46,14 @@ OWN_METHODS = {
     "LinearExperts": {"missing", "stored_tensors"},
     "WindowExecutor": {"of"},
     "QuantizedMethod": {"pack", "use_packed", "loaded_weight"},
+    "TiedHeadMethod": {"loaded_weight"},
     "CheckpointLoader": {"weight_files"},
+    "MtpLoader": {"find", "load_head"},
+    "SeparateHeadLoader": {"load_head"},
+    "DiskConnector": {"save", "before_step", "add_caches", "expect_last_prefix"},
     "QuantizedConfig": {
         *("scheme_of", "table_scheme", "layer_scheme", "parts_of", "storage_of", "stored_linears"),
-        *("examine", "is_packed", "translate", "translated"),
+        *("examine", "is_packed", "translate", "translated", "for_head"),
     },
     "SmoothQuantConfig": {"to_dict"},
     "TranscriptRules": {"suppress_at_start"},
@@ -131,7 +136,7 @@ def test_every_hook_is_still_one():
                 continue
             function, theirs = getattr(ours, method, None), getattr(super(ours, ours), method, None)
             # vLLM finds some of a model's methods by their names, which no base class declares.
-            if ours is DefinedModel:
+            if ours in (DefinedModel, DefinedEncoder):
                 theirs = getattr(MistralForCausalLM, method, theirs)
             # A private method that its own class uses is no hook, unless the base has it too.
             helper = (

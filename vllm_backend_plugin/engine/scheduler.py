@@ -136,15 +136,22 @@ class HostScheduler(Scheduler):
         if has_run and self.connector:
             self.connector.save(request)
 
-    def _mamba_block_aligned_split(self, request: Request, num_new_tokens: int, *args: Any) -> int:
+    def _mamba_block_aligned_split(
+        self,
+        request: Request,
+        num_new_tokens: int,
+        num_new_local_computed_tokens: int = 0,
+        num_external_computed_tokens: int = 0,
+    ) -> int:
         """Cuts a long prompt into chunks, since a state can be kept only at the end of one."""
-        block, start = self.cache_config.block_size, request.num_computed_tokens + sum(args)
+        found = num_new_local_computed_tokens, num_external_computed_tokens
+        block, start = self.cache_config.block_size, request.num_computed_tokens + sum(found)
         most = max(min(FULL_SPEED_TOKENS, self._shared_step), block)
         # Other chats are likely to share the system prompt, and to part right after it.
         is_prompt = start < request.num_prompt_tokens
         if is_prompt and (shared := _first_message_tokens(request) // block * block) > start:
             most = min(most, shared - start)
-        return super()._mamba_block_aligned_split(request, min(num_new_tokens, most), *args)
+        return super()._mamba_block_aligned_split(request, min(num_new_tokens, most), *found)
 
     def fail_request(self, request_id: str, message: str) -> None:
         """Ends one request. A server answers with a 400, and `LLM` with a `stop_reason`."""

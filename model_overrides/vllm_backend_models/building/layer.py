@@ -65,11 +65,7 @@ class LayerBuilder:
         return parameter
 
     def norms(self, width: int, *paths: str) -> None:
-        eps = (
-            self.config.layer_norm_eps
-            if self._norm_class is nn.LayerNorm
-            else self.config.rms_norm_eps
-        )
+        eps = getattr(self.config, "rms_norm_eps", None) or self.config.layer_norm_eps
         for path in paths:
             place(self.layer, path, self._norm_class(width, eps))
 

@@ -65,17 +65,22 @@ class DiskConnector(KVConnectorBase_V1, SupportsHMA):
 
         pool.get_new_blocks = get_and_note
 
-    def get_num_new_matched_tokens(self, request: Request, computed: int) -> tuple[int, bool]:
+    def get_num_new_matched_tokens(
+        self, request: Request, num_computed_tokens: int
+    ) -> tuple[int, bool]:
         if request.request_id in self._has_loaded:  # A load that has failed might fail for ever.
             return 0, False
-        self._computed[request.request_id] = computed
-        more = self._index.longest_on_disk(request, computed) - computed
+        self._computed[request.request_id] = num_computed_tokens
+        more = self._index.longest_on_disk(request, num_computed_tokens) - num_computed_tokens
         return more, more > 0
 
-    def update_state_after_alloc(self, request: Request, blocks: Any, more: int) -> None:
+    def update_state_after_alloc(
+        self, request: Request, blocks: Any, num_external_tokens: int
+    ) -> None:
         computed = self._computed.pop(request.request_id, 0)
-        if more:
-            needed = self._index.to_load(request, computed, computed + more, blocks.get_block_ids())
+        if num_external_tokens:
+            length = computed + num_external_tokens
+            needed = self._index.to_load(request, computed, length, blocks.get_block_ids())
             self._orders.loads[request.request_id] = needed
             self._has_loaded.add(request.request_id)
 

@@ -27,12 +27,12 @@ _COPIED_TABLES = ".nextn.embed_tokens.weight", ".nextn.shared_head_head.weight"
 
 def original_parameters(model: GgufModel) -> Parameters:
     """Returns the original checkpoint's parameters. A layer's experts stay stacked as one."""
-    settings = ModelSettings(model)
+    names, settings = architecture_of(model).names, ModelSettings(model)
     # The last layers may only draft further tokens, and are no part of the model's own answer.
     drafting = range(layer_count(settings), settings.size("block_count"))
     # The rotary's factors go in the config.
     own = (x for x in model.tensors if x not in ROTARY_FACTORS and _layer_of(x) not in drafting)
-    return _restored(model, own, architecture_of(model).names)
+    return _restored(model, own, names)
 
 
 def mtp_parameters(model: GgufModel, paths: MtpPaths) -> Parameters:
