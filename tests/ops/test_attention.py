@@ -56,7 +56,10 @@ def check_attention(
         ops.cache_write(key.flatten(1), value.flatten(1), cache, slots)
         queries.append((2 * torch.randn(count, heads, size)).to(dtype))
         expected.append(attend(queries[-1], key, value, size**-0.5, prefix=prefix, **options))
-        sizes.append(attend(queries[-1], key, value.abs(), size**-0.5, prefix=prefix, **options))
+        if rounds(dtype):
+            sizes.append(
+                attend(queries[-1], key, value.abs(), size**-0.5, prefix=prefix, **options)
+            )
 
     starts = torch.tensor([0, *accumulate(count for _, count in batch)], dtype=torch.int32)
     lengths = torch.tensor([length for length, _ in batch], dtype=torch.int32)
@@ -65,7 +68,7 @@ def check_attention(
         options["prefix_lens"] = torch.full_like(lengths, prefix)
     actual = ops.paged_attention(query, cache, table, starts, lengths, size**-0.5, **options)
     assert actual.dtype == dtype
-    moved = rounds(dtype) * torch.finfo(dtype).eps / 2 * torch.cat(sizes).flatten(1)
+    moved = torch.finfo(dtype).eps / 2 * torch.cat(sizes).flatten(1) if sizes else 0
     assert_rounded(actual, torch.cat(expected).flatten(1), 2e-5 + moved)
 
 
