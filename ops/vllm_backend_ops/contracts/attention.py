@@ -5,7 +5,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from vllm_backend_ops.contracts.cache import keys_and_values
+from vllm_backend_ops.contracts.cache import read_sequence
 from vllm_backend_ops.op import like_first, op
 
 
@@ -38,19 +38,11 @@ def paged_attention(
     Sums are in float32. If the cache is bfloat16, a kernel may round the queries and the softmax's
     weights to bfloat16, as transformers does.
     """
-    _, kv_heads, block_size, width = kv_cache.shape
-    heads = query.float().unflatten(-1, (-1, width // 2))
+    heads = query.float().unflatten(-1, (-1, kv_cache.shape[3] // 2))
     output = torch.empty_like(heads)
     for i, (begin, end) in enumerate(pairwise(query_starts.tolist())):
         length = int(seq_lens[i])
-        blocks = block_table[i, : -(-length // block_size)]
-        keys, values = (
-            cached.index_select(0, blocks)
-            .flatten(0, 1)[:length]
-            .float()
-            .repeat_interleave(heads.shape[1] // kv_heads, dim=1)
-            for cached in keys_and_values(kv_cache)
-        )
+        keys, values = read_sequence(kv_cache, block_table[i], length, heads.shape[1])
         positions = torch.arange(length, device=query.device)
         distance = torch.arange(length - (end - begin), length).to(positions)[:, None] - positions
         hidden = (distance < 0) | (distance >= (window or length))

@@ -27,6 +27,14 @@ def keys_and_values(kv_cache: Tensor) -> tuple[Tensor, Tensor]:
     )
 
 
+def read_sequence(kv_cache: Tensor, blocks: Tensor, length: int, heads: int) -> list[Tensor]:
+    """Returns a sequence's keys and values in float32, each [length, query heads, head size]."""
+    _, kv_heads, block_size, _ = kv_cache.shape
+    used = blocks[: -(-length // block_size)]
+    both = (x.index_select(0, used).flatten(0, 1)[:length] for x in keys_and_values(kv_cache))
+    return [each.float().repeat_interleave(heads // kv_heads, dim=1) for each in both]
+
+
 @op(outputs=nothing, mutates=("kv_cache",))
 def cache_write(key: Tensor, value: Tensor, kv_cache: Tensor, slots: Tensor) -> None:
     """Stores each token's key and value in its int64 slot; -1 skips it."""

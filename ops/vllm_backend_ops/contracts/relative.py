@@ -5,7 +5,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from vllm_backend_ops.contracts.cache import keys_and_values
+from vllm_backend_ops.contracts.cache import read_sequence
 from vllm_backend_ops.op import like_first, op
 
 
@@ -24,19 +24,11 @@ def relative_attention(
     `biases` is float32 [heads, 2 * reach + 1]. Column `reach + d` is added to the scaled score of
     the key that lies d tokens after the query. No sequence has over `reach + 1` tokens.
     """
-    _, kv_heads, block_size, width = kv_cache.shape
-    heads = query.float().unflatten(-1, (-1, width // 2))
+    heads = query.float().unflatten(-1, (-1, kv_cache.shape[3] // 2))
     output = torch.empty_like(heads)
     for i, (begin, end) in enumerate(pairwise(query_starts.tolist())):
         length = int(seq_lens[i])
-        blocks = block_table[i, : -(-length // block_size)]
-        keys, values = (
-            cached[blocks]
-            .flatten(0, 1)[:length]
-            .float()
-            .repeat_interleave(len(biases) // kv_heads, 1)
-            for cached in keys_and_values(kv_cache)
-        )
+        keys, values = read_sequence(kv_cache, block_table[i], length, heads.shape[1])
         positions = torch.arange(length, device=query.device)
         columns = biases.shape[1] // 2 + positions - positions[length - (end - begin) :, None]
         scores = torch.einsum("qhd,khd->hqk", heads[begin:end], keys) * scale + biases[:, columns]
