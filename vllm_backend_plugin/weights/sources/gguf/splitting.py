@@ -19,11 +19,18 @@ _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]
 _DIGIT, _DIGITS, _SIGNS = r"\p{N}", r"\p{N}{1,3}", r" ?[^\s\p{L}\p{N}]+"
 _SPACES = r"\s+(?!\S)|\s+"
 _GPT2 = rf"{_ENDINGS}| ?\p{{L}}+| ?\p{{N}}+|{_SIGNS}|{_SPACES}"
+_ANY_ENDING = f"(?i:{_ENDINGS})"
+_THOUSANDS = r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))"
+"""Groups of three digits, counted from the number's end."""
+
+
+def _words(words: str, number: str, signs: str = rf"{_SIGNS}[\r\n]*") -> str:
+    return rf"{words}|{number}|{signs}|\s*[\r\n]+|{_SPACES}"
 
 
 def _by_letters(number: str, letters: str = r"\p{L}") -> str:
-    words, signs = f"{_LEAD}[{letters}]+", rf" ?[^\s{letters}\p{{N}}]+"
-    return rf"(?i:{_ENDINGS})|{words}|{number}|{signs}[\r\n]*|\s*[\r\n]+|{_SPACES}"
+    signs = rf" ?[^\s{letters}\p{{N}}]+[\r\n]*"
+    return _words(f"{_ANY_ENDING}|{_LEAD}[{letters}]+", number, signs)
 
 
 def _character_class(code_points: str) -> str:
@@ -31,9 +38,14 @@ def _character_class(code_points: str) -> str:
     return "[" + re.sub(r"(\w+) ?", r"\\x{\1}", code_points) + "]"
 
 
+def _cased_words(ending: str, upper: str = _UPPER, lower: str = _LOWER) -> str:
+    """Matches words that end where a capital follows a small letter."""
+    words = f"{_LEAD}{upper}*{lower}+|{_LEAD}{upper}+{lower}*"
+    return f"(?:{words})(?:{ending})?" if ending else words
+
+
 def _by_case(number: str, ending: str = "") -> str:
-    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
-    return rf"{words}|{number}|{_SIGNS}[\r\n/]*|\s*[\r\n]+|{_SPACES}"
+    return _words(_cased_words(ending), number, rf"{_SIGNS}[\r\n/]*")
 
 
 # DeepSeek-V2's tokenizer lists the letters that have a case. No Unicode class is quite the same.
@@ -55,20 +67,49 @@ _DEEPSEEK_V3_WORDS = (
     rf"|\s*[\r\n]+|{_SPACES}"
 )
 
+_HAN_AND_KANA = "[\u4e00-\u9fa5\u3040-\u30ff]+"
+_YOUTU_SCRIPTS = "+|".join(
+    _character_class(code_points)
+    for code_points in (
+        "AC00-D7A3 3131-318E",
+        "FF01 2026 201C 201D 2018 2019 2014 FF1A FF1B FF0C 3001-303F FE30-FE4F",
+        "3105-312F",
+    )
+)
+_BLOOM_SIGNS = r"(\s|.,!?)" + "\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c"
+_BLOOM = f" ?[^{_BLOOM_SIGNS}]+"
+_KIMI_LETTERS = (rf"[{letters}&&\P{{Han}}]" for letters in (_UPPER, _LOWER))
+_KIMI_WORDS = _cased_words(_ANY_ENDING, *_KIMI_LETTERS)
+_LLAMA3, _QWEN2, _GPT4O = _by_letters(_DIGITS), _by_letters(_DIGIT), _by_case(_DIGITS, _ANY_ENDING)
+
 _NAMES = {
-    "gpt-2": Splitting((_GPT2,)),
-    "smollm starcoder refact": Splitting((_DIGIT, _GPT2)),
-    "llama-bpe llama3 llama-v3 lfm2": Splitting((_by_letters(_DIGITS),), True, adds_bos=True),
-    "dbrx smaug-bpe chatglm-bpe": Splitting((_by_letters(_DIGITS),)),
-    "glm4": Splitting((_by_letters(_DIGITS),), True),
-    "qwen2 deepseek-r1-qwen": Splitting((_by_letters(_DIGIT),), composes_unicode=True),
+    "gpt-2 phi-2 mpt olmo gigachat a.x-4.0 mellum trillion granite-docling": Splitting((_GPT2,)),
+    "roberta-bpe modern-bert jina-v1-en jina-v2-de jina-v2-es jina-v2-code": Splitting((_GPT2,)),
+    "smollm starcoder refact command-r minerva-7b mellum2": Splitting((_DIGIT, _GPT2)),
+    "llama-bpe llama3 llama-v3 lfm2 falcon3 falcon-h1 midm-2.0 jina-v5-nano": Splitting(
+        (_LLAMA3,), True, adds_bos=True
+    ),
+    "dbrx smaug-bpe chatglm-bpe": Splitting((_LLAMA3,)),
+    "glm4 glm5": Splitting((_LLAMA3,), True),
+    "minicpm5": Splitting((_DIGITS, _by_letters(f"{_DIGIT}+")), True),
+    "qwen2 deepseek-r1-qwen": Splitting((_QWEN2,), composes_unicode=True),
+    "hunyuan kormo f2llmv2 megrez solar-open stablelm2": Splitting((_QWEN2,)),
     "qwen35": Splitting((_by_letters(_DIGIT, r"\p{L}\p{M}"),), composes_unicode=True),
+    "seed-coder": Splitting((_words(rf"{_ANY_ENDING}|{_LEAD}\p{{L}}+", _DIGIT, _SIGNS),)),
+    "ufakzeka": Splitting((_words(rf"{_LEAD}\p{{L}}+", _DIGIT),)),
     "tekken pixtral": Splitting((_by_case(_DIGIT),), True, adds_bos=True),
-    "gpt-4o": Splitting((_by_case(_DIGITS, f"(?i:{_ENDINGS})?"),), True),
+    "tekken-num3": Splitting((_by_case(_THOUSANDS),), True, adds_bos=True),
+    "gpt-4o granite-embed-multi-97m": Splitting((_GPT4O,), True),
+    "llama4 kanana2": Splitting((_GPT4O,)),
+    "youtu": Splitting((f"{_YOUTU_SCRIPTS}+|{_HAN_AND_KANA}", _by_case(_DIGIT, _ANY_ENDING)), True),
+    "kimi-k2": Splitting((_words(rf"\p{{Han}}+|{_KIMI_WORDS}", _DIGITS),)),
     "deepseek-coder": Splitting((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, _DIGIT)),
     "deepseek-llm": Splitting(
         (r"[\r\n]", rf"\s?{_CASED}+", rf"\s?{_DEEPSEEK_V2_SIGNS}+", r"\s+$", _CJK, f"{_DIGIT}+")
     ),
-    "deepseek-v3": Splitting((_DIGITS, "[\u4e00-\u9fa5\u3040-\u30ff]+", _DEEPSEEK_V3_WORDS)),
+    "deepseek-v3 hunyuan-dense joyai-llm": Splitting((_DIGITS, _HAN_AND_KANA, _DEEPSEEK_V3_WORDS)),
+    "bloom poro-chat gpt3-finnish": Splitting((_BLOOM,)),
+    "superbpe": Splitting((f"{_DIGIT}+", _THOUSANDS)),
+    "falcon": Splitting((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
 }
 SPLITTINGS = {name: splitting for names, splitting in _NAMES.items() for name in names.split()}
