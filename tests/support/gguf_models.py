@@ -50,6 +50,7 @@ _LONGROPE = {
     "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5],
     "long_factor": [1.0, 2.0, 3.0, 4.0, 5.0, 6.0],
 }
+_NTK_ALPHA = {"rope_type": "dynamic", "rope_theta": 10_000.0, "alpha": 1000.0, "factor": 1.0}
 _TIED, _NARROW = {"tie_word_embeddings": True}, {"hidden_size": 32, "head_dim": 16}
 _EXPERTS = {"num_experts_per_tok": 2, "intermediate_size": 64, **_NARROW}
 _GRANITE = {
@@ -110,7 +111,13 @@ _QWEN_EXPERTS = {
 _GEMMA4 = {"sliding_window": 20, "global_head_dim": 32, "intermediate_size": 64, **_NARROW}
 _ALTERNATING = ["sliding_attention", "full_attention"]
 # The plugin keeps these in floats, so their inputs are not rounded.
-_FLOAT_LINEARS = "kv_b_proj", "shared_expert_gate", "per_layer_model_projection", "router.proj"
+_FLOAT_LINEARS = (
+    "kv_b_proj",
+    "shared_expert_gate",
+    "per_layer_model_projection",
+    "router.proj",
+    "wg",
+)
 
 
 @dataclass(frozen=True)
@@ -275,6 +282,16 @@ ORIGINALS = {
     "qwen3-next": Original("qwen3_next", "qwen2", _DELTA_NET | _QWEN_EXPERTS),
     "qwen3.5": Original("qwen3_5_text", "qwen35", _DELTA_NET | _TIED),
     "qwen3.5-moe": Original("qwen3_5_moe_text", "qwen35", _DELTA_NET | _QWEN_EXPERTS),
+    "hunyuan": Original(
+        "hunyuan_v1_dense",
+        "hunyuan-dense",
+        {"rope_parameters": _NTK_ALPHA, "max_position_embeddings": 1 << 18} | _NARROW | _TIED,
+    ),
+    "hunyuan-moe": Original(
+        "hunyuan_v1_moe",
+        "hunyuan",
+        {"num_experts": 4, "moe_topk": 2, "intermediate_size": 64} | _NARROW | _TIED,
+    ),
 }
 # Its rows are as long as a k-quant's block, and each of its matrices gets another type.
 EVERY_TYPE = Original(

@@ -47,7 +47,7 @@ PARTS = sorted(FIXTURES.glob("*-of-*"))
 QUANTIZED = [name for name in ORIGINALS if name != "mistral"]
 # The default run starts the first families, and the most different of the rest.
 QUICK = {"llama", "qwen2", "qwen3", "qwen3-moe", "phi3", "gemma2", "gpt-oss"}
-QUICK |= {"olmo3", "qwen3.5", "granite4-moe", "deepseek-v3", "gemma4"}
+QUICK |= {"olmo3", "qwen3.5", "granite4-moe", "deepseek-v3", "gemma4", "hunyuan-moe"}
 SPLITS = "tensor_parallel_size", "pipeline_parallel_size"
 # From any checkpoint, Gemma4's per-layer inputs need one stage, and one quantized group one rank.
 REFUSED_SPLITS = {("gemma4", "pipeline_parallel_size"), ("granite4", "tensor_parallel_size")}
@@ -68,6 +68,7 @@ def options_and_oracle(name):
         every = {
             "num_experts_per_tok": experts,
             "top_k_experts": experts,
+            "moe_topk": experts,
             "topk_group": own.get("n_group"),
         }
         options["hf_overrides"] = {key: count for key, count in every.items() if key in own}

@@ -136,18 +136,20 @@ def _checked_projections(weights: NamedTensors, config: Any, whole: bool) -> Nam
     factor = share_factor(config)
     setting = f"cla_share_factor {factor}" if factor > 1 else "no cross-layer attention"
     remedy = "Correct use_cla and cla_share_factor in config.json."
-    unseen = {(i, part) for i in range(0, config.num_hidden_layers, factor) for part in "kv"}
+    seen = set()
     for name, tensor in weights:
-        if found := re.search(r"layers\.(\d+)\.self_attn\.([kv])_proj\.", name):
-            layer = int(found[1])
-            if layer % factor:
+        if found := re.search(r"layers\.(\d+)\.self_attn\.([qkv])_proj\.", name):
+            layer, part = int(found[1]), found[2]
+            if part != "q" and layer % factor:
                 raise RefusalError(
                     f"With {setting}, layer {layer} uses the keys and values of layer "
                     f"{layer - layer % factor}, but the checkpoint has {name}. {remedy}"
                 )
-            unseen.discard((layer, found[2]))
+            seen.add((layer, part))
         yield name, tensor
-    if whole and unseen:
+    # A start that maps its packed weights from the cache sees none of the three.
+    writers = (layer for layer, _ in seen if layer % factor == 0)
+    if whole and (unseen := {(layer, part) for layer in writers for part in "kv"} - seen):
         layer, part = min(unseen)
         raise RefusalError(
             f"With {setting}, layer {layer} makes its own keys and values, but the checkpoint has "
