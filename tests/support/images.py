@@ -95,22 +95,22 @@ _QWEN3 = transformers.Qwen3VLProcessor, transformers.Qwen3VLVideoProcessor, 16
 _MERGED = {"intermediate_size": 96, "out_hidden_size": 128}
 
 
-def save_qwen2_vl(folder):
-    vision = {"embed_dim": 64, "hidden_size": 128}
+def save_qwen2_vl(folder, **sizes):
+    vision = {"embed_dim": 64, "hidden_size": 128} | sizes
     processor = transformers.Qwen2VLProcessor
     return _save_qwen(folder, "qwen2_vl", _sections(4, 6, 6), vision, processor, _QWEN2)
 
 
-def save_qwen2_5_vl(folder):
-    vision = _MERGED | {"window_size": 56, "fullatt_block_indexes": [1]}
+def save_qwen2_5_vl(folder, **sizes):
+    vision = _MERGED | {"window_size": 56, "fullatt_block_indexes": [1]} | sizes
     processor = transformers.Qwen2_5_VLProcessor
     return _save_qwen(folder, "qwen2_5_vl", _sections(4, 6, 6), vision, processor, _QWEN2)
 
 
-def save_qwen3_vl(folder):
+def save_qwen3_vl(folder, **sizes):
     text = _sections(8, 4, 4, mrope_interleaved=True) | {"head_dim": 32}
     vision = _MERGED | {"deepstack_visual_indexes": [0, 1], "num_position_embeddings": 36}
-    return _save_qwen(folder, "qwen3_vl", text, vision, *_QWEN3)
+    return _save_qwen(folder, "qwen3_vl", text, vision | sizes, *_QWEN3)
 
 
 def save_qwen3_5(folder):
@@ -146,7 +146,7 @@ def save_gemma3(folder):
     )
 
 
-def save_gemma4(folder, small=False):
+def save_gemma4(folder, small=False, **sizes):
     """The small ones hear too, clip their linears, and keep an image's tokens causal."""
     roles = {"boi": "<|image>", "eoi": "<image|>", "boa": "<|audio>", "eoa": "<audio|>"}
     roles |= {"image": "<|image|>", "audio": "<|audio|>", "video": "<|video|>"}
@@ -160,7 +160,7 @@ def save_gemma4(folder, small=False):
     vision = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 16}
     vision |= {"num_attention_heads": 2, "num_key_value_heads": 2, "position_embedding_size": 256}
     vision |= {"patch_size": 4, "default_output_length": 70}
-    vision |= {"use_clipped_linears": small, "standardize": not small}
+    vision |= {"use_clipped_linears": small, "standardize": not small} | sizes
     audio = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
     audio |= {"subsampling_conv_channels": [128, 8], "output_proj_dims": 48}
     config = AutoConfig.for_model(
@@ -181,12 +181,14 @@ def save_gemma4(folder, small=False):
     return _save(folder, config, processor)
 
 
-def save_mistral3(folder):
+def save_mistral3(folder, **sizes):
     tokenizer, (image, *_) = _tokenizer(folder, "[IMG]", "[IMG_BREAK]", "[IMG_END]")
     config = AutoConfig.for_model(
         "mistral3",
         text_config=TINY | {"model_type": "mistral", "vocab_size": VOCABULARY + 3},
-        vision_config=_SIGLIP | {"model_type": "pixtral", "image_size": 112, "patch_size": 14},
+        vision_config=_SIGLIP
+        | {"model_type": "pixtral", "image_size": 112, "patch_size": 14}
+        | sizes,
         image_token_index=image,
     )
     images = transformers.PixtralImageProcessor(size={"longest_edge": 112}, patch_size=14)

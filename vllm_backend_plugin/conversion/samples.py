@@ -40,10 +40,15 @@ def calibration_windows(model: ModelConfig, recipe: Recipe, text: Text | None) -
 
 def picture_windows(llm: LLM, tower: Tower, held_out: bool) -> list[list[int]]:
     (mark,) = llm.apply_model(lambda model: model.get_placeholder_str("image", 1))
-    tokens = llm.get_tokenizer().encode(mark)
+    # Mistral's chat template writes the mark itself, so vLLM does not know it.
+    tokens = (
+        llm.get_tokenizer().encode(mark) if mark else [llm.model_config.hf_config.image_token_id]
+    )
     first_record = (_HELD_OUT_TEXT if held_out else CALIBRATION_TEXT).read_bytes().splitlines()[0]
     drawn = [pictures.page(int(held_out), json.loads(first_record)["text"])]
     drawn += map(pictures.scene, [0] if held_out else [1, 2])
+    if side := tower.picture_side:
+        drawn = [each.resize((side, side)) for each in drawn]
     prompt = {"prompt_token_ids": tokens, "mm_processor_kwargs": dict(tower.one_tile)}
     return [MediaWindow(tokens, prompt | {"multi_modal_data": {"image": each}}) for each in drawn]
 

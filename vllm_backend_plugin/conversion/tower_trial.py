@@ -1,9 +1,8 @@
 """Calibrates an image encoder, and tries it in int8 on other pictures before any is written."""
 
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +13,8 @@ from vllm import LLM
 
 from vllm_backend_models.bind import bind_tower
 from vllm_backend_models.roles import NotExpressibleError
-from vllm_backend_models.towers import FusedTower, Tower
-from vllm_backend_ops.formats.weight import Weight
+from vllm_backend_models.towers import Tower
+from vllm_backend_ops import ops
 from vllm_backend_plugin.conversion.calibration import calibrate
 from vllm_backend_plugin.conversion.evaluation.scoring import model_of, prefill_each
 from vllm_backend_plugin.conversion.recipe import Recipe
@@ -40,13 +39,9 @@ def fit(
     return transforms if holds else {}
 
 
-def _fused(llm: LLM, tower: Tower) -> FusedTower:
-    return bind_tower(tower, model_of(llm), llm.model_config.hf_config, Settings().mlp_chunk_tokens)
-
-
 def _can_be_fused(llm: LLM, tower: Tower) -> bool:
     try:
-        _fused(llm, tower)
+        bind_tower(tower, model_of(llm), llm.model_config.hf_config, Settings().mlp_chunk_tokens)
     except NotExpressibleError as cause:
         print(f"The image encoder stays in float, because {cause}.", file=sys.stderr)
         return False
@@ -58,35 +53,34 @@ def _cosine_in_int8(
     llm: LLM, tower: Tower, layers: Mapping[str, Any], transforms: Mapping[str, InputTransform]
 ) -> float:
     """Returns the patches' mean cosine with the float encoder's, in the worst picture."""
-    model = model_of(llm)
-    seen: list[tuple[Tensor, Tensor]] = []
-
-    def note(_: Any, given: Any, named: Any, output: Tensor) -> None:
-        seen.append((given[0] if given else named["inputs_embeds"], output))
-
-    with model.get_submodule(tower.path).register_forward_hook(note, with_kwargs=True):
+    encoder = model_of(llm).get_submodule(tower.caller or tower.path)
+    calls: list[tuple[Any, Any, Any]] = []
+    with encoder.register_forward_hook(lambda _, *call: calls.append(call), with_kwargs=True):
         list(prefill_each(llm, picture_windows(llm, tower, held_out=True), "Trying pictures"))
     with _in_int8(layers, transforms):
-        fused = _fused(llm, tower)
-    cosines = [functional.cosine_similarity(fused(x), y.float(), dim=-1).mean() for x, y in seen]
+        cosines = [_mean_cosine(encoder(*given, **named), exact) for given, named, exact in calls]
     return torch.stack(cosines).min().item()
 
 
-@dataclass(frozen=True)
-class _TrialMethod:
-    weight: Weight
+def _mean_cosine(*outputs: Any) -> Tensor:
+    rounded, exact = (getattr(each, "last_hidden_state", each).float() for each in outputs)
+    return functional.cosine_similarity(rounded, exact, dim=-1)[
+        exact.any(dim=-1)
+    ].mean()  # unpadded
 
-    def loaded_weight(self) -> Weight:
-        return self.weight
 
+def _in_int8(
+    layers: Mapping[str, Any], transforms: Mapping[str, InputTransform]
+) -> AbstractContextManager[Any]:
+    """Has the `layers` multiply by int8 copies of their weights."""
+    copies = {x.weight.data_ptr(): transforms[n].int8_weight(x.weight) for n, x in layers.items()}
+    float_linear = ops.linear.kernel
 
-@contextmanager
-def _in_int8(layers: Mapping[str, Any], transforms: Mapping[str, InputTransform]) -> Iterator[None]:
-    methods = {layer: layer.quant_method for layer in layers.values()}
-    try:
-        for name, layer in layers.items():
-            layer.quant_method = _TrialMethod(transforms[name].int8_weight(layer.weight))
-        yield
-    finally:
-        for layer, method in methods.items():
-            layer.quant_method = method
+    def linear(
+        x: Tensor, weight: Tensor, bias: Tensor | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        if copy := copies.get(weight.data_ptr()):
+            return copy.linear(x, None, bias, residual)
+        return float_linear(x, weight, bias, residual)
+
+    return ops.linear.replaced(linear)

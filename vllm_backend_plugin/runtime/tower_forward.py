@@ -37,9 +37,15 @@ def patch_tower(
         return fused(inputs_embeds).to(inputs_embeds.dtype)
 
     reason = "The shared layer fuses norms, quantization and residuals."
-    if tower.modality == "audio":
-        patch = Patch(module, "forward", encode_audio, reason)
+    if tower.forwards:
+        forwards = tower.forwards(module, fused).items()
+        patches = [
+            Patch(owner, "forward", each, reason, tower.arguments) for owner, each in forwards
+        ]
+    elif tower.modality == "audio":
+        patches = [Patch(module, "forward", encode_audio, reason)]
     else:
-        patch = Patch(module, "forward", encode_images, reason, ("inputs_embeds",))
-    patching.apply(patch)
-    return (patch,)
+        patches = [Patch(module, "forward", encode_images, reason, tower.arguments)]
+    for patch in patches:
+        patching.apply(patch)
+    return tuple(patches)

@@ -36,12 +36,16 @@ class Mlp:
         if (name := self.activation) not in _ACTIVATIONS:
             raise NotExpressibleError(f"there is no fused op for the activation {name!r}")
 
+    @property
+    def op_activation(self) -> str:
+        return _ACTIVATIONS[self.activation]
+
     def bind(self, binder: Binder, layer: nn.Module, summed: bool = True) -> "FusedMlp":
         block = child(layer, self.path)
         return FusedMlp(
             column_linear(binder.claim(block, self.up)),
             row_linear(binder.claim(block, self.down), summed),
-            _ACTIVATIONS[self.activation],
+            self.op_activation,
             self.gated,
             binder.mlp_chunk_tokens,
         )

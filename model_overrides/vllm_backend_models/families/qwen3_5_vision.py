@@ -1,4 +1,4 @@
-from vllm_backend_models.families import qwen3_5
+from vllm_backend_models.families import qwen3_5, qwen3_vl
 from vllm_backend_models.spec import Family
 
 FAMILY = Family(
@@ -7,5 +7,6 @@ FAMILY = Family(
     layer=qwen3_5.FAMILY.layer,
     mtp=qwen3_5.FAMILY.mtp,
     encoders=("visual",),
+    tower=qwen3_vl.FAMILY.tower,
     decoder="language_model.model",
 )

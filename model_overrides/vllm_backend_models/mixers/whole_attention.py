@@ -1,5 +1,6 @@
 """Bidirectional attention, as in an encoder, computed on a temporary paged cache."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -36,6 +37,11 @@ def looking_ahead(pages: Pages, window: int) -> Pages:
     return replace(pages, mm_prefix_range_tensor=lookaheads)
 
 
+def _write(query: Tensor, key: Tensor, value: Tensor, cache: Tensor, slots: Tensor) -> Tensor:
+    ops.cache_write(key, value, cache, slots)
+    return query.flatten(1)
+
+
 def attend_to_all(
     query: Tensor,
     key: Tensor,
@@ -44,11 +50,15 @@ def attend_to_all(
     key_starts: Tensor,
     scale: float,
     window: int = 0,
+    write: Callable[..., Tensor] = _write,
 ) -> Tensor:
-    """Attends from [tokens, heads, head size] to [tokens, heads * head size]."""
+    """Attends from [tokens, heads, head size] to [tokens, heads * head size].
+
+    `write` fills the cache and returns the queries. It may rotate both.
+    """
     pages, blocks = lay_out(query_starts, key_starts)
     cache = empty_cache(key, blocks, *key.shape[1:])
-    ops.cache_write(key, value, cache, pages.slot_mapping)
+    query = write(query, key, value, cache, pages.slot_mapping)
     pages = looking_ahead(pages, window) if window else pages
     scoring = Scoring(scale, window, 0, None, None)
-    return scoring.attend(query.flatten(1), cache, pages, pages.seq_lens)
+    return scoring.attend(query, cache, pages, pages.seq_lens)

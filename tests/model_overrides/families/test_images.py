@@ -87,10 +87,10 @@ def test_float32(family, tmp_path, backend):
             llm.generate(
                 {"prompt": MARK[family], "multi_modal_data": image}, SamplingParams(max_tokens=1)
             )
-    # Gemma4's encoder attends in torch.
-    in_all = {"Mllama": 2 * 4 + 5, "Qwen3.5 with images": 2 + 1, "Gemma4 with images": 3}
-    in_all = in_all.get(family, 2 + 3)
+    in_all = {"Mllama": 2 * 4 + 5, "Qwen3.5 with images": 2 + 1}.get(family, 2 + 3)
     assert counts["paged_attention"] + counts["span_attention"] == in_all
+    if family not in ("Mllama", "Gemma3 with images"):  # Only a fused encoder rotates by this op.
+        assert counts["rotary_cache_write"] == in_all
 
 
 def test_a_small_gemma4_sees_and_hears(tmp_path):
@@ -164,6 +164,31 @@ def test_an_encoder_is_int8_if_its_accuracy_holds(bits, holds, tmp_path, backend
         llm.generate(prompt, SamplingParams(max_tokens=1))
     # Only the encoder has layer norms. vLLM keeps MLPs of this width in float.
     assert counts["layer_norm_quant"] == (2 if holds else 0)
+
+
+_GEMMA4 = {"hidden_size": 128, "head_dim": 64, "intermediate_size": 192}
+
+
+@slow
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        # The heads and Qwen's MLPs have their published sizes, which no usual block divides.
+        ("Qwen2.5-VL", {"hidden_size": 160, "intermediate_size": 3420}),
+        ("Qwen3-VL", {"hidden_size": 144, "intermediate_size": 4304}),
+        ("Mistral 3", {"hidden_size": 128}),
+        ("Gemma4 with images", _GEMMA4),
+        ("Gemma4 with images", _GEMMA4 | {"small": True}),
+    ],
+)
+def test_an_encoder_of_any_size_of_image_in_int8(family, sizes, tmp_path):
+    oracle = SAVE[family](tmp_path, **sizes)
+    folder = quantize(tmp_path, tmp_path / "int8", calibration_tokens=2048)
+    tensors = load_file(next(folder.glob("*.safetensors")))
+    rounded = [name for name, each in tensors.items() if "vis" in name and each.dtype == torch.int8]
+    assert len(rounded) == 2 * {"Qwen2.5-VL": 5, "Qwen3-VL": 4}.get(family, 7)
+    with engine(folder, dtype="float32", **OPTIONS[family]) as llm:
+        assert_beats_plain_int8(llm, family, *oracle)
 
 
 @slow
