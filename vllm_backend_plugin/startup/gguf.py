@@ -1,11 +1,7 @@
 """Points arguments that name a GGUF model at the folders that stand in for it."""
 
-from copy import copy
 from pathlib import Path
-from typing import Any
 
-from vllm.config import PoolerConfig
-from vllm.config.pooler import SequencePoolingType
 from vllm.engine.arg_utils import EngineArgs
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
@@ -44,10 +40,11 @@ def redirect_gguf(arguments: EngineArgs, download: bool = True) -> None:
 
 def _redirect_model(arguments: EngineArgs, path: Path) -> None:
     # The gguf package takes a while to import, which other starts should not pay for.
+    from vllm_backend_models.gguf.encoders import classifies
     from vllm_backend_models.gguf.model import open_model
     from vllm_backend_plugin.weights.gguf_folders import model_folder
     from vllm_backend_plugin.weights.sources.gguf.config import adopted_config, own_config
-    from vllm_backend_plugin.weights.sources.gguf.pooling import pooling_of
+    from vllm_backend_plugin.weights.sources.gguf.pooling import pooling_mode
     from vllm_backend_plugin.weights.sources.gguf.sampling import require_vllm_sampling
 
     model = open_model(path)
@@ -57,9 +54,8 @@ def _redirect_model(arguments: EngineArgs, path: Path) -> None:
         config = adopted_config(model, original, source)
     else:
         config = own_config(model)
-    if (pooling := pooling_of(model)) and arguments.runner in ("auto", "pooling"):
-        _enable_pooling(arguments, pooling)
-    elif arguments.generation_config == "auto":
+    pools = pooling_mode(model) or classifies(model)
+    if arguments.generation_config == "auto" and (arguments.runner == "generate" or not pools):
         require_vllm_sampling(model)
 
     # Commands that were written for vLLM's own GGUF loader name it in these.
@@ -69,14 +65,6 @@ def _redirect_model(arguments: EngineArgs, path: Path) -> None:
     arguments.served_model_name = arguments.served_model_name or arguments.model
     arguments.model, arguments.config_format = str(model_folder(model, config)), "hf"
     arguments.hf_config_path = None
-
-
-def _enable_pooling(arguments: EngineArgs, pooling: SequencePoolingType) -> None:
-    """Selects the pooling runner, with the file's pooling type unless the user has set one."""
-    given: Any = arguments.pooler_config or {}
-    pooler = PoolerConfig(**given) if isinstance(given, dict) else copy(given)
-    pooler.seq_pooling_type = pooler.seq_pooling_type or pooling
-    arguments.runner, arguments.pooler_config = "pooling", pooler
 
 
 def _has_tokenizer(folder: Path) -> bool:

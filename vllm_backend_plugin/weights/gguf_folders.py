@@ -14,23 +14,27 @@ from vllm_backend_plugin.weights import cache
 from vllm_backend_plugin.weights.cache.keys import Kind
 from vllm_backend_plugin.weights.sources.gguf import tokenizer
 from vllm_backend_plugin.weights.sources.gguf.config import generation_config
+from vllm_backend_plugin.weights.sources.gguf.pooling import pipeline_files
 
 
 def model_folder(model: GgufModel, config: dict[str, Any]) -> Path:
     """Returns the config's folder. It has the model's name, which its cache entries take."""
     name = model_name(model.path) or "model"
-    files = {
+    settings = {
         "config.json": config,
         "generation_config.json": generation_config(model),
         PARTS_FILE: list(map(str, model.parts)),
     }
+    files = {file: json.dumps(each, indent=2).encode() for file, each in settings.items()}
+    files |= pipeline_files(model)
 
     def fill(entry: Path) -> None:
-        (entry / name).mkdir()
         for file, contents in files.items():
-            (entry / name / file).write_text(json.dumps(contents, indent=2))
+            (path := entry / name / file).parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(contents)
 
-    return cache.provide(_key("config", model, files), fill) / name
+    digests = {file: blake3(contents).hexdigest() for file, contents in files.items()}
+    return cache.provide(_key("config", model, digests), fill) / name
 
 
 def tokenizer_folder(model: GgufModel) -> Path:

@@ -26,6 +26,7 @@ from vllm_backend_plugin.weights.schemes.detection import SIDE_FILE
 from vllm_backend_plugin.weights.schemes.method import QuantizedMethod
 from vllm_backend_plugin.weights.schemes.parameters import require_finite
 from vllm_backend_plugin.weights.schemes.tied_table import (
+    embeddings,
     quantize_embedding,
     quantize_heads,
     tie_head,
@@ -60,7 +61,10 @@ class QuantizedLoader(CheckpointLoader):
     def load_weights(self, model: nn.Module, model_config: ModelConfig) -> None:
         config = get_current_vllm_config().quant_config
         if scheme := config.table_scheme():
-            table = quantize_embedding(model, scheme)
+            # BERT's other tables are small, and stay in floats.
+            others = "position_embeddings", "token_type_embeddings"
+            tables = (x for name, x in embeddings(model).items() if not name.endswith(others))
+            table = quantize_embedding(nn.ModuleList(tables), scheme)
             # vLLM unties a source that stores its table twice, but its conversion has only one.
             untied = self._conversion and model_config.word_embeddings_untied_by_checkpoint
             if model_config.hf_text_config.tie_word_embeddings or untied:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from vllm_backend_models.gguf.model import GgufModel
 from vllm_backend_models.gguf.parameters import Parameters
 from vllm_backend_models.gguf.rotary import rope_parameters, rotary_base
 from vllm_backend_models.gguf.settings import FULL, KV_HEADS, SLIDING, Config, ModelSettings
@@ -27,6 +28,18 @@ class Architecture:
     transposed_experts: bool = False
     """Whether transformers holds each expert's weight as [inputs, outputs]."""
     overflows_float16: bool = False
+    layers: str = "model.layers"
+    """The checkpoint's name for the list of layers."""
+    is_encoder: bool = False
+    """Whether each token sees the whole text."""
+    dropped: tuple[str, ...] = ()
+    """The starts of the names of transformers' parameters that the converter leaves out."""
+    variant: Callable[[GgufModel], "Architecture | None"] = lambda _: None
+    """Gives another mapping for some of the architecture's files, such as its rerankers."""
+
+    @property
+    def table(self) -> str:
+        return self.outer_names["token_embd"]
 
 
 def layer_count(settings: ModelSettings) -> int:
@@ -67,7 +80,9 @@ def usual_config(settings: ModelSettings, kv_heads: int | None = None) -> Config
 
 
 def has_bias(settings: ModelSettings, module: str) -> bool:
-    return any(name.endswith(f".{module}.bias") for name in settings.model.tensors)
+    modules = (module, "attn_qkv") if module in ("attn_q", "attn_k", "attn_v") else (module,)
+    endings = tuple(f".{each}.bias" for each in modules)
+    return any(name.endswith(endings) for name in settings.model.tensors)
 
 
 def expert_counts(settings: ModelSettings, key: str) -> Config:

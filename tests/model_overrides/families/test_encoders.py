@@ -44,6 +44,9 @@ ENCODERS = {
     | {"cls_token_id": 0, "sep_token_id": 2, "classifier_pooling": "mean"},
     "DistilBERT": {"model_type": "distilbert", "hidden_dim": 192},
     "MPNet": {"model_type": "mpnet"},
+    "EmbeddingGemma": {"model_type": "gemma3_text", "use_bidirectional_attention": True}
+    | {"num_key_value_heads": 2, "head_dim": 32, "sliding_window": 16}
+    | {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]},
 }
 DEFINED = "DistilBERT", "MPNet"
 MODERN_BERT = "answerdotai/ModernBERT-base"

@@ -22,7 +22,7 @@ from vllm_backend_errors import RefusalError
 from vllm_backend_models.gguf.model import open_model
 from vllm_backend_plugin.startup.arguments import checked_config
 from vllm_backend_plugin.weights.sources.gguf.config import generation_config, own_config
-from vllm_backend_plugin.weights.sources.gguf.pooling import pooling_of
+from vllm_backend_plugin.weights.sources.gguf.pooling import pooling_mode
 from vllm_backend_plugin.weights.sources.gguf.sampling import require_vllm_sampling
 from vllm_backend_plugin.weights.sources.gguf.tokenizer import write_tokenizer
 
@@ -146,7 +146,7 @@ def test_a_type_that_we_lack(tmp_path, number, name):
         ({"tokenizer.ggml.tokens": ["a"] * 403}, "it has the token 'a' twice"),
         ({"llama.rope.scaling.factor": 2.0}, "sets llama.rope.scaling.factor"),
         ({"tokenizer.ggml.model": "rwkv"}, "the tokenizer rwkv.*--tokenizer"),
-        ({"tokenizer.ggml.pre": "viking"}, "the pre-tokenizer viking.*--tokenizer"),
+        ({"tokenizer.ggml.pre": "novel"}, "the pre-tokenizer novel.*--tokenizer"),
         ({"tokenizer.ggml.merges": ["no such"]}, "its merge 'no such'"),
     ],
 )
@@ -222,7 +222,7 @@ def test_tensors_that_overlap_or_are_not_finite(tmp_path):
 
 def read_as_a_start_does(model, folder):
     """Any file is refused, or gives configs whose numbers are all finite."""
-    json.dumps([own_config(model), generation_config(model), pooling_of(model)], allow_nan=False)
+    json.dumps([own_config(model), generation_config(model), pooling_mode(model)], allow_nan=False)
     require_vllm_sampling(model)
     write_tokenizer(model, folder)
 

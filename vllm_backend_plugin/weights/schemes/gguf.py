@@ -3,16 +3,21 @@
 import re
 from typing import Any, Self
 
-from torch import nn
-
-from vllm_backend_errors import RefusalError
 from vllm_backend_ops.formats.grouped import GroupedWeight
-from vllm_backend_plugin.weights.schemes.config import QuantizedConfig
+from vllm_backend_plugin.weights.schemes.config import QuantizedConfig, with_vllm_names
 from vllm_backend_plugin.weights.schemes.parameters import Scheme
 from vllm_backend_plugin.weights.sources.files import Headers
 
 # From the names that vLLM gives to linears to those of the checkpoint.
-_RENAMED = {r"(?<=\.experts)\.\d+": "", r"\.mixer\.": ".mamba.", r"\.short_conv\.": ".conv."}
+_RENAMED = {
+    r"(?<=\.experts)\.\d+": "",
+    r"\.mixer\.": ".mamba.",
+    r"\.short_conv\.": ".conv.",
+    r"\.attention\.output\.(?=query|key|value)": ".attention.self.",  # BERT
+    r"\.attention\.(?=qkv_proj)": ".attn.",  # NomicBERT
+    r"\.attention\.dense": ".attn.out_proj",
+}
+_ANY_LAYERS = re.compile(r"^.*?\blayers?(?=\.\d)")
 
 
 class GgufConfig(QuantizedConfig):
@@ -23,6 +28,14 @@ class GgufConfig(QuantizedConfig):
         self._quantized = frozenset(settings["quantized_modules"])
         self._reordered = frozenset(settings["reordered_modules"])
         self._stored = self._quantized.union(settings["float_modules"])
+        # vLLM's Gemma3 without a head does not say what it fuses.
+        self.packed_modules_mapping = {
+            "qkv_proj": ["q_proj", "k_proj", "v_proj"],
+            "gate_up_proj": ["gate_proj", "up_proj"],
+        }
+        self._table = settings.get("table", "")
+        self._layers = settings.get("layers")
+        """An encoder's name for its layers. vLLM's classes each put them under another."""
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
@@ -31,15 +44,23 @@ class GgufConfig(QuantizedConfig):
     def for_head(self, headers: Headers) -> QuantizedConfig:
         def modules(tensor: str) -> list[str]:
             names = (name.rpartition(".") for name in headers)
-            return [_stored_name(module) for module, _, own in names if own == tensor]
+            return [self._stored_name(module) for module, _, own in names if own == tensor]
 
         lists = {"quantized_modules": modules("qweight"), "float_modules": modules("weight")}
         head = GgufConfig(lists | {"bits": self.weight_bits, "reordered_modules": []})
         head.packed_modules_mapping = self.packed_modules_mapping
         return head
 
+    def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
+        super().apply_vllm_mapper(hf_to_vllm_mapper)
+        if self._layers:
+            self._quantized, self._stored = (
+                frozenset(map(self._stored_name, with_vllm_names(names, hf_to_vllm_mapper)))
+                for names in (self._quantized, self._stored)
+            )
+
     def scheme_of(self, name: str, is_head: bool, fused_name: str | None = None) -> Scheme | None:
-        if (module := _stored_name(name)) not in self._quantized:
+        if (module := self._stored_name(name)) not in self._quantized:
             return None
         tensors = ["input_order"] if module in self._reordered else []
         return Scheme(GroupedWeight, frozenset(tensors))
@@ -47,22 +68,12 @@ class GgufConfig(QuantizedConfig):
     def parts_of(self, prefix: str) -> list[str]:
         """Names a linear's stored parts. GLM-4's are stored fused, and Gemma4 may lack one."""
         parts = super().parts_of(prefix)
-        return [part for part in parts if _stored_name(part) in self._stored] or [prefix]
+        return [part for part in parts if self._stored_name(part) in self._stored] or [prefix]
 
     def table_scheme(self) -> Scheme | None:
-        return self.scheme_of("model.embed_tokens", is_head=False)
+        return self.scheme_of(self._table, is_head=False)
 
-    def layer_scheme(self, layer: nn.Module, prefix: str) -> Scheme | None:
-        try:
-            return super().layer_scheme(layer, prefix)
-        except ValueError:
-            raise RefusalError(
-                f"{' and '.join(self.parts_of(prefix))} run as one linear, but the GGUF file keeps "
-                "only some of them in floats. Serve another of the model's files, such as Q8_0."
-            ) from None
-
-
-def _stored_name(name: str) -> str:
-    for pattern, replacement in _RENAMED.items():
-        name = re.sub(pattern, replacement, name)
-    return name
+    def _stored_name(self, name: str) -> str:
+        for pattern, replacement in _RENAMED.items():
+            name = re.sub(pattern, replacement, name)
+        return _ANY_LAYERS.sub(self._layers, name) if self._layers else name

@@ -31,4 +31,4 @@ def architecture_of(model: GgufModel) -> Architecture:
             f"{model.path} has a Hadamard rotation folded into its weights, which "
             "vllm-backend-plugin does not apply. Serve a file of the model without it."
         )
-    return ARCHITECTURES[name]
+    return ARCHITECTURES[name].variant(model) or ARCHITECTURES[name]

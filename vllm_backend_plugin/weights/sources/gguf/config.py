@@ -14,8 +14,9 @@ from vllm_backend_models.gguf.header import DamagedFileError
 from vllm_backend_models.gguf.model import GgufModel
 from vllm_backend_models.gguf.parameters import Parameters
 from vllm_backend_models.gguf.settings import Config, ModelSettings
-from vllm_backend_models.gguf.tensor_names import EMBEDDING, HEAD
+from vllm_backend_models.gguf.tensor_names import HEAD
 from vllm_backend_plugin.weights.sources.gguf.architectures import architecture_of
+from vllm_backend_plugin.weights.sources.gguf.pooling import POOLING_SETTINGS
 from vllm_backend_plugin.weights.sources.gguf.sampling import sampling_defaults
 from vllm_backend_plugin.weights.sources.gguf.shapes import shape_fault
 from vllm_backend_plugin.weights.sources.gguf.tensors import original_parameters
@@ -71,21 +72,24 @@ def generation_config(model: GgufModel) -> Config:
 def _architecture_config(settings: ModelSettings, parameters: Parameters) -> Config:
     architecture = architecture_of(model := settings.model)
     # Some settings become lists with an entry for each layer, so their count is checked first.
-    layers = {name.split(".")[2] for name in parameters if name.startswith("model.layers.")}
+    start = f"{architecture.layers}."
+    layers = {x.removeprefix(start).partition(".")[0] for x in parameters if x.startswith(start)}
     if layer_count(settings) > len(layers):
         lacking = next(index for index in range(len(layers) + 1) if str(index) not in layers)
-        raise DamagedFileError(model.path, f"there is no tensor for model.layers.{lacking}")
+        raise DamagedFileError(model.path, f"there is no tensor for {start}{lacking}")
     config = {"model_type": next(iter(architecture.classes))} | architecture.config(settings)
-    if not settings.take("attention.causal", bool, True):
+    is_causal = not architecture.is_encoder
+    if settings.take("attention.causal", bool, is_causal) != is_causal:
         raise settings.refusal("attention.causal")
-    settings.ignore("pooling_type")  # It goes in vLLM's arguments.
+    settings.ignore(*POOLING_SETTINGS)
     settings.require_all_taken()
     model_class = architecture.classes[config["model_type"]]
     return {"architectures": [model_class], **config, **_token_ids(model)}
 
 
 def _storage_config(model: GgufModel, parameters: Parameters) -> Config:
-    if not (table := parameters.get(f"{EMBEDDING}.weight")):
+    architecture = architecture_of(model)
+    if not (table := parameters.get(f"{architecture.table}.weight")):
         raise RefusalError(
             f"{model.path} holds no weights of a whole model. Name the model's file."
         )
@@ -95,7 +99,9 @@ def _storage_config(model: GgufModel, parameters: Parameters) -> Config:
     # The dtype is one that holds the float matrices as they are. Norms are always in float32.
     if weights.keys() == {"F32"} or any(each.is_widened for each in parameters.values()):
         dtype = "float32"
-    elif "F16" in weights and not architecture_of(model).overflows_float16:
+    elif architecture.is_encoder and not weights.keys() & {"F16", "BF16"}:
+        dtype = "float32"  # It has no KV cache, so this costs nothing.
+    elif "F16" in weights and not architecture.overflows_float16:
         dtype = "float16"
     else:
         dtype = "bfloat16"
@@ -110,6 +116,8 @@ def _storage_config(model: GgufModel, parameters: Parameters) -> Config:
             "quant_method": "gguf",
             "gguf_types": types,
             "bits": QUANTIZED_TYPES[types[0]].bits,
+            "table": architecture.table,
+            "layers": architecture.layers if architecture.is_encoder else None,
             "quantized_modules": _modules(x for x in matrices if matrices[x].is_quantized),
             "float_modules": _modules(x for x in matrices if not matrices[x].is_quantized),
             "reordered_modules": _modules(parameters.matching(r"\.input_order")),

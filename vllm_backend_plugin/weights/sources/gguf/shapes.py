@@ -1,7 +1,6 @@
 """Checks a config against a GGUF model's tensors, before any memory is taken for its sizes."""
 
 import json
-from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -19,7 +18,8 @@ from vllm_backend_plugin.weights.sources.gguf.tensors import original_parameters
 # These change no shape. Obeyed, they could make transformers warn, or fetch a kernel from the hub.
 _PLAIN = {
     **dict.fromkeys(["attn_implementation", "experts_implementation"], "eager"),
-    **dict.fromkeys(["cache_implementation", "bos_token_id", "eos_token_id", "pad_token_id"]),
+    **dict.fromkeys(["cache_implementation", "bos_token_id", "eos_token_id"]),
+    "pad_token_id": 0,
 }
 
 
@@ -34,7 +34,7 @@ def shape_fault(model: GgufModel, config: Config) -> str | None:
         except Exception as error:  # Each class meets impossible sizes with an error of its own.
             return f"its sizes make no model ({' '.join(str(error).split())})"
     unchecked = original_parameters(model)
-    for name, shape in _saved_shapes(weightless, architecture_of(model)):
+    for name, shape in _saved_shapes(weightless, architecture_of(model)).items():
         if name not in unchecked and not name.endswith(".bias"):
             return f"there is no tensor for {name}"
         # vLLM has more keys for biases than transformers, so its loader says which must be there.
@@ -48,9 +48,11 @@ def shape_fault(model: GgufModel, config: Config) -> str | None:
 
 def _saved_shapes(
     model: transformers.PreTrainedModel, architecture: Architecture
-) -> Iterator[tuple[str, Shape]]:
+) -> dict[str, Shape]:
+    shapes: dict[str, Shape] = {}
     for name, tensor in model.state_dict().items():
-        if name == f"{HEAD}.weight" and model.config.tie_word_embeddings:
+        is_tied = name == f"{HEAD}.weight" and model.config.tie_word_embeddings
+        if is_tied or name.startswith(architecture.dropped):
             continue
         parts = {name: tensor}
         if ".experts." in name:
@@ -59,7 +61,10 @@ def _saved_shapes(
         for part_name, part in parts.items():
             for ours, saved in architecture.saved_as.items():
                 part_name = part_name.replace(ours, saved)
-            yield part_name, tuple(part.shape)
+            # Parts that are saved under one name are joined.
+            shape, before = tuple(part.shape), shapes.get(part_name)
+            shapes[part_name] = (before[0] + shape[0], *shape[1:]) if before else shape
+    return shapes
 
 
 def _projections(name: str, stack: torch.Tensor) -> dict[str, torch.Tensor]:

@@ -12,12 +12,14 @@ from torch import Tensor
 from vllm_backend_errors import RefusalError
 from vllm_backend_models.gguf.architecture import layer_count
 from vllm_backend_models.gguf.blocks import repacked_bytes
+from vllm_backend_models.gguf.fusing import make_fusable, with_qkv_apart
 from vllm_backend_models.gguf.model import GgufModel, open_model
 from vllm_backend_models.gguf.parameters import Parameter, Parameters
 from vllm_backend_models.gguf.rotary import ROTARY_FACTORS
 from vllm_backend_models.gguf.settings import ModelSettings
 from vllm_backend_models.spec import MtpPaths
 from vllm_backend_plugin.weights.sources.gguf.architectures import architecture_of
+from vllm_backend_plugin.weights.sources.gguf.pooling import DENSE_LAYERS
 
 _IN_LAYER = re.compile(r"blk\.(\d+)\.(.+)")
 _MTP = {f"nextn.{name}": name for name in ("enorm", "hnorm", "eh_proj")}
@@ -30,8 +32,8 @@ def original_parameters(model: GgufModel) -> Parameters:
     names, settings = architecture_of(model).names, ModelSettings(model)
     # The last layers may only draft further tokens, and are no part of the model's own answer.
     drafting = range(layer_count(settings), settings.size("block_count"))
-    # The rotary's factors go in the config.
-    own = (x for x in model.tensors if x not in ROTARY_FACTORS and _layer_of(x) not in drafting)
+    elsewhere = {*ROTARY_FACTORS, *DENSE_LAYERS}  # They go in the model's folder.
+    own = (x for x in model.tensors if x not in elsewhere and _layer_of(x) not in drafting)
     return _restored(model, own, names)
 
 
@@ -54,26 +56,31 @@ def _layer_of(name: str) -> int | None:
 
 
 def _restored(model: GgufModel, names: Iterable[str], in_layers: Mapping[str, str]) -> Parameters:
-    architecture, found = architecture_of(model), Parameters()
-    for name in names:
-        if match := _IN_LAYER.fullmatch(name):
-            parent, own = f"model.layers.{int(match[1])}.", _original_name(match[2], in_layers)
+    architecture, settings, found = architecture_of(model), ModelSettings(model), Parameters()
+    tensors = [model.tensors[name] for name in names]
+    if "attn_q" in in_layers:
+        tensors = [part for each in tensors for part in with_qkv_apart(each, settings)]
+    for tensor in tensors:
+        if match := _IN_LAYER.fullmatch(tensor.name):
+            parent = f"{architecture.layers}.{int(match[1])}."
+            own = _original_name(match[2], in_layers)
         else:
-            parent, own = "", _original_name(name, architecture.outer_names)
+            parent, own = "", _original_name(tensor.name, architecture.outer_names)
         if own is None:
             raise RefusalError(
-                f"{model.tensors[name].path} holds {name}, which vllm-backend-plugin cannot read "
-                "from GGUF for this architecture. Serve the model's Hugging Face checkpoint."
+                f"{tensor.path} holds {tensor.name}, which vllm-backend-plugin cannot read from "
+                "GGUF for this architecture. Serve the model's Hugging Face checkpoint."
             )
-        found[parent + own] = Parameter.of(model.tensors[name])
+        found[parent + own] = Parameter.of(tensor)
     found.split("experts.gate_up_proj", "experts.gate_proj", "experts.up_proj")
-    architecture.restore(found, ModelSettings(model))
+    make_fusable(found)
+    architecture.restore(found, settings)
     return found
 
 
 def _original_name(name: str, known: Mapping[str, str]) -> str | None:
     module, _, kind = name.rpartition(".")
-    if name not in known and module in known and kind in ("weight", "bias"):
+    if name not in known and module in known and kind in ("weight", "bias", "scale", "input_scale"):
         return f"{known[module]}.{kind}"
     return known.get(name)
 

@@ -2,23 +2,29 @@
 
 from collections import Counter
 
+import numpy as np
 from gguf import TokenType
 
 from vllm_backend_models.gguf.header import DamagedFileError, Strings
 from vllm_backend_models.gguf.model import GgufModel
 
-PREFIX = "tokenizer.ggml."
+Entries = list[tuple[str, int]]
+
+PREFIX, SPACE = "tokenizer.ggml.", "\u2581"
 _ROLES = {
     "bos": "bos",
     "eos": "eos",
     "unk": "unknown",
     "pad": "padding",
-    "eot": "eot",
-    "eom": "eom",
-    **{role: role for role in ("fim_pad", "fim_rep", "fim_sep")},
+    "sep": "seperator",
+    **{role: role for role in ("mask", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")},
 }
 _ENDING_ROLES = "eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"
-_SENTENCEPIECE_IDS = {"unk": 0, "bos": 1, "eos": 2}
+_USUAL_IDS = {
+    "llama": {"unk": 0, "bos": 1, "eos": 2},
+    "t5": {"pad": 0, "eos": 1, "unk": 2},
+    "bert": {"pad": 0, "unk": 100, "bos": 101, "sep": 102, "mask": 103},
+}
 # The converter keeps only one of a model's end tokens, so llama.cpp too knows the rest by sight.
 _END_TOKENS = {
     *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>"),
@@ -39,13 +45,17 @@ def _token_count(model: GgufModel) -> int:
     return model.setting(key, Strings).count if key in model.metadata else 0
 
 
-def tokens_and_types(model: GgufModel) -> list[tuple[str, int]]:
+def tokens_and_types(model: GgufModel) -> Entries:
     """Lists each token with its type. End tokens become control tokens, whatever the file says."""
     stored = model.setting(f"{PREFIX}tokens", Strings).read()
     tokens = [token or f"[EMPTY_{index}]" for index, token in enumerate(stored)]
     types = model.integers(f"{PREFIX}token_type", [TokenType.NORMAL] * len(tokens))
     if len(types) != len(tokens):
         raise DamagedFileError(model.path, f"it has {len(tokens)} tokens, and {len(types)} types")
+    if model.setting(f"{PREFIX}model", str, "") == "bert":
+        tokens = list(map(_as_word_piece, tokens, types))
+        roles = set(special_ids(model).values())
+        types = [TokenType.CONTROL if index in roles else x for index, x in enumerate(types)]
     if len(set(tokens)) < len(tokens):
         ((repeated, _),) = Counter(tokens).most_common(1)
         raise DamagedFileError(model.path, f"it has the token {repeated!r} twice")
@@ -55,11 +65,26 @@ def tokens_and_types(model: GgufModel) -> list[tuple[str, int]]:
     ]
 
 
+def _as_word_piece(token: str, kind: int) -> str:
+    """The converter marks the starts of words, where WordPiece marks what continues one."""
+    if token.startswith(SPACE):
+        return token[1:]
+    is_control = kind == TokenType.CONTROL or (token.startswith("[") and token.endswith("]"))
+    return token if is_control else f"##{token}"
+
+
+def token_scores(model: GgufModel, count: int) -> list[float]:
+    scores = model.setting(f"{PREFIX}scores", np.ndarray, np.zeros(count))
+    if len(scores) < count or np.isnan(scores).any():
+        raise DamagedFileError(model.path, "some of its tokens have no score")
+    return scores.tolist()
+
+
 def special_ids(model: GgufModel) -> dict[str, int]:
     """Returns each role's token id, but for ids out of range, which mark a role as unused."""
     if not (count := _token_count(model)):
         return {}
-    usual = _SENTENCEPIECE_IDS if model.setting(f"{PREFIX}model", str) == "llama" else {}
+    usual = _USUAL_IDS.get(model.setting(f"{PREFIX}model", str), {})
     ids = {
         role: model.setting(f"{PREFIX}{name}_token_id", int, usual.get(role, -1))
         for role, name in _ROLES.items()

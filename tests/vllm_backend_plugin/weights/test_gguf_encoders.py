@@ -1,0 +1,116 @@
+"""Embedders, rerankers and classifiers from GGUF, against transformers on their originals."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from gguf import GGMLQuantizationType as Type
+from torch import nn
+from torch.nn import functional
+from transformers import AutoTokenizer
+from vllm.engine.arg_utils import EngineArgs
+
+from support.engines import engine, random_prompts
+from support.gguf_encoders import DENSE, ENCODERS, FIXTURES, PAIR, fixture, on_grid
+from support.gguf_models import TEXTS, rewritten, with_rounded_inputs
+from support.sentence_models import difference, embed, score
+from vllm_backend_errors import RefusalError
+from vllm_backend_models.gguf.model import open_model
+from vllm_backend_plugin.startup.arguments import checked_config
+from vllm_backend_plugin.weights.gguf_folders import tokenizer_folder
+
+IDS = json.loads((FIXTURES / "token_ids.json").read_text())
+PASSAGES = random_prompts((1, 9, 70))
+PROMPTS = [{"prompt_token_ids": each} for each in PASSAGES]
+OPTIONS = {"max_num_batched_tokens": 2048, "max_logprobs": 20, "dtype": "float32"}
+HEADS = "classifier", "pre_classifier", "head", "lm_head", "bert.pooler"
+
+
+def oracle(name):
+    """The linears of a head stay in floats, so their inputs are not rounded."""
+    model = ENCODERS[name].model()
+    body = (x for path, x in model.named_modules() if not path.startswith(HEADS))
+    with_rounded_inputs(nn.ModuleList(x for x in body if isinstance(x, nn.Linear)))
+    return model
+
+
+def config_of(path):
+    return checked_config(EngineArgs(str(path))).model_config
+
+
+@pytest.mark.parametrize("name", ENCODERS)
+def test_the_tokenizer_gives_the_originals_ids(name):
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_folder(open_model(fixture(name))))
+    assert tokenizer(TEXTS).input_ids == IDS[name]["texts"]
+    assert dict(tokenizer(*PAIR, return_attention_mask=False)) == IDS[name]["pair"]
+
+
+@pytest.mark.parametrize("name", [name for name, each in ENCODERS.items() if each.pooling])
+def test_embeddings(name, plugin_log):
+    model = oracle(name)
+    states = [model(torch.tensor([each])).last_hidden_state[0] for each in PASSAGES]
+    pooled = torch.stack([x[0] if ENCODERS[name].pooling == "cls" else x.mean(0) for x in states])
+    for path, shape in DENSE.items() if name == "embedding-gemma" else ():
+        pooled = pooled @ on_grid(path, torch.Size(shape)).T
+    with engine(fixture(name), **OPTIONS) as llm:
+        together, alone = embed(llm, PROMPTS), embed(llm, PROMPTS[1:2])
+    assert difference(together, functional.normalize(pooled)) < 5e-3
+    assert torch.equal(together[1:2], alone)
+    assert "runs on the fused decoder" in plugin_log.text
+
+
+@pytest.mark.parametrize("name", ["bert-reranker", "xlm-roberta-reranker", "modern-bert-reranker"])
+def test_reranking(name, plugin_log):
+    model = oracle(name)
+    if lacks_pooler := name == "bert-reranker":
+        model.bert.pooler.dense = model.bert.pooler.activation = nn.Identity()
+    inputs = {key: torch.tensor([ids]) for key, ids in IDS[name]["pair"].items()}
+    with engine(fixture(name), **OPTIONS) as llm:
+        assert difference(score(llm, *PAIR), model(**inputs).logits[0].sigmoid()) < 5e-3
+    assert ("lacks BERT's pooler" in plugin_log.text) == lacks_pooler
+
+
+def test_qwen3s_reranker_weighs_yes_against_no_after_the_files_template():
+    path = fixture("qwen3-reranker")
+    template = open_model(path).metadata["tokenizer.chat_template.rerank"]
+    with engine(path, max_model_len=256, **OPTIONS) as llm:
+        [result] = llm.score("Who?", "A {query}", use_tqdm=False)
+        prompt = llm.get_tokenizer().encode(template.format(query="Who?", document="A {query}"))
+        answers = llm.get_tokenizer().convert_tokens_to_ids(["yes", "no"])
+    assert result.prompt_token_ids == prompt
+    yes, _ = oracle("qwen3-reranker")(torch.tensor([prompt])).logits[0, -1, answers].softmax(0)
+    assert difference(result.outputs.score, yes) < 5e-3
+
+
+def test_classifying():
+    model = oracle(name := "distilbert-classifier")
+    expected = torch.cat([model(torch.tensor([each])).logits for each in PASSAGES]).softmax(1)
+    with engine(fixture(name), **OPTIONS) as llm:
+        actual = [each.outputs.probs for each in llm.classify(PROMPTS, use_tqdm=False)]
+    assert difference(actual, expected) < 5e-3
+
+
+def test_dense_layers_that_differ_under_one_header_get_folders_of_their_own(tmp_path):
+    def dense_file(value):
+        tensors = {"dense_2.weight": (np.full(DENSE["2_Dense"], value, np.float32), Type.F32)}
+        path = rewritten(fixture("embedding-gemma"), tmp_path / "model.gguf", tensors=tensors)
+        return Path(config_of(path).model, "2_Dense", "model.safetensors").read_bytes()
+
+    assert dense_file(1) != dense_file(2)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "message"),
+    [
+        ("bert", {"bert.pooling_type": 4}, "a reranker's, but it has no classifier"),
+        ("bert", {"bert.attention.causal": True}, "attention.causal to True"),
+        ("embedding-gemma", {"gemma-embedding.pooling_type": None}, "but no pooling_type"),
+        ("modern-bert-reranker", {"modern-bert.classifier.activation": "silu"}, "to silu"),
+        ("xlm-roberta", {"tokenizer.ggml.precompiled_charsmap": b"ab"}, "cannot be read"),
+    ],
+)
+def test_refusals(tmp_path, name, settings, message):
+    with pytest.raises(RefusalError, match=message):
+        config_of(rewritten(fixture(name), tmp_path / "model.gguf", settings))
