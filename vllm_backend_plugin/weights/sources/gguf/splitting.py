@@ -109,7 +109,9 @@ _NAMES = {
     ),
     "deepseek-v3 hunyuan-dense joyai-llm": Splitting((_DIGITS, _HAN_AND_KANA, _DEEPSEEK_V3_WORDS)),
     "bloom poro-chat gpt3-finnish": Splitting((_BLOOM,)),
+    "viking": Splitting((_BLOOM, _DIGIT)),
     "superbpe": Splitting((f"{_DIGIT}+", _THOUSANDS)),
     "falcon": Splitting((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
+    "default": Splitting((r"[\p{P}$+<=>^~|]+", _GPT2, f"{_DIGIT}+", "[0-9]{3}")),
 }
 SPLITTINGS = {name: splitting for names, splitting in _NAMES.items() for name in names.split()}
