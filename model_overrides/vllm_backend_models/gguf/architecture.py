@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from vllm_backend_models.gguf.model import GgufModel
 from vllm_backend_models.gguf.parameters import Parameters
@@ -36,6 +37,10 @@ class Architecture:
     """The starts of the names of transformers' parameters that the converter leaves out."""
     variant: Callable[[GgufModel], "Architecture | None"] = lambda _: None
     """Gives another mapping for some of the architecture's files, such as its rerankers."""
+    adopt: Callable[[Config], Config] = lambda config: config
+    """Turns the text's config in an original into one for `classes`."""
+    restore_adapter: Callable[[Parameters, Any], None] = lambda *_: None
+    """Like `restore`, for a LoRA adapter. Its file has no settings, so this takes the config."""
 
     @property
     def table(self) -> str:

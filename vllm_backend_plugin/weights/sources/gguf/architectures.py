@@ -20,7 +20,8 @@ ARCHITECTURES: dict[str, Architecture] = {
 def architecture_of(model: GgufModel) -> Architecture:
     name = model.architecture
     if (kind := model.setting("general.type", str, "model")) != "model":
-        raise RefusalError(f"{model.path} is no model: its type is {kind}. Name the model's file.")
+        remedy = "Name it in --lora-modules" if kind == "adapter" else "Name the model's file"
+        raise RefusalError(f"{model.path} is no model: its type is {kind}. {remedy}.")
     if name not in ARCHITECTURES:
         raise RefusalError(
             f"{model.path} has the architecture {name}, which vllm-backend-plugin cannot read from "
