@@ -34,7 +34,7 @@ def drafting_flags(setting: str) -> list[str]:
 class LlamaServer:
     program: Path
     file: Path
-    drafting: list[str]
+    flags: list[str]
     threads: int
     context: int = 1024
     """For each slot."""
@@ -46,7 +46,7 @@ class LlamaServer:
         options = f"--host 127.0.0.1 --port {port} --offline --no-webui"
         options += "" if self.caches_prompts else f" {_NO_PROMPT_CACHE}"
         options += f" --metrics -fa on -t {self.threads} -np {slots} -c {slots * self.context}"
-        command = [str(self.program), "-m", str(self.file), *options.split(), *self.drafting]
+        command = [str(self.program), "-m", str(self.file), *options.split(), *self.flags]
         with TemporaryDirectory() as scratch:
             log = Path(scratch, "log")
             with log.open("wb") as output:

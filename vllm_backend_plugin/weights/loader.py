@@ -20,6 +20,7 @@ from vllm_backend_plugin.system import host
 from vllm_backend_plugin.system.heap import release_free_memory
 from vllm_backend_plugin.weights import cache, packed
 from vllm_backend_plugin.weights.cache.checksums import CHECKSUMS
+from vllm_backend_plugin.weights.cache.roots import require_room
 from vllm_backend_plugin.weights.float_loader import CheckpointLoader
 from vllm_backend_plugin.weights.on_disk import DiskMemory, move_to_disk
 from vllm_backend_plugin.weights.schemes.detection import SIDE_FILE
@@ -89,14 +90,16 @@ class QuantizedLoader(CheckpointLoader):
             nonlocal loaded
             self._load(model, model_config)
             loaded = True
+            require_room(folder.parent, sum(each.qweight.nbytes for each in layers.values()))
             packed.write_packed(((n, m.quant_method.pack(m)) for n, m in layers.items()), folder)
 
         try:
             entry = cache.provide(self._packed_key(layers, model_config), load_and_pack)
         except cache.UnwritableError as error:
-            logger.warning("%s Until then, each start packs a copy of its own.", error)
+            logger.warning("%s Until then, each start repacks the weights into memory.", error)
             if not loaded:
                 self._load(model, model_config)
+            release_free_memory()
             return
         if not loaded:
             self._needs_qweights = self.enable_weights_track = False  # checked when it was packed

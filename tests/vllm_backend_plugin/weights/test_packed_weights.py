@@ -1,3 +1,4 @@
+import shutil
 from pathlib import Path
 
 from support.engines import (
@@ -7,6 +8,7 @@ from support.engines import (
     random_prompts,
     run_scored,
 )
+from support.gguf_models import fixture
 from support.hunyuan import EXPERTS, save_hunyuan
 from vllm_backend_ops import ops
 from vllm_backend_ops.formats.int8 import Int8Weight
@@ -52,8 +54,19 @@ def test_later_starts_map_what_the_first_one_packed(tmp_path, monkeypatch, plugi
     monkeypatch.setattr(roots, "_spare_root", lambda: file)
     files, unmapped = start(model)
     assert file not in files
-    assert "each start packs a copy of its own" in plugin_log.text
+    assert "each start repacks the weights into memory" in plugin_log.text
     assert_identical(unmapped, first)
+
+
+def test_a_copy_that_would_fill_the_disk_is_not_written(tmp_path, monkeypatch, plugin_log):
+    model, usage = fixture("llama"), shutil.disk_usage(tmp_path)
+    _, mapped = start(model)
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=model.stat().st_size))
+    _, in_memory = start(model)
+    assert not [*tmp_path.rglob("packed.bin")]
+    assert "each start repacks the weights into memory" in plugin_log.text
+    assert_identical(in_memory, mapped)
 
 
 def test_the_layout_tells_backends_apart(cpu_backend, monkeypatch):

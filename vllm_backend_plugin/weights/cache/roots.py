@@ -1,12 +1,16 @@
 """The folders that hold the cache: the usual one, and a spare for when that is read-only."""
 
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
 from vllm import envs
 
 from vllm_backend_errors import RefusalError
+from vllm_backend_plugin.system.sizes import in_mib
+
+_KEPT_FREE = 2 << 30
 
 
 class UnwritableError(RefusalError):
@@ -40,6 +44,12 @@ def writable_root() -> tuple[Path, UnwritableError | None]:
     if not _is_private(_spare_root()):
         raise fault
     return _spare_root(), fault
+
+
+def require_room(root: Path, size: int) -> None:
+    """Other programs need the disk too, so as much again must stay free, up to a limit."""
+    if size + min(size, _KEPT_FREE) > (free := shutil.disk_usage(root).free):
+        raise UnwritableError(root, OSError(f"it takes {in_mib(size)}, of {in_mib(free)} free"))
 
 
 def replace_file(file: Path, text: str, root: Path) -> None:
