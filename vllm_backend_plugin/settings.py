@@ -21,6 +21,8 @@ class Settings(BaseModel):
     """The most that that folder may hold. The default is a share of its disk."""
     truncate_inputs: bool = False
     """Whether a server cuts a text that is too long to embed, rerank or classify."""
+    mmproj: Annotated[str, Field(min_length=1)] | None = None
+    """A GGUF model's image projector. By default, it is looked for beside the model."""
     link_timeout_seconds: PositiveInt = 30
     """How long another host may be silent before the server stops."""
     local_replicas: PositiveInt = 1

@@ -11,7 +11,7 @@ from vllm_backend_plugin.cli.diagnosis import Report
 from vllm_backend_plugin.cli.options import MODEL_HELP, add_loading_arguments, positive
 from vllm_backend_plugin.system.sizes import in_gib
 
-_OWN_ARGUMENTS = "json", "verbose", "run"
+_OWN_ARGUMENTS = "json", "verbose", "run", "mmproj"
 _LONG_TABLES = "ops", "patches"
 
 
@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--pipeline-parallel-size", metavar="N", type=positive, default=1)
     parser.add_argument("--tokenizer")
     parser.add_argument("--hf-config-path")
+    parser.add_argument("--mmproj", metavar="FILE", help="a GGUF model's image projector")
     add_loading_arguments(parser)
 
 
@@ -48,6 +49,7 @@ def _examine(args: argparse.Namespace) -> Report:
         from vllm_backend_plugin.cli.diagnosis.model import examine_model
 
         options = {name: value for name, value in vars(args).items() if name not in _OWN_ARGUMENTS}
+        options["additional_config"] = {"mmproj": args.mmproj} if args.mmproj else {}
         try:
             examine_model(report, options)
         except RefusalError as error:

@@ -14,6 +14,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 from vllm_backend_errors import RefusalError
+from vllm_backend_models.families import in_whole_model
 from vllm_backend_models.gguf.naming import is_gguf
 from vllm_backend_models.layers.checks import check_layers
 from vllm_backend_plugin.system.pages import HUGE_PAGE, untouched_memory
@@ -76,8 +77,11 @@ class CheckpointLoader(DefaultModelLoader):
         if not is_gguf(files[0]):
             return super().get_all_weights(model_config, model)
         self.counter_before_loading_weights = time.perf_counter()
-        shards = map(open_shard, files)
-        return ((name, shard.get_tensor(name)) for shard in shards for name in shard.headers())
+        return (
+            (in_whole_model(name, model_config.hf_config), shard.get_tensor(name))
+            for shard in map(open_shard, files)
+            for name in shard.headers()
+        )
 
     def _prepare_weights(
         self,

@@ -14,17 +14,22 @@ from vllm_backend_plugin.weights import cache
 from vllm_backend_plugin.weights.cache.keys import Kind
 from vllm_backend_plugin.weights.sources.gguf import tokenizer
 from vllm_backend_plugin.weights.sources.gguf.config import generation_config
+from vllm_backend_plugin.weights.sources.gguf.image_model import ImageModel
 from vllm_backend_plugin.weights.sources.gguf.pooling import pipeline_files
 
 
-def model_folder(model: GgufModel, config: dict[str, Any]) -> Path:
+def model_folder(
+    model: GgufModel, config: dict[str, Any], images: ImageModel | None = None
+) -> Path:
     """Returns the config's folder. It has the model's name, which its cache entries take."""
     name = model_name(model.path) or "model"
-    settings = {
+    settings: dict[str, Any] = {
         "config.json": config,
         "generation_config.json": generation_config(model),
-        PARTS_FILE: list(map(str, model.parts)),
+        PARTS_FILE: list(map(str, model.parts + (images.projector.parts if images else ()))),
     }
+    if images:
+        settings |= images.files()
     files = {file: json.dumps(each, indent=2).encode() for file, each in settings.items()}
     files |= pipeline_files(model)
 
@@ -37,9 +42,10 @@ def model_folder(model: GgufModel, config: dict[str, Any]) -> Path:
     return cache.provide(_key("config", model, digests), fill) / name
 
 
-def tokenizer_folder(model: GgufModel) -> Path:
+def tokenizer_folder(model: GgufModel, roles: dict[str, str] | None = None) -> Path:
     """Returns the tokenizer's folder. Beside the config, transformers would pick another class."""
-    return cache.provide(_key("tokenizer", model), partial(tokenizer.write_tokenizer, model))
+    write = partial(tokenizer.write_tokenizer, model, roles=roles)
+    return cache.provide(_key("tokenizer", model, roles), write)
 
 
 def _key(kind: Kind, model: GgufModel, settings: Any = None) -> cache.Key:

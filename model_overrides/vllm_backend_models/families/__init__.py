@@ -18,6 +18,16 @@ def find_family(config: Any) -> Family | None:
     return next((each for each in FAMILIES if architectures & set(each.architectures)), None)
 
 
+def in_whole_model(name: str, config: Any) -> str:
+    """Turns the name of a text model's tensor into its name in an image model, if that is one."""
+    family = find_family(config)
+    if not (family and family.encoders) or name.startswith(family.encoders):
+        return name
+    if name.startswith("lm_head.") and family.decoder.endswith(".model"):
+        return family.decoder.removesuffix("model") + name
+    return family.decoder + name.removeprefix("model") if name.startswith("model.") else name
+
+
 def transcribes(config: Any) -> bool:
     """Tells whether every prompt of the model is a sound."""
     family = find_family(config)

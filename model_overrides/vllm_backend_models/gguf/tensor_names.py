@@ -1,7 +1,16 @@
 """Maps from GGUF tensor names to Hugging Face module names, which most families share."""
 
+from collections.abc import Mapping
+
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 PROJECTIONS = "gate_proj", "up_proj", "down_proj"
+
+
+def original_name(name: str, known: Mapping[str, str]) -> str | None:
+    module, _, kind = name.rpartition(".")
+    if name not in known and module in known and kind in ("weight", "bias", "scale", "input_scale"):
+        return f"{known[module]}.{kind}"
+    return known.get(name)
 
 
 def mlp_names(path: str, ending: str = "", parts: tuple[str, ...] = PROJECTIONS) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Reports the verdict that `vllm serve` would reach on a model."""
 
+from pathlib import Path
 from typing import Any
 
 from vllm.config import ModelConfig
@@ -7,6 +8,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
 
 from vllm_backend_models.families import find_family, why_unfused
+from vllm_backend_models.gguf.naming import is_gguf
 from vllm_backend_plugin.cli.diagnosis import Report
 from vllm_backend_plugin.engine.platform import HostPlatform
 from vllm_backend_plugin.startup.arguments import checked_config
@@ -14,6 +16,8 @@ from vllm_backend_plugin.startup.gguf import redirect_gguf
 from vllm_backend_plugin.startup.schemes import weight_bits
 from vllm_backend_plugin.startup.splits import recommended_split
 from vllm_backend_plugin.startup.verdict import Verdict
+from vllm_backend_plugin.weights.sizes import loaded_bytes
+from vllm_backend_plugin.weights.sources.files import read_headers
 from vllm_backend_plugin.weights.sources.gguf.locating import NotDownloadedError
 
 
@@ -37,6 +41,8 @@ def examine_model(report: Report, options: dict[str, Any]) -> None:
         facts["weight_bits"] = weight_bits(config)
     if types := (model.model_arch_config.quantization_config or {}).get("gguf_types"):
         facts["gguf_types"] = ", ".join(types)
+    if verdict.checkpoint and is_gguf(last := verdict.checkpoint.files[-1]):
+        facts |= _projector(last, model)
     if memory := verdict.memory:
         facts["weight_bytes"], facts["cache_tokens"] = memory.weight_bytes, memory.cache_tokens
         facts["max_model_len"] = model.max_model_len
@@ -51,6 +57,13 @@ def examine_model(report: Report, options: dict[str, Any]) -> None:
             f"The default KV cache may hold only {memory.cache_tokens:,} of the model's "
             f"{model.max_model_len:,} tokens of context. For more, set --kv-cache-memory-bytes."
         )
+
+
+def _projector(file: Path, model: ModelConfig) -> dict[str, Any]:
+    """Describes a GGUF model's projector, which is its last file, and part of its weights."""
+    if not model.is_multimodal_model:
+        return {"projector": None}
+    return {"projector": str(file), "projector_bytes": loaded_bytes(model, read_headers(file), 8)}
 
 
 def _forward(model: ModelConfig) -> str:

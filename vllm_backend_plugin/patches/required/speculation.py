@@ -49,6 +49,7 @@ def _create_speculative_config(
         if method == "eagle3" or is_mtp(method):
             require_head(method, model, given.get("revision"))
         draft = EngineArgs(model, revision=given.get("revision"), download_dir=self.download_dir)
+        draft.language_model_only = True  # A GGUF drafter has no use for a projector beside it.
         redirect_gguf(draft)
         options["model"], self.spec_model = draft.model, None
     if (method in ("suffix", "eagle3") or is_mtp(method)) and "num_speculative_tokens" not in given:

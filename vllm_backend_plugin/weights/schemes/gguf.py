@@ -1,8 +1,13 @@
 """GGUF's quantized tensors, which `sources.gguf` has already turned into grouped rows."""
 
 import re
+from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
+from torch import Tensor
+from vllm.config import get_current_vllm_config
+
+from vllm_backend_models.families import in_whole_model
 from vllm_backend_ops.formats.grouped import GroupedWeight
 from vllm_backend_plugin.weights.schemes.config import QuantizedConfig, with_vllm_names
 from vllm_backend_plugin.weights.schemes.parameters import Scheme
@@ -10,6 +15,7 @@ from vllm_backend_plugin.weights.sources.files import Headers
 
 # From the names that vLLM gives to linears to those of the checkpoint.
 _RENAMED = {
+    r"^language_model\.|(?<=^model\.)text_model\.": "",  # the text of an image model
     r"(?<=\.experts)\.\d+": "",
     r"\.mixer\.": ".mamba.",
     r"\.short_conv\.": ".conv.",
@@ -69,6 +75,10 @@ class GgufConfig(QuantizedConfig):
         """Names a linear's stored parts. GLM-4's are stored fused, and Gemma4 may lack one."""
         parts = super().parts_of(prefix)
         return [part for part in parts if self._stored_name(part) in self._stored] or [prefix]
+
+    def translate(self, stored: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        config = get_current_vllm_config().model_config.hf_config
+        return super().translate((in_whole_model(name, config), each) for name, each in stored)
 
     def table_scheme(self) -> Scheme | None:
         return self.scheme_of(self._table, is_head=False)

@@ -1,8 +1,8 @@
-"""The `qwen3` architecture."""
+"""The `qwen3` and `qwen3vl` architectures."""
 
 from dataclasses import replace
 
-from vllm_backend_models.families.qwen2.gguf import qwen_config
+from vllm_backend_models.families.qwen2.gguf import qwen_config, text_of_image_model
 from vllm_backend_models.gguf.architecture import Architecture
 from vllm_backend_models.gguf.encoders import classifies, label_config, restore_matrices
 from vllm_backend_models.gguf.parameters import Parameters
@@ -11,6 +11,7 @@ from vllm_backend_models.gguf.tensor_names import ATTENTION, HEAD_NORMS, MLP, NO
 
 
 def _reranker_config(settings: ModelSettings) -> Config:
+    settings.ignore("rope.dimension_sections", "n_deepstack_layers")  # Qwen3-VL's have these.
     if len(label_config(settings)["id2label"]) != 2:
         raise settings.invalid("classifier.output_labels", "yes and no")
     return qwen_config(settings) | {"num_labels": 1}
@@ -36,4 +37,4 @@ _RERANKER: Architecture = replace(
     restore=_restore_score,
     outer_names=OUTER | {"cls.output": "score"},
 )
-ARCHITECTURES = {"qwen3": _QWEN3}
+ARCHITECTURES = {"qwen3": _QWEN3, "qwen3vl": text_of_image_model(_QWEN3)}

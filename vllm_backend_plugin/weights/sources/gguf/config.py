@@ -48,6 +48,7 @@ def adopted_config(model: GgufModel, original: Config, source: str) -> Config:
     dropped = "quantization_config", "torch_dtype", "transformers_weights", "auto_map"
     text, classes = original.get("text_config", original), architecture_of(model).classes
     config = {key: text[key] for key in text if key not in dropped}
+    config = architecture_of(model).adopt(config)
     config |= _storage_config(model, original_parameters(model))
     fault: str | None = f"its model_type is {config.get('model_type')}"
     if model_class := classes.get(config.get("model_type", "")):
@@ -93,9 +94,7 @@ def _storage_config(model: GgufModel, parameters: Parameters) -> Config:
         raise RefusalError(
             f"{model.path} holds no weights of a whole model. Name the model's file."
         )
-    weights = Counter[str]()
-    for parameter in parameters.values():
-        weights[parameter.type_name] += math.prod(parameter.shape)
+    weights = _weights_by_type(parameters)
     # The dtype is one that holds the float matrices as they are. Norms are always in float32.
     if weights.keys() == {"F32"} or any(each.is_widened for each in parameters.values()):
         dtype = "float32"
@@ -110,19 +109,33 @@ def _storage_config(model: GgufModel, parameters: Parameters) -> Config:
         "vocab_size": table.shape[0],  # The converter may drop rows that no token has.
         "tie_word_embeddings": f"{HEAD}.weight" not in parameters,
     }
-    if types := [name for name, _ in weights.most_common() if name in QUANTIZED_TYPES]:
-        matrices = {name: each for name, each in parameters.items() if len(each.shape) > 1}
-        config["quantization_config"] = {
-            "quant_method": "gguf",
-            "gguf_types": types,
-            "bits": QUANTIZED_TYPES[types[0]].bits,
-            "table": architecture.table,
-            "layers": architecture.layers if architecture.is_encoder else None,
-            "quantized_modules": _modules(x for x in matrices if matrices[x].is_quantized),
-            "float_modules": _modules(x for x in matrices if not matrices[x].is_quantized),
-            "reordered_modules": _modules(parameters.matching(r"\.input_order")),
-        }
-    return config
+    return config | quantization_config(model, parameters)
+
+
+def _weights_by_type(parameters: Parameters) -> Counter[str]:
+    weights = Counter[str]()
+    for parameter in parameters.values():
+        weights[parameter.type_name] += math.prod(parameter.shape)
+    return weights
+
+
+def quantization_config(model: GgufModel, parameters: Parameters) -> Config:
+    """Gives that part of the config, or nothing if all the `parameters` are floats."""
+    architecture, counts = architecture_of(model), _weights_by_type(parameters).most_common()
+    if not (types := [name for name, _ in counts if name in QUANTIZED_TYPES]):
+        return {}
+    matrices = {name: each for name, each in parameters.items() if len(each.shape) > 1}
+    settings = {
+        "quant_method": "gguf",
+        "gguf_types": types,
+        "bits": QUANTIZED_TYPES[types[0]].bits,
+        "table": architecture.table,
+        "layers": architecture.layers if architecture.is_encoder else None,
+        "quantized_modules": _modules(x for x in matrices if matrices[x].is_quantized),
+        "float_modules": _modules(x for x in matrices if not matrices[x].is_quantized),
+        "reordered_modules": _modules(parameters.matching(r"\.input_order")),
+    }
+    return {"quantization_config": settings}
 
 
 def _modules(names: Iterable[str]) -> list[str]:

@@ -12,8 +12,9 @@ from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_st
 from vllm.transformers_utils.repo_utils import hf_api
 
 from vllm_backend_models.gguf.header import parse_header
-from vllm_backend_models.gguf.model import GgufModel
+from vllm_backend_models.gguf.model import GgufModel, open_model
 from vllm_backend_plugin.weights.sources.gguf.architectures import architecture_of
+from vllm_backend_plugin.weights.sources.gguf.projectors import require_fit
 
 _TIMEOUT_SECONDS, _LISTING_SECONDS = 60, 10
 
@@ -39,18 +40,26 @@ def download_parts(repo: str, parts: list[PurePath], options: dict[str, Any]) ->
 
 def check_headers(repo: str, parts: list[PurePath], options: dict[str, Any]) -> None:
     """Refuses an unsupported tensor type or architecture from each part's first megabytes."""
-    headers = build_hf_headers(token=options["token"])
-    for index, part in enumerate(parts):
-        url = hf_hub_url(repo, str(part), revision=options["revision"], endpoint=hf_api().endpoint)
-        size = hf_api().get_hf_file_metadata(url=url, token=options["token"]).size or sys.maxsize
-        with get_session().stream(
-            "GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS
-        ) as response:
-            hf_raise_for_status(response)
-            path = Path(repo, part)
-            header = parse_header(BufferedReader(_HttpFile(response.iter_bytes())), path, size)
-        if index == 0:
-            architecture_of(GgufModel((path,), header.metadata, {}))
+    architecture_of(_remote_file(repo, parts[0], options))
+    for part in parts[1:]:
+        _remote_file(repo, part, options)
+
+
+def check_projector(repo: str, file: PurePath, model: Path, options: dict[str, Any]) -> None:
+    """Refuses a projector that is of no use to the `model`, from its header."""
+    require_fit(_remote_file(repo, file, options), open_model(model))
+
+
+def _remote_file(repo: str, file: PurePath, options: dict[str, Any]) -> GgufModel:
+    url = hf_hub_url(repo, str(file), revision=options["revision"], endpoint=hf_api().endpoint)
+    size = hf_api().get_hf_file_metadata(url=url, token=options["token"]).size or sys.maxsize
+    headers, path = build_hf_headers(token=options["token"]), Path(repo, file)
+    with get_session().stream(
+        "GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS
+    ) as response:
+        hf_raise_for_status(response)
+        header = parse_header(BufferedReader(_HttpFile(response.iter_bytes())), path, size)
+    return GgufModel((path,), header.metadata, {each.name: each for each in header.tensors})
 
 
 class _HttpFile(RawIOBase):

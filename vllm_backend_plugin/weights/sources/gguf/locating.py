@@ -9,6 +9,7 @@ from typing import Any
 
 from httpx2 import HTTPError
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
+from vllm.logger import init_logger
 from vllm.transformers_utils.repo_utils import hf_api
 
 from vllm_backend_errors import RefusalError
@@ -21,11 +22,15 @@ from vllm_backend_models.gguf.naming import (
 )
 from vllm_backend_models.gguf.reading import refusing_unreadable
 
+logger = init_logger(f"vllm.{__name__}")
+
 _OTHER_WEIGHTS = "*.safetensors", "*.bin", "*.pt"
 _SIDE_FILE = re.compile(r"imatrix|(mtp|eagle3|dflash|dspark)-")
 """As in llama.cpp, these mark the drafters and the importance matrices that lie beside a model."""
 _GGUF_REPO = re.compile(r"\w[\w.-]*/[\w.-]*gguf[\w.-]*", re.IGNORECASE)
 _DEFAULT_TAGS = "Q4_K_M", "Q8_0"
+_BITS = re.compile(r"(?:^|[-._])(?:B?F|[IT]?Q|MXFP)(\d+)(?:_\w+)?$", re.IGNORECASE)
+_HUB_ERRORS = HTTPError, OSError, JSONDecodeError  # A proxy may answer with a page.
 
 
 class NotDownloadedError(RefusalError):
@@ -50,7 +55,7 @@ def with_default_tag(model: str, **hub_options: Any) -> str:
 
     try:
         files = hub.list_files(model, hub_options)
-    except (HTTPError, OSError, JSONDecodeError, HFValidationError):
+    except (*_HUB_ERRORS, HFValidationError):
         snapshot = _cached_snapshot(model, hub_options)
         files = _files_under(snapshot) if snapshot else []
     if any(file.match(pattern) for file in files for pattern in _OTHER_WEIGHTS):
@@ -65,26 +70,71 @@ def _only(files: list[PurePath]) -> list[PurePath]:
     return files if len(files) == 1 else []
 
 
-def find_gguf(model: str, download: bool = True, **hub_options: Any) -> Path | None:
-    """Returns a model's GGUF file, or None if it is not GGUF. `hub_options` go to the download."""
+def find_gguf(
+    model: str, download: bool = True, projector: str | bool = False, **hub_options: Any
+) -> Path | None:
+    """Returns a model's GGUF file, or None if it is not GGUF. `hub_options` go to the download.
+
+    A repository's `projector` is downloaded too: the file of that name, or if True the best one.
+    """
     if not names_gguf(model):
         return None
     if tagged := split_tag(model):
         place, tag = tagged
         if not Path(place).is_dir():
-            return _from_hub(place, tag, download, hub_options)
+            return _from_hub(place, tag, download, projector, hub_options)
         return place / Path(_choose(place, _files_under(Path(place)), tag))
     if (path := Path(model)).is_dir():
         return path / _choose(model, (PurePath(file.name) for file in path.iterdir()))
     return path
 
 
-def _from_hub(repo: str, tag: str, download: bool, options: dict[str, Any]) -> Path:
+def folders_of(model: str, path: Path) -> list[Path]:
+    """Lists the folders from that of `path` up to the folder or repository that `model` names."""
+    tagged, folders = split_tag(model), list(path.absolute().parents)
+    top = Path(tagged[0]).absolute() if tagged else None
+    ends = (i for i, x in enumerate(folders) if x == top or x.parent.name == "snapshots")
+    return folders[: next(ends, 0) + 1]
+
+
+def projectors_beside(model: Path, folders: list[Path]) -> list[Path]:
+    files = (file for folder in folders for file in folder.glob("*"))
+    return list(map(Path, _projectors(files, model)))
+
+
+def models_beside(file: Path) -> list[PurePath]:
+    return _matching(file.parent.glob("*"), None)
+
+
+def _is_projector(file: PurePath) -> bool:
+    return "mmproj" in file.name.lower()
+
+
+def _projectors(files: Iterable[PurePath], model: PurePath) -> list[PurePath]:
+    """Ranks them as llama.cpp does: the nearest folder first, and then the nearest bit width."""
+
+    def bits(file: PurePath) -> int:
+        return int(match[1]) if (match := _BITS.search(model_name(file))) else 0
+
+    found = (x for x in files if _is_visible_gguf(x) and _is_projector(x))
+    return sorted(
+        (file for file in found if file.parent in model.parents),
+        key=lambda file: (-len(file.parts), abs(bits(file) - bits(model)), file),
+    )
+
+
+def _is_visible_gguf(file: PurePath) -> bool:
+    return has_gguf_suffix(file) and file.name[0] != "."
+
+
+def _from_hub(
+    repo: str, tag: str, download: bool, projector: str | bool, options: dict[str, Any]
+) -> Path:
     try:
-        return _from_hub_listing(repo, tag, download, options)
+        return _from_hub_listing(repo, tag, download, projector, options)
     except HFValidationError:
         raise RefusalError(f"{repo} is no folder, and no name on the hub. Check it.") from None
-    except (HTTPError, OSError, JSONDecodeError) as error:  # A proxy may answer with a page.
+    except _HUB_ERRORS as error:
         if snapshot := _cached_snapshot(repo, options):
             with suppress(RefusalError):  # What was downloaded is another of its models.
                 return snapshot / _choose(repo, _files_under(snapshot), tag)
@@ -93,7 +143,9 @@ def _from_hub(repo: str, tag: str, download: bool, options: dict[str, Any]) -> P
         ) from None
 
 
-def _from_hub_listing(repo: str, tag: str, download: bool, options: dict[str, Any]) -> Path:
+def _from_hub_listing(
+    repo: str, tag: str, download: bool, projector: str | bool, options: dict[str, Any]
+) -> Path:
     # The gguf package takes a while to import, which other starts should not pay for.
     from vllm_backend_plugin.weights.sources.gguf import download as hub
 
@@ -105,8 +157,36 @@ def _from_hub_listing(repo: str, tag: str, download: bool, options: dict[str, An
         hub.check_headers(repo, parts, options)
         if not download:
             raise NotDownloadedError(f"Only the header of {repo}/{parts[0]} has been checked.")
-    options = options if download else options | {"local_files_only": True}
-    return hub.download_parts(repo, parts, options)[0]
+    local = {} if download else {"local_files_only": True}
+    path = hub.download_parts(repo, parts, options | local)[0]
+    if isinstance(projector, str):
+        if (named := PurePath(projector)) in files and not Path(named).exists():
+            _download_projector(repo, named, path, download, options)
+    elif projector and (found := _projectors(files, parts[0])):
+        try:
+            _download_projector(repo, found[0], path, download, options)
+        except NotDownloadedError:
+            raise
+        except RefusalError as error:
+            logger.warning("%s Until then, the model takes no images.", error)
+    return path
+
+
+def _download_projector(
+    repo: str, file: PurePath, model: Path, download: bool, options: dict[str, Any]
+) -> None:
+    from vllm_backend_plugin.weights.sources.gguf import download as hub
+
+    if hub.is_downloaded(repo, [file], options):
+        return
+    try:
+        hub.check_projector(repo, file, model, options)
+        if not download:
+            raise NotDownloadedError(f"Only the header of {repo}/{file} has been checked.")
+        hub.download_parts(repo, [file], options)
+    except _HUB_ERRORS as error:
+        fault = _hub_fault(error)
+        raise RefusalError(f"{repo}/{file} has not been downloaded, and {fault}") from None
 
 
 def _cached_snapshot(repo: str, options: dict[str, Any]) -> Path | None:
@@ -139,7 +219,7 @@ def _matching(files: Iterable[PurePath], tag: str | None) -> list[PurePath]:
     models = {
         (file.parent, model_name(file)): file
         for file in sorted(files, key=lambda file: (len(parts_of(file)), file), reverse=True)
-        if has_gguf_suffix(file) and "mmproj" not in file.name.lower() and file.name[0] != "."
+        if _is_visible_gguf(file) and not _is_projector(file)
     }
     ending = re.compile(rf"(^|[-._]){re.escape(tag or '')}(\.gguf)?$", re.IGNORECASE)
     named = [x for x in models.values() if not tag or ending.search(f"{model_name(x)}.gguf")]

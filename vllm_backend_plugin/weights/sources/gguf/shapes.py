@@ -23,16 +23,24 @@ _PLAIN = {
 }
 
 
-def shape_fault(model: GgufModel, config: Config) -> str | None:
-    """Says where the file first differs from transformers' model of that config, if it does."""
+def weightless_model(config: Config) -> transformers.PreTrainedModel | str:
+    """Builds transformers' model of that config, or says why there is none."""
     model_class = getattr(transformers, config["architectures"][0])
+    if text := config.get("text_config"):
+        config = config | {"text_config": text | _PLAIN}
     with TemporaryDirectory() as folder:  # Transformers decodes infinities only from a file.
         Path(folder, "config.json").write_text(json.dumps(config | _PLAIN))
         try:
             with torch.device("meta"):
-                weightless = model_class(model_class.config_class.from_pretrained(folder))
+                return model_class(model_class.config_class.from_pretrained(folder))
         except Exception as error:  # Each class meets impossible sizes with an error of its own.
             return f"its sizes make no model ({' '.join(str(error).split())})"
+
+
+def shape_fault(model: GgufModel, config: Config) -> str | None:
+    """Says where the file first differs from transformers' model of that config, if it does."""
+    if isinstance(weightless := weightless_model(config), str):
+        return weightless
     unchecked = original_parameters(model)
     for name, shape in _saved_shapes(weightless, architecture_of(model)).items():
         if name not in unchecked and not name.endswith(".bias"):

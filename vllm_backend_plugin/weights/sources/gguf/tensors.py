@@ -17,9 +17,11 @@ from vllm_backend_models.gguf.model import GgufModel, open_model
 from vllm_backend_models.gguf.parameters import Parameter, Parameters
 from vllm_backend_models.gguf.rotary import ROTARY_FACTORS
 from vllm_backend_models.gguf.settings import ModelSettings
+from vllm_backend_models.gguf.tensor_names import original_name
 from vllm_backend_models.spec import MtpPaths
 from vllm_backend_plugin.weights.sources.gguf.architectures import architecture_of
 from vllm_backend_plugin.weights.sources.gguf.pooling import DENSE_LAYERS
+from vllm_backend_plugin.weights.sources.gguf.projectors import is_projector, projector_parameters
 
 _IN_LAYER = re.compile(r"blk\.(\d+)\.(.+)")
 _MTP = {f"nextn.{name}": name for name in ("enorm", "hnorm", "eh_proj")}
@@ -63,9 +65,9 @@ def _restored(model: GgufModel, names: Iterable[str], in_layers: Mapping[str, st
     for tensor in tensors:
         if match := _IN_LAYER.fullmatch(tensor.name):
             parent = f"{architecture.layers}.{int(match[1])}."
-            own = _original_name(match[2], in_layers)
+            own = original_name(match[2], in_layers)
         else:
-            parent, own = "", _original_name(tensor.name, architecture.outer_names)
+            parent, own = "", original_name(tensor.name, architecture.outer_names)
         if own is None:
             raise RefusalError(
                 f"{tensor.path} holds {tensor.name}, which vllm-backend-plugin cannot read from "
@@ -76,13 +78,6 @@ def _restored(model: GgufModel, names: Iterable[str], in_layers: Mapping[str, st
     make_fusable(found)
     architecture.restore(found, settings)
     return found
-
-
-def _original_name(name: str, known: Mapping[str, str]) -> str | None:
-    module, _, kind = name.rpartition(".")
-    if name not in known and module in known and kind in ("weight", "bias", "scale", "input_scale"):
-        return f"{known[module]}.{kind}"
-    return known.get(name)
 
 
 @dataclass(frozen=True)
@@ -96,10 +91,10 @@ class _Slice:
         return "U8" if self.parameter.is_quantized else self.parameter.type_name
 
     def get_shape(self) -> list[int]:
-        *leading, width = self.parameter.shape[self.expert is not None :]
+        shape = list(self.parameter.shape[self.expert is not None :])
         if self.parameter.is_quantized:
-            return [*leading, repacked_bytes(self.parameter.type_name, width)]
-        return [*leading, width]
+            shape[-1] = repacked_bytes(self.parameter.type_name, shape[-1])
+        return shape
 
     def read(self) -> Tensor:
         return self.parameter.read(self.expert)
@@ -110,8 +105,10 @@ class GgufShard(AbstractContextManager["GgufShard"]):
 
     def __init__(self, path: Path, mtp: MtpPaths | None = None) -> None:
         """With the paths of an `mtp` head, it holds that head in place of the model."""
-        model = open_model(path)
-        slices = _slices(mtp_parameters(model, mtp) if mtp else original_parameters(model))
+        if is_projector(model := open_model(path)):
+            slices = _slices(Parameters() if mtp else projector_parameters(model))
+        else:
+            slices = _slices(mtp_parameters(model, mtp) if mtp else original_parameters(model))
         self._slices = {name: each for name, each in slices if each.parameter.stored.path == path}
 
     def __exit__(self, *_: Any) -> None:

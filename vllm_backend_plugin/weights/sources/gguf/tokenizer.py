@@ -41,7 +41,8 @@ _KEEP_SPACE_IN_PHI3 = "<unk>", "<s>", "<|endoftext|>"
 Merges = list[tuple[str, str]]
 
 
-def write_tokenizer(model: GgufModel, folder: Path) -> None:
+def write_tokenizer(model: GgufModel, folder: Path, roles: dict[str, str] | None = None) -> None:
+    """`roles` names further special tokens, which a processor of images asks for."""
     kind = model.setting(f"{PREFIX}model", str, "none")
     builders = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _sentencepiece_from_merges}
     builders |= {"bert": word_piece, "t5": unigram}
@@ -76,6 +77,8 @@ def write_tokenizer(model: GgufModel, folder: Path) -> None:
         "chat_template": _rerank_template(model) or chat_templates(model, adds_bos=bool(before)),
         **{f"{x}_token": named[x][0] for x in ("bos", "eos", "unk", "pad") if x in named},
     }
+    if roles:
+        config["extra_special_tokens"] = roles
     if type_count(model) > 1:
         config["model_input_names"] = ["input_ids", "token_type_ids", "attention_mask"]
     (folder / "tokenizer.json").write_text(tokenizer.to_str(), encoding="utf-8")
