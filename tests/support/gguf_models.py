@@ -7,7 +7,7 @@ import copy
 import math
 import re
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import gguf
@@ -19,6 +19,7 @@ from support.checkpoints import LLAMA3_ROTARY, YARN
 from vllm_backend_models.gguf.model import open_model
 from vllm_backend_ops.formats.grouped_rows import HEADER_BYTES, Layout, decode
 from vllm_backend_plugin.weights.sources.files import open_shard
+from vllm_backend_plugin.weights.sources.gguf.config import own_config
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "gguf"
 TOKENS = 400
@@ -397,3 +398,68 @@ def decoded(rows):
     _, counts = rows[:, :HEADER_BYTES].unique_consecutive(dim=0, return_counts=True)
     runs = [(Layout.of(run[0]), run) for run in rows.split(counts.tolist())]
     return torch.cat([decode(layout, layout.body(run)) for layout, run in runs])
+
+
+# Published checkpoints have other names for these than transformers has in memory.
+RENAMED = {
+    "mixtral": {
+        ".mlp.": ".block_sparse_moe.",
+        "gate_proj": "w1",
+        "up_proj": "w3",
+        "down_proj": "w2",
+    },
+    "granitemoe": {".router.": ".router.layer."},
+    "granitemoehybrid": {".router.": ".router.layer."},
+}
+
+
+def weights_of(model):
+    """Takes the stacks of experts apart."""
+    weights = {}
+    for name, parameter in checkpoint_of(model).items():
+        experts, is_stack, own = name.partition(".experts.")
+        if not is_stack:
+            weights[name] = parameter.data
+            continue
+        is_gpt_oss, kind = (
+            model.config.model_type == "gpt_oss",
+            "bias" if "bias" in own else "weight",
+        )
+        for index, values in enumerate(parameter.data):
+            values = values.t() if is_gpt_oss else values
+            halves = (values[0::2], values[1::2]) if is_gpt_oss else values.chunk(2)
+            parts = {"down": values} if "down" in own else {"gate": halves[0], "up": halves[1]}
+            weights |= {f"{experts}.experts.{index}.{x}_proj.{kind}": parts[x] for x in parts}
+    for old, new in RENAMED.get(model.config.model_type, {}).items():
+        weights = {name.replace(old, new): values for name, values in weights.items()}
+    return weights
+
+
+def rebuilt_from_config(path, original):
+    """Returns transformers' model of the file's config, with the original's weights."""
+    config = own_config(open_model(path))
+    config.pop("quantization_config", None)
+    options = {"attn_implementation": "eager", "dtype": torch.float32}
+    rebuilt = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config), **options).eval()
+    rebuilt.load_state_dict(original.state_dict())
+    return rebuilt
+
+
+def options_and_oracle(original):
+    """Every expert is used, since a rounding could otherwise tip a token to another."""
+    options = {"dtype": "float32", "max_model_len": 256}
+    own = original.options
+    if (
+        experts := own.get("n_routed_experts")
+        or own.get("num_experts")
+        or own.get("num_local_experts")
+    ):
+        every = {
+            "num_experts_per_tok": experts,
+            "top_k_experts": experts,
+            "moe_topk": experts,
+            "topk_group": own.get("n_group"),
+        }
+        options["hf_overrides"] = {key: count for key, count in every.items() if key in own}
+        original = replace(original, options=own | options["hf_overrides"])
+    return options, with_rounded_inputs(original.model())

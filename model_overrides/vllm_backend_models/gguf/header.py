@@ -163,7 +163,8 @@ class _Reader:
                 f"vllm-backend-plugin has no kernels. Serve a file that keeps to "
                 f"{', '.join(served)}, as Q4_K_M does."
             )
-        if sizes[0] % span or not all(sizes):
+        may_be_empty = name.startswith("rope_factors_")  # Ollama writes them for every Phi-3.
+        if sizes[0] % span or not (all(sizes) or may_be_empty):
             raise DamagedFileError(self._path, f"{name} is no whole number of {type_name} blocks")
         row_bytes = sizes[0] // span * block_bytes
         return StoredTensor(name, self._path, type_name, tuple(sizes[::-1]), offset, row_bytes)

@@ -11,6 +11,7 @@ import numpy as np
 from vllm_backend_errors import RefusalError
 from vllm_backend_models.gguf.header import DamagedFileError, StoredTensor, read_header
 from vllm_backend_models.gguf.naming import parts_of
+from vllm_backend_models.gguf.ollama import in_usual_dialect
 from vllm_backend_models.gguf.reading import refusing_unreadable
 
 T = TypeVar("T")
@@ -96,4 +97,4 @@ def _read_parts(parts: tuple[Path, ...], _stamps: object) -> GgufModel:
     if not claimed == len(stored) == len(model.tensors):
         cause = f"it claims {claimed:,} tensors, and there are {len(model.tensors):,}"
         raise DamagedFileError(model.path, cause)
-    return model
+    return GgufModel(parts, *in_usual_dialect(model.metadata, model.tensors))

@@ -8,7 +8,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 from vllm.engine.arg_utils import EngineArgs
 from vllm.plugins import load_general_plugins
 from vllm.tokenizers import cached_tokenizer_from_config
@@ -21,12 +21,13 @@ from support.gguf_models import (
     FIXTURES,
     ORIGINALS,
     TEXTS,
-    checkpoint_of,
     decoded,
     dequantized_llama,
     fixture,
+    rebuilt_from_config,
     rewritten,
     stored_weights,
+    weights_of,
 )
 from vllm_backend_models.gguf import parameters
 from vllm_backend_models.gguf.blocks import FLOAT_TYPES, QUANTIZED_TYPES, repack
@@ -39,40 +40,6 @@ from vllm_backend_plugin.weights.sources.gguf.config import (
 )
 
 TOKEN_IDS = json.loads((FIXTURES / "token_ids.json").read_text())
-
-# Published checkpoints have other names for these than transformers has in memory.
-RENAMED = {
-    "mixtral": {
-        ".mlp.": ".block_sparse_moe.",
-        "gate_proj": "w1",
-        "up_proj": "w3",
-        "down_proj": "w2",
-    },
-    "granitemoe": {".router.": ".router.layer."},
-    "granitemoehybrid": {".router.": ".router.layer."},
-}
-
-
-def weights_of(model):
-    """Takes the stacks of experts apart."""
-    weights = {}
-    for name, parameter in checkpoint_of(model).items():
-        experts, is_stack, own = name.partition(".experts.")
-        if not is_stack:
-            weights[name] = parameter.data
-            continue
-        is_gpt_oss, kind = (
-            model.config.model_type == "gpt_oss",
-            "bias" if "bias" in own else "weight",
-        )
-        for index, values in enumerate(parameter.data):
-            values = values.t() if is_gpt_oss else values
-            halves = (values[0::2], values[1::2]) if is_gpt_oss else values.chunk(2)
-            parts = {"down": values} if "down" in own else {"gate": halves[0], "up": halves[1]}
-            weights |= {f"{experts}.experts.{index}.{x}_proj.{kind}": parts[x] for x in parts}
-    for old, new in RENAMED.get(model.config.model_type, {}).items():
-        weights = {name.replace(old, new): values for name, values in weights.items()}
-    return weights
 
 
 def assert_same(stored, expected):
@@ -123,11 +90,7 @@ def test_the_converters_changes_to_the_weights_are_undone(name):
 
 @pytest.mark.parametrize("name", ORIGINALS)
 def test_the_config_gives_the_originals_answers(name):
-    config, original = own_config(open_model(fixture(name))), ORIGINALS[name].model()
-    config.pop("quantization_config", None)
-    options = {"attn_implementation": "eager", "dtype": torch.float32}
-    rebuilt = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config), **options).eval()
-    rebuilt.load_state_dict(original.state_dict())
+    rebuilt = rebuilt_from_config(fixture(name), original := ORIGINALS[name].model())
     for tokens in random_prompts((20, 150)):  # LongRoPE has factors for each.
         error = oracle_logprobs(rebuilt, tokens) - oracle_logprobs(original, tokens)
         assert error.abs().max() < 1e-4

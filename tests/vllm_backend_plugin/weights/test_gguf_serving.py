@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from dataclasses import replace
 from itertools import product
 
 import huggingface_hub
@@ -30,9 +29,9 @@ from support.gguf_models import (
     TEXTS,
     dequantized_llama,
     fixture,
+    options_and_oracle,
     rewritten,
     stored_weights,
-    with_rounded_inputs,
 )
 from support.hub import hub
 from vllm_backend_errors import RefusalError
@@ -56,26 +55,6 @@ WORST_KL = 0.004
 PROMPTS = random_prompts((40, 70, 150))
 
 
-def options_and_oracle(name):
-    """Every expert is used, since a rounding could otherwise tip a token to another."""
-    original, options = ORIGINALS[name], {"dtype": "float32", "max_model_len": 256}
-    own = original.options
-    if (
-        experts := own.get("n_routed_experts")
-        or own.get("num_experts")
-        or own.get("num_local_experts")
-    ):
-        every = {
-            "num_experts_per_tok": experts,
-            "top_k_experts": experts,
-            "moe_topk": experts,
-            "topk_group": own.get("n_group"),
-        }
-        options["hf_overrides"] = {key: count for key, count in every.items() if key in own}
-        original = replace(original, options=own | options["hf_overrides"])
-    return options, with_rounded_inputs(original.model())
-
-
 def config_of(model, **options):
     return checked_config(EngineArgs(str(model), **options)).model_config
 
@@ -94,7 +73,7 @@ def run(capsys):
     "name", [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in QUANTIZED]
 )
 def test_each_family_answers_as_its_original_on_the_fused_decoder(name, backend):
-    options, oracle = options_and_oracle(name)
+    options, oracle = options_and_oracle(ORIGINALS[name])
     with engine(fixture(name), **options) as llm:
         scored = run_scored(llm, PROMPTS)
         functions, counts = one_step(llm, backend)
@@ -141,7 +120,7 @@ def test_the_narrow_types_are_served_and_doctor_counts_their_size_in_memory(run)
     ("name", "split"), [each for each in product(QUANTIZED, SPLITS) if each not in REFUSED_SPLITS]
 )
 def test_two_workers(name, split):
-    options, oracle = options_and_oracle(name)
+    options, oracle = options_and_oracle(ORIGINALS[name])
     scored = scores(fixture(name), PROMPTS, **options, **{split: 2})
     assert token_kl(scored, oracle).max() < WORST_KL
 

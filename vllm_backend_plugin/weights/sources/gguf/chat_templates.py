@@ -68,7 +68,14 @@ def chat_templates(model: GgufModel, adds_bos: bool) -> str | list[dict[str, str
         for name, text in stored.items()
         if text
     ]
+    if not templates and _is_ollama_chat_model(model):
+        return _refusing("Ollama keeps this model's chat template outside its file, and in Go")
     return templates[0]["template"] if len(templates) == 1 else templates or None
+
+
+def _is_ollama_chat_model(model: GgufModel) -> bool:
+    is_blob = model.path.name.startswith("sha256-")
+    return is_blob and f"{model.architecture}.pooling_type" not in model.metadata
 
 
 def _by_name(name: str, adds_bos: bool) -> str:
