@@ -38,7 +38,7 @@ def repack(type_name: str, stored: ndarray) -> Tensor:
     }
     if not all(each.isfinite().all() for each in given.values() if each.is_floating_point()):
         raise FloatingPointError("The scales are not finite.")
-    return encode(levels=kind.levels, span=span, **given)
+    return encode(levels=kind.levels, span=span, nibbles=kind.nibbles, **given)
 
 
 @cache
@@ -92,7 +92,7 @@ def _q8_0(blocks: ndarray) -> Fields:
 
 def _q2_k(blocks: ndarray) -> Fields:
     fine, codes, scale, offset = split_fields(blocks, 16, 64, 2)
-    factors = np.hsplit(unpack(fine, 4, 16).view(np.int8), 2)
+    factors = np.hsplit(unpack(fine, 4, 16), 2)
     return Fields(unpack(codes, 2, 32), fp16(scale), fp16(offset), *factors)
 
 
@@ -134,9 +134,8 @@ def _mxfp4(blocks: ndarray) -> Fields:
 
 
 def _q1_0(blocks: ndarray) -> Fields:
-    """Gives each weight two bits, which are the fewest that the grouped format has."""
     scale, signs = split_fields(blocks, 2)
-    return Fields(2 * unpack_bits(signs), fp16(scale))
+    return Fields(unpack_bits(signs), fp16(scale))
 
 
 def _q2_0(blocks: ndarray) -> Fields:
@@ -177,7 +176,7 @@ QUANTIZED_TYPES = {
     "IQ4_NL": BlockType(quants.IQ4_NL.kvalues, _q4_0),
     "IQ4_XS": BlockType(quants.IQ4_NL.kvalues, _iq4_xs),
     "MXFP4": BlockType(quants.MXFP4.kvalues, _mxfp4),
-    "Q1_0": BlockType(range(-1, 3), _q1_0),
+    "Q1_0": BlockType((-1, 1), _q1_0),
     "Q2_0": BlockType(range(-1, 3), _q2_0),
     "TQ1_0": BlockType(range(-1, 3), _tq1_0),
     "TQ2_0": BlockType(range(-1, 3), _tq2_0),

@@ -17,11 +17,14 @@ class Fields(NamedTuple):
     offsets: Tensor | None = None
     fine_scales: ndarray | None = None
     fine_offsets: ndarray | None = None
+    high_bits: ndarray | None = None
 
 
 class BlockType(NamedTuple):
     levels: Sequence[int]
     split: Callable[[ndarray], Fields]
+    nibbles: tuple[float, float] = 0, 1
+    """If the fine factors are uint8: what 0 stands for, and the step from each to the next."""
 
     @property
     def bits(self) -> int:

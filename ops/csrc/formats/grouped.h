@@ -9,7 +9,6 @@
 
 namespace vbp::VBP_ISA {
 
-constexpr int kPanelSlices = kGroupedPanel / kLanes;
 // A unit's levels for this many vectors of outputs stay in registers, while all tokens pass them.
 constexpr int kGroupedVectors = kRegisters / (2 * kUnitSteps);
 constexpr int kGroupedTilePanels = ceil_div(kGroupedVectors, kPanelSlices);
@@ -98,8 +97,9 @@ template <class Codes, int Groups, bool OneRow>
                                     Streams streams, GroupedTotals* __restrict totals) {
   constexpr int kPanels = kGroupedTilePanels;
   constexpr int kUnitBytes = (Codes::kBits + 1) * kWordBytes;  // at most, with its scales
-  PackedUnits<Codes> first(all, streams.col),
-      last(all, streams.col + (kPanels - 1) * kGroupedPanel);
+  FineFactors factors[kUnpackedStreams][kPanels];
+  PackedUnits<Codes> first(all, streams.col, nullptr),
+      last(all, streams.col + (kPanels - 1) * kGroupedPanel, nullptr);
   const int8_t* ahead = first.words() + (kPanels - 1) * all.panel_bytes + kUnpackedAhead;
   const int64_t step = kPanels * all.block_bytes / all.block_units,
                 count = OneRow ? 1 : rows.size();
@@ -112,16 +112,21 @@ template <class Codes, int Groups, bool OneRow>
       prefetch_to_l2<kPanels * kUnitBytes>(opaque(ahead + s * spread));
       if (kUnpackedStreams == 1) prefetch_to_l2<kUnitBytes>(first.words() + kStreamAgain);
       if (kPanels > 1) prefetch_to_l2<kUnitBytes>(last.words() + kStreamAgain);
-      add_panels<Groups>(first.moved(s * spread), last.moved(s * spread), all.shift != Shift::none,
-                         x.at(rows.begin, index), count, totals + s * count);
+      const auto own_first = first.moved(s * spread, &factors[s][0]);
+      const auto own_last = last.moved(s * spread, &factors[s][kPanels - 1]);
+      own_first.unpack_factors(index == 0);
+      if (kPanels > 1) own_last.unpack_factors(index == 0);
+      add_panels<Groups>(own_first, own_last, all.shift != Shift::none, x.at(rows.begin, index),
+                         count, totals + s * count);
     }
   }
 }
 
-// On AVX2, one token's tile is up to 15% quicker if it is compiled apart.
+// One token's tile is up to 15% quicker if it is compiled apart: on AVX2, and for codes so narrow
+// that unpacking them takes longer than reading them.
 template <class Codes, int Groups>
 auto* tile_for(Range rows) {
-  constexpr bool kApart = kLanes == 8;
+  constexpr bool kApart = kLanes == 8 || (kLanes == 16 && Codes::kBits <= 3);
   return rows.size() == 1 ? grouped_tile<Codes, Groups, kApart>
                           : grouped_tile<Codes, Groups, false>;
 }
@@ -173,8 +178,10 @@ void read_grouped_row(const GroupScaledEmbeddingCall& call, int64_t id, float* r
   const GroupedPanels all(call.layout, call.panels);
   const int v = id % kGroupedPanel / kLanes, lane = id % kLanes;
   const int64_t width = call.out.values.cols;
-  PackedUnits<Codes> weights(all, id);
+  FineFactors factors;
+  PackedUnits<Codes> weights(all, id, &factors);
   for (int64_t k = 0; k < width; k += kUnit, weights.next()) {
+    weights.unpack_factors(k == 0);
     for (int step = 0; step < kUnitSteps; ++step) {
       const int group = step * all.groups / kUnitSteps;
       const float scale = weights.scale(v, group)[lane], zero = weights.zero(v)[lane];

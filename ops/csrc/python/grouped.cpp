@@ -11,17 +11,29 @@ namespace {
 struct Part {
   GroupedLayout layout;
   const int8_t* panels;
+
+  Matrix floats() const {
+    const int64_t width = int64_t{layout.blocks} * layout.span;
+    auto* data = reinterpret_cast<std::byte*>(const_cast<int8_t*>(panels));
+    const Matrix whole{data, layout.scale_type, layout.outputs, width, width};
+    return whole.columns(layout.first_input, layout.inputs);
+  }
 };
 
 bool is_valid(const GroupedLayout& layout, int64_t bytes) {
   const auto within = [](auto value, int64_t least, int64_t most) {
     return int64_t(value) >= least && int64_t(value) <= most;
   };
-  constexpr int64_t kMostSpan = 1 << 20;
-  const bool known = (within(layout.bits, 2, 6) || layout.bits == 8) &&
-                     within(layout.span, kUnit, kMostSpan) && layout.span % kUnit == 0 &&
-                     within(layout.group, 0, kUnit) && layout.group % (kUnit / 2) == 0 &&
-                     within(layout.scale_type, 0, 2) && within(layout.shift, 0, 2);
+  const int64_t most_span = layout.group || layout.high_bits ? kMostFineSpan : 1 << 20;
+  const bool known_bits = layout.has_floats()
+                              ? layout.bits == 8 * (layout.scale_type == DType::f32 ? 4 : 2)
+                              : within(layout.bits, 1, 6) || layout.bits == 8;
+  const bool known = known_bits && within(layout.span, kUnit, most_span) &&
+                     layout.span % kUnit == 0 && within(layout.group, 0, kUnit) &&
+                     layout.group % (kUnit / 2) == 0 && within(layout.scale_type, 0, 2) &&
+                     within(layout.shift, 0, 2) &&
+                     within(layout.fine_type, 0, layout.bits <= 4 ? 2 : 0) &&
+                     within(layout.high_bits, 0, layout.bits == 2);
   if (!known || !within(layout.first_input, 0, layout.span - 1) || layout.inputs < 1) return false;
   const int64_t end = int64_t{layout.first_input} + layout.inputs;
   return layout.blocks == ceil_div(end, layout.span) &&
@@ -76,16 +88,23 @@ RoundInputsCall round_inputs_call(const Matrix& x, const GroupedLayout& layout, 
 }
 
 // Calls f with each call of the linear. The inputs are rounded again for a part whose levels
-// differ.
+// differ. A part in floats takes them as they are.
 template <class F>
 void for_each_call(std::span<const Part> parts, RoundInputsCall round, const LinearOutput& out,
                    F f) {
-  f(round);
+  bool rounded = false;
   for (int64_t col = 0; const Part& part : parts) {
-    const auto first_level = part.layout.first_level();
-    if (std::exchange(round.first_level, first_level) != first_level) f(round);
-    f(GroupScaledCall{round.out, part.layout, part.panels, out.columns(col, part.layout.outputs)});
+    const LinearOutput own = out.columns(col, part.layout.outputs);
     col += part.layout.outputs;
+    if (part.layout.has_floats()) {
+      require(!round.order && !round.smooth, "weight has floats, so its inputs must be x itself");
+      f(LinearCall{round.x, part.floats(), own});
+      continue;
+    }
+    const auto first_level = part.layout.first_level();
+    if (std::exchange(round.first_level, first_level) != first_level || !rounded) f(round);
+    rounded = true;
+    f(GroupScaledCall{round.out, part.layout, part.panels, own});
   }
 }
 
@@ -112,7 +131,8 @@ void group_scaled_embedding(Object out, Object token_ids, Object weight, int64_t
   const auto ids = vector<const int32_t>("token_ids", token_ids, kAny);
   const auto parts = parts_of(matrix("weight", weight, {DType::i8}, {kAny}));
   const GroupedLayout& layout = parts[0].layout;
-  require(parts.size() == 1 && layout.first_input == 0, "weight must be whole rows of one layout");
+  require(parts.size() == 1 && layout.first_input == 0 && !layout.has_floats(),
+          "weight must be whole rows of one quantized layout");
   require(width == layout.inputs, "width is ", width, ", but weight has ", layout.inputs);
   const RowOutput rows{matrix("out", out, kFloats, {std::ssize(ids), width})};
   submit(GroupScaledEmbeddingCall{ids.data(), layout, parts[0].panels, rows},

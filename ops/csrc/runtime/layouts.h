@@ -16,33 +16,50 @@ constexpr int kFp8Panel = 64;
 
 // The grouped format. A unit is a run of inputs that share an activation scale.
 constexpr int kUnit = 32, kGroupedPanel = 16;
+// A block with fine factors or high bits has at most this span. Its high bits fill one int32 word.
+constexpr int kMostFineSpan = 256, kHighBitRun = 8, kNibblesInWord = 8;
 
 enum class Shift : int32_t { none, offsets, zeros };
+enum class FineType : int16_t { int8, nibble, e4m3 };
 
-// The 64-byte header before a part's panels. formats/grouped_rows.py explains the fields.
+// The 64-byte header before a part. formats/grouped_rows.py explains the fields.
 struct GroupedLayout {
   int32_t bits, span, group;
   DType scale_type;
   Shift shift;
   int32_t blocks, first_input, inputs;
+  FineType fine_type;
+  int16_t high_bits;
+  float first_nibble, nibble_step;
   int8_t levels[16];
-  int64_t outputs, unused;
+  int32_t outputs;
 
-  // Returns the lowest level if the levels are consecutive and the codes have under 8 bits. Kernels
-  // then multiply the codes directly, with no table look-up.
+  bool has_floats() const { return bits > 8; }
+
+  // Returns the lowest level if the codes have under 8 bits and their levels are consecutive, or
+  // of one bit and so 2 apart. Kernels then multiply the codes directly, with no table look-up.
   std::optional<int32_t> first_level() const {
-    if (bits == 8) return {};
-    for (int code = 0; bits <= 4 && code < 1 << bits; ++code) {
+    if (bits >= 8 || high_bits) return {};
+    if (bits > 2 && fine_type != FineType::int8) return {};  // Only those kernels read the others.
+    for (int code = 0; bits > 1 && bits <= 4 && code < 1 << bits; ++code) {
       if (levels[code] != levels[0] + code) return {};
     }
     return levels[0];
   }
+
+  // The bytes of one output's fields in a block.
   int64_t shift_bytes() const {
     return shift == Shift::offsets ? size_of(scale_type) : shift == Shift::zeros;
   }
+  int64_t fine_bytes() const {
+    const int64_t count = group ? span / group : 0;
+    return fine_type == FineType::nibble ? 4 * ceil_div(count, kNibblesInWord) : count;
+  }
+
   int64_t block_bytes() const {
-    const int64_t fine = group ? span / group * (1 + (shift == Shift::offsets)) : 0;
-    return kGroupedPanel * (size_of(scale_type) + shift_bytes() + fine + span / 8 * bits);
+    const int64_t factors = size_of(scale_type) + shift_bytes() + 4 * high_bits +
+                            fine_bytes() * (1 + (shift == Shift::offsets));
+    return kGroupedPanel * ((has_floats() ? 0 : factors) + span / 8 * bits);
   }
 };
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from vllm_backend_errors import RefusalError
-from vllm_backend_ops.contracts.linear import linear
+from vllm_backend_ops.contracts.linear import with_addends
 from vllm_backend_ops.formats.grouped_rows import HEADER_BYTES, UNIT, Layout, decode, encode, shard
 from vllm_backend_ops.formats.weight import Stored, Weight
 from vllm_backend_ops.op import op
@@ -26,9 +26,10 @@ _PANELS_AT_ONCE = 32  # Its working copies then stay in the processor's cache.
 def pack_rows(rows: Tensor) -> Tensor:
     """Packs encoded rows into flat int8 bytes, with one part for each run of rows of one layout.
 
-    A part is a line of 64 bytes with the header and the int64 count of its outputs, then panels of
+    A part is a line of 64 bytes with the header and the int32 count of its outputs, then panels of
     16 outputs, then zeros to the end of a line. In a panel, each element of each field of each
-    block is followed by the same element of the other outputs.
+    block is followed by the same element of the other outputs. Floats stay in plain rows, which are
+    padded to a multiple of 16.
     """
     changes = (rows[1:, :HEADER_BYTES] != rows[:-1, :HEADER_BYTES]).any(dim=1).nonzero() + 1
     edges = pairwise([0, *changes.flatten().tolist(), len(rows)])
@@ -41,7 +42,10 @@ def _pack_part(rows: Tensor) -> Tensor:
         raise RefusalError("qweight lacks one of its projections. Copy the model again.")
     part = rows.new_zeros(_part_bytes(layout, len(rows)))
     part[:HEADER_BYTES] = layout.header()
-    part[HEADER_BYTES:_LINE].view(torch.int64)[0] = len(rows)
+    part[HEADER_BYTES:_LINE].view(torch.int32)[0] = len(rows)
+    if layout.has_floats:
+        _float_view(layout, part).copy_(layout.body(rows))
+        return part
     places = (each.split(_PANELS_AT_ONCE) for each in _field_views(layout, part))
     for some, *own in zip(rows.split(_PANELS_AT_ONCE * _PANEL), *places, strict=True):
         body = layout.body(functional.pad(some, (0, 0, 0, -len(some) % _PANEL)))
@@ -59,7 +63,13 @@ def _part_bytes(layout: Layout, outputs: int) -> int:
 
 
 def _output_count(part: Tensor) -> int:
-    return int(part[HEADER_BYTES:_LINE].clone().view(torch.int64)[0])
+    return int(part[HEADER_BYTES:_LINE].clone().view(torch.int32)[0])
+
+
+def _float_view(layout: Layout, part: Tensor) -> Tensor:
+    """Returns the bytes of a part in floats, as [outputs, blocks, bytes]."""
+    shape = torch.Size([_output_count(part), layout.blocks, layout.block_bytes])
+    return part[_LINE : _LINE + shape.numel()].view(shape)
 
 
 def _field_views(layout: Layout, part: Tensor) -> tuple[Tensor, ...]:
@@ -83,13 +93,17 @@ def _parts(packed: Tensor) -> Iterator[tuple[Layout, Tensor]]:
 
 def _dequantize(layout: Layout, part: Tensor, ids: Tensor) -> Tensor:
     """Returns the float32 weights of the outputs `ids` of a part."""
+    body = _float_view(layout, part)[ids] if layout.has_floats else _from_panels(layout, part, ids)
+    return decode(layout, body)[:, layout.first_input : layout.first_input + layout.inputs]
+
+
+def _from_panels(layout: Layout, part: Tensor, ids: Tensor) -> Tensor:
     panels, lanes = ids // _PANEL, ids % _PANEL
     pieces = [
         place.unflatten(2, (field.elements, _PANEL, -1))[panels, :, :, lanes].flatten(2)
         for field, place in zip(layout.fields(), _field_views(layout, part), strict=True)
     ]
-    weights = decode(layout, torch.cat(pieces, dim=2))
-    return weights[:, layout.first_input : layout.first_input + layout.inputs]
+    return torch.cat(pieces, dim=2)
 
 
 def _fake_quantize(x: Tensor, first_input: int) -> Tensor:
@@ -118,13 +132,16 @@ def group_scaled_linear(
 
     The weight's inputs are the columns of `x` that the int32 `input_order` names, times the float32
     `smooth`. They are rounded to int8 in units of 32, aligned with the blocks, with a scale each.
+    Rows in floats take `x` as `linear` does, and allow neither `input_order` nor `smooth`.
     """
     parts = list(_parts(weight))
     inputs = (x if input_order is None else x.index_select(1, input_order)).float()
-    inputs = _fake_quantize(inputs if smooth is None else inputs * smooth, parts[0][0].first_input)
-    ids = (torch.arange(_output_count(part), device=x.device) for _, part in parts)
-    weights = torch.cat([_dequantize(*part, own) for part, own in zip(parts, ids, strict=True)])
-    return linear.reference(inputs, weights, bias, residual).to(x.dtype)
+    rounded = _fake_quantize(inputs if smooth is None else inputs * smooth, parts[0][0].first_input)
+    products = []
+    for layout, part in parts:
+        weights = _dequantize(layout, part, torch.arange(_output_count(part), device=x.device))
+        products.append((inputs if layout.has_floats else rounded) @ weights.T)
+    return with_addends(torch.cat(products, dim=1), bias, residual).to(x.dtype)
 
 
 def _embedding_output(token_ids: Tensor, _: Tensor, width: int, *rest: Any) -> Tensor:
@@ -135,7 +152,7 @@ def _embedding_output(token_ids: Tensor, _: Tensor, width: int, *rest: Any) -> T
 def group_scaled_embedding(
     token_ids: Tensor, weight: Tensor, width: int, out_dtype: torch.dtype = torch.float32
 ) -> Tensor:
-    """The rows that the int32 `token_ids` name. `weight` is from `pack_rows`, in one layout."""
+    """The rows of the int32 `token_ids`. `weight` is from `pack_rows`, in one layout of codes."""
     [(layout, part)] = _parts(weight)
     return _dequantize(layout, part, token_ids).to(out_dtype).contiguous()
 
