@@ -12,7 +12,11 @@ from support.plain import Plain
 RANK, ALPHA = 4, 8
 
 
-def save_adapter(folder, base, targets):
+def _random(_name, shape):
+    return 0.07 * torch.randn(shape).bfloat16().float()
+
+
+def save_adapter(folder, base, targets, draw=_random):
     """Returns the merged model."""
     merged, tensors = copy.deepcopy(base), {}
     plain = isinstance(merged, Plain)
@@ -20,7 +24,7 @@ def save_adapter(folder, base, targets):
         zip(merged.names, merged.parts, strict=True) if plain else merged.named_modules()
     ):
         if name.endswith(targets):
-            a, b = (0.07 * torch.randn(each).bfloat16().float() for each in _shapes(module))
+            a, b = (draw(name, each) for each in _shapes(module))
             update = b @ a * ALPHA / RANK
             embeds = isinstance(module, nn.Embedding)
             module.weight = nn.Parameter(module.weight + (update.T if embeds else update))

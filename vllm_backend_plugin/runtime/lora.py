@@ -1,5 +1,6 @@
 """Readies a model for LoRA, and computes the adapters' products."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
@@ -57,6 +58,13 @@ def paths_without_lora(model: nn.Module) -> list[str]:
             barred |= set(map(layer.get_submodule, layer.without_lora))
     paths = [name for name, each in model.named_modules(remove_duplicate=False) if each in barred]
     return [path for path in paths if path.rpartition(".")[0] not in paths]
+
+
+def decoder_path(model: Any) -> str:
+    """Returns the path of the text's decoder, as an adapter for this model would name it."""
+    layers = re.compile(r"((?:.+\.)?(?:language_model|text_model)(?:\.model)?)\.layers")
+    found = (layers.fullmatch(name) for name, _ in model.named_modules())
+    return next((each[1] for each in found if each), "model")
 
 
 def _runs(slots: Tensor) -> Iterator[tuple[int, slice]]:

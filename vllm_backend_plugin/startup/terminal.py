@@ -91,6 +91,7 @@ def shorten_refusals() -> None:
     """Takes the traceback off a refusal that nobody catches, unless vLLM logs at DEBUG."""
     for name in _FAILED_STARTS:
         logging.getLogger(name).addFilter(_report_failed_start)
+    logging.getLogger("vllm.v1.engine.core").addFilter(_filter_refused_calls)
     usual_hook = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
@@ -106,6 +107,12 @@ def shorten_refusals() -> None:
             usual_hook(kind, error, trace)
 
     sys.excepthook = hook
+
+
+def _filter_refused_calls(record: logging.LogRecord) -> bool:
+    """Drops the traceback of a call that the engine has refused, since the caller is told why."""
+    error = record.exc_info[1] if record.exc_info else None
+    return not (str(record.msg).startswith("Invocation of") and is_shown_briefly(error))
 
 
 def _report_failed_start(record: logging.LogRecord) -> bool:

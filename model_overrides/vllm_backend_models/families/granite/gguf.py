@@ -1,6 +1,11 @@
 """The `granite` architecture."""
 
-from vllm_backend_models.families.llama.gguf import NAMES, llama_config, restore_rotary_order
+from vllm_backend_models.families.llama.gguf import (
+    NAMES,
+    llama_config,
+    restore_adapter_order,
+    restore_rotary_order,
+)
 from vllm_backend_models.gguf.architecture import Architecture, layer_count
 from vllm_backend_models.gguf.settings import KV_HEADS, Config, ModelSettings
 
@@ -38,5 +43,11 @@ def _dense(settings: ModelSettings) -> Config:
 
 
 ARCHITECTURES = {
-    "granite": Architecture({"granite": "GraniteForCausalLM"}, NAMES, _dense, restore_rotary_order)
+    "granite": Architecture(
+        {"granite": "GraniteForCausalLM"},
+        NAMES,
+        _dense,
+        restore_rotary_order,
+        restore_adapter=restore_adapter_order,
+    )
 }

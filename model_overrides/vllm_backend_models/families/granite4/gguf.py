@@ -1,5 +1,8 @@
 """The `granitehybrid` architecture, most of whose layers have Mamba2."""
 
+from typing import Any
+
+from vllm_backend_errors import RefusalError
 from vllm_backend_models.families.granite.gguf import (
     HAS_ROTARY,
     MAMBA_SIZES,
@@ -7,9 +10,9 @@ from vllm_backend_models.families.granite.gguf import (
     granite_config,
 )
 from vllm_backend_models.families.granite_moe.gguf import MOE_NAMES, SAVED_AS
-from vllm_backend_models.families.llama.gguf import restore_rotary_order
+from vllm_backend_models.families.llama.gguf import restore_adapter_order, restore_rotary_order
 from vllm_backend_models.gguf.architecture import Architecture, expert_counts, has_bias, layer_count
-from vllm_backend_models.gguf.parameters import Parameter, Parameters
+from vllm_backend_models.gguf.parameters import Parameter, Parameters, joined_rows
 from vllm_backend_models.gguf.recurrent import restore_convolutions, restore_decays
 from vllm_backend_models.gguf.settings import KV_HEADS, Config, ModelSettings
 from vllm_backend_models.gguf.tensor_names import mlp_names
@@ -60,6 +63,24 @@ def _restore(parameters: Parameters, settings: ModelSettings) -> None:
     parameters.join("shared_mlp.gate_proj", "shared_mlp.up_proj", "shared_mlp.input_linear")
 
 
+def _restore_adapter(factors: Parameters, config: Any) -> None:
+    """Also joins the two halves of `input_linear`, to which the converter gives one `lora_a`."""
+    restore_adapter_order(factors, config)
+    for name in factors.matching(r"\.shared_mlp\.gate_proj\.lora_a"):
+        gate, up, whole = (
+            name.removesuffix("gate_proj.lora_a") + part
+            for part in ("gate_proj", "up_proj", "input_linear")
+        )
+        first, other = factors.pop(name), factors.pop(f"{up}.lora_a", None)
+        if not (other and first.read(None).equal(other.read(None))):
+            raise RefusalError(
+                f"{first.stored.path} changes the two halves of {whole} apart, and they take only "
+                "one LoRA. Merge the adapter into the model."
+            )
+        halves = (factors.pop(f"{part}.lora_b") for part in (gate, up))
+        factors |= {f"{whole}.lora_a": first, f"{whole}.lora_b": joined_rows(*halves)}
+
+
 ARCHITECTURES = {
     "granitehybrid": Architecture(
         {"granitemoehybrid": "GraniteMoeHybridForCausalLM"},
@@ -67,5 +88,6 @@ ARCHITECTURES = {
         _config,
         _restore,
         saved_as=SAVED_AS,
+        restore_adapter=_restore_adapter,
     )
 }

@@ -1,7 +1,7 @@
 """The `granitemoe` architecture."""
 
 from vllm_backend_models.families.granite.gguf import attention_only
-from vllm_backend_models.families.llama.gguf import restore_rotary_order
+from vllm_backend_models.families.llama.gguf import restore_adapter_order, restore_rotary_order
 from vllm_backend_models.gguf.architecture import Architecture, expert_counts
 from vllm_backend_models.gguf.tensor_names import ATTENTION, NORMS, mlp_names
 
@@ -17,5 +17,6 @@ ARCHITECTURES = {
         lambda settings: attention_only(settings) | expert_counts(settings, "num_local_experts"),
         restore_rotary_order,
         saved_as=SAVED_AS,
+        restore_adapter=restore_adapter_order,
     )
 }

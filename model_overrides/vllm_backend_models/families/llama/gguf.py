@@ -1,5 +1,8 @@
 """The `llama` architecture, to which Mistral and Mixtral convert too."""
 
+from functools import partial
+from typing import Any
+
 from torch import Tensor
 
 from vllm_backend_models.gguf.architecture import (
@@ -42,12 +45,17 @@ def llama_config(settings: ModelSettings, kv_heads: int | None = None) -> Config
 def restore_rotary_order(parameters: Parameters, settings: ModelSettings) -> None:
     """Reorders the Q and K rows from GGUF's interleaved rotary pairs back into two halves."""
     share = settings.size("embedding_length") // settings.size("attention.head_count")
-    pairs = settings.size("attention.key_length", share) // 2
-
-    def in_halves(rows: Tensor) -> Tensor:
-        return rows.unflatten(0, (-1, pairs, 2)).transpose(1, 2).flatten(0, 2)
-
+    in_halves = partial(_in_halves, settings.size("attention.key_length", share))
     parameters.change_values(r"\.[qk]_proj\.(weight|bias)", in_halves)
+
+
+def restore_adapter_order(factors: Parameters, config: Any) -> None:
+    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    factors.change_values(r"\.[qk]_proj\.lora_b", partial(_in_halves, size))
+
+
+def _in_halves(head_size: int, rows: Tensor) -> Tensor:
+    return rows.unflatten(0, (-1, head_size // 2, 2)).transpose(1, 2).flatten(0, 2)
 
 
 def _llama_or_mixtral(settings: ModelSettings) -> Config:
@@ -79,5 +87,6 @@ ARCHITECTURES = {
         _llama_or_mixtral,
         restore_rotary_order,
         saved_as=_MIXTRAL_SAVED_AS,
+        restore_adapter=restore_adapter_order,
     )
 }

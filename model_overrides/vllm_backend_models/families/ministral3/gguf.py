@@ -4,6 +4,7 @@ from vllm_backend_models.families.llama.gguf import (
     NAMES,
     llama_config,
     mistral_window,
+    restore_adapter_order,
     restore_rotary_order,
 )
 from vllm_backend_models.gguf.architecture import Architecture
@@ -29,5 +30,6 @@ ARCHITECTURES = {
         NAMES,
         _config,
         restore_rotary_order,
+        restore_adapter=restore_adapter_order,
     )
 }

@@ -1,6 +1,7 @@
 """The `qwen35` and `qwen35moe` architectures, which differ little from Qwen3-Next's."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,8 +27,13 @@ def _dense_config(settings: ModelSettings) -> Config:
     return mixers_config(settings) | {"intermediate_size": settings.size("feed_forward_length")}
 
 
-def _restore(parameters: Parameters, settings: ModelSettings) -> None:
+def _by_key_head(key_heads: int, group: int, rows: Tensor, first: int = 0) -> Tensor:
     """Regroups the value heads by key head. GGUF has each group's first, then each second, etc."""
+    heads = rows[first:].unflatten(0, (group, key_heads, -1))
+    return torch.cat([rows[:first], heads.transpose(0, 1).flatten(0, 2)])
+
+
+def _restore(parameters: Parameters, settings: ModelSettings) -> None:
     keys, values = delta_net_widths(sizes := delta_net_sizes(settings))
     key_heads = sizes["linear_num_key_heads"]
     group = sizes["linear_num_value_heads"] // key_heads
@@ -37,9 +43,7 @@ def _restore(parameters: Parameters, settings: ModelSettings) -> None:
     if group == 1:
         return
 
-    def by_key_head(rows: Tensor, first: int = 0) -> Tensor:
-        heads = rows[first:].unflatten(0, (group, key_heads, -1))
-        return torch.cat([rows[:first], heads.transpose(0, 1).flatten(0, 2)])
+    by_key_head = partial(_by_key_head, key_heads, group)
 
     def input_order(_: int | None) -> Tensor:
         return by_key_head(torch.arange(values)).argsort().int()
@@ -57,14 +61,27 @@ def _restore(parameters: Parameters, settings: ModelSettings) -> None:
             parameters[name] = output.changed(lambda weight: by_key_head(weight.T).T.contiguous())
 
 
+def _restore_adapter(factors: Parameters, config: Any) -> None:
+    key_heads, (keys, _) = config.linear_num_key_heads, delta_net_widths(config.to_dict())
+    by_key_head = partial(_by_key_head, key_heads, config.linear_num_value_heads // key_heads)
+    factors.change_values(r"\.in_proj_[zba]\.lora_b", by_key_head)
+    factors.change_values(r"\.in_proj_qkv\.lora_b", partial(by_key_head, first=2 * keys))
+    factors.change_values(r"\.out_proj\.lora_a", lambda matrix: by_key_head(matrix.T).T)
+
+
 ARCHITECTURES = {
     "qwen35": Architecture(
         {"qwen3_5_text": "Qwen3_5ForCausalLM"},
         MIXERS | MLP | {"attn_qkv_gate": QKVZ, "ssm_beta_alpha": BA},
         _dense_config,
         _restore,
+        restore_adapter=_restore_adapter,
     ),
     "qwen35moe": Architecture(
-        {"qwen3_5_moe_text": "Qwen3_5MoeForCausalLM"}, MIXERS | SPARSE, sparse_config, _restore
+        {"qwen3_5_moe_text": "Qwen3_5MoeForCausalLM"},
+        MIXERS | SPARSE,
+        sparse_config,
+        _restore,
+        restore_adapter=_restore_adapter,
     ),
 }

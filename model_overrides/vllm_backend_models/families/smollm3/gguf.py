@@ -1,6 +1,11 @@
 """The `smollm3` architecture."""
 
-from vllm_backend_models.families.llama.gguf import NAMES, llama_config, restore_rotary_order
+from vllm_backend_models.families.llama.gguf import (
+    NAMES,
+    llama_config,
+    restore_adapter_order,
+    restore_rotary_order,
+)
 from vllm_backend_models.gguf.architecture import Architecture, layer_count, without_window
 from vllm_backend_models.gguf.settings import Config, ModelSettings
 
@@ -15,5 +20,11 @@ def _config(settings: ModelSettings) -> Config:
 
 
 ARCHITECTURES = {
-    "smollm3": Architecture({"smollm3": "SmolLM3ForCausalLM"}, NAMES, _config, restore_rotary_order)
+    "smollm3": Architecture(
+        {"smollm3": "SmolLM3ForCausalLM"},
+        NAMES,
+        _config,
+        restore_rotary_order,
+        restore_adapter=restore_adapter_order,
+    )
 }

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.patching import Method, PatchSet
 
 LORA_PATCHES = PatchSet(
@@ -29,7 +30,8 @@ _loads: WeakKeyDictionary[Any, dict[int, _Load]] = WeakKeyDictionary()
 def _files(adapter: Any) -> frozenset[tuple[str, int, int]]:
     """The name, size and time of each of the adapter's files. An adapter on the Hub has none."""
     with suppress(OSError):
-        paths = Path(adapter.lora_path).expanduser().glob("adapter_*")
+        place = Path(adapter.lora_path).expanduser()
+        paths = [place] if place.is_file() else place.glob("adapter_*")
         statuses = ((path.name, path.stat()) for path in paths)
         return frozenset((name, each.st_size, each.st_ctime_ns) for name, each in statuses)
     return frozenset()
@@ -83,7 +85,7 @@ def _record_load(original: Method, self: Any, lora_request: Any) -> bool:
     if errors := [reply for reply in replies if isinstance(reply, str)]:
         if not held:  # Workers keep an adapter that they could read but not apply.
             self.remove_lora(adapter_id)
-        raise ValueError(errors[0])
+        raise RefusalError(errors[0])
     if lora_request.load_inplace or not held or adapter_id not in loads:
         loads[adapter_id] = _Load(next(_numbers), files)
     return all(replies)
