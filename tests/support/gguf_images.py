@@ -182,6 +182,12 @@ _QWEN2_VISION = {"depth": 3, "num_heads": 2, "patch_size": 7}
 _QWEN3_VISION = {"depth": 2, "num_heads": 2, "patch_size": 8, "out_hidden_size": _WIDTH}
 _QWEN3_VISION |= {"num_position_embeddings": 36, "deepstack_visual_indexes": []}
 _QWEN3_TEXT = _sections(4, 2, 2, mrope_interleaved=True)
+_PIXTRAL = _LAYERS | {"model_type": "pixtral", "image_size": 64, "num_hidden_layers": 3}
+_MISTRAL = (
+    "[IMG]",
+    {"image": "[IMG]", "image_break": "[IMG_BREAK]", "image_end": "[IMG_END]"},
+    _mistral3,
+)
 
 IMAGE_ORIGINALS = {
     "smolvlm": ImageOriginal(
@@ -221,12 +227,17 @@ IMAGE_ORIGINALS = {
     "mistral3": ImageOriginal(
         "mistral3",
         "ministral3",
-        _LAYERS
-        | {"model_type": "pixtral", "image_size": 64, "hidden_act": "silu", "num_hidden_layers": 3},
-        "[IMG]",
-        {"image": "[IMG]", "image_break": "[IMG_BREAK]", "image_end": "[IMG_END]"},
-        _mistral3,
+        _PIXTRAL | {"hidden_act": "silu"},
+        *_MISTRAL,
         {"max_position_embeddings": 256},
+    ),
+    "mistral-small": ImageOriginal(
+        "mistral3",
+        "mistral",
+        _PIXTRAL,
+        *_MISTRAL,
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 1000.0}},
+        {"multimodal_projector_bias": True},
     ),
     "qwen2-vl": ImageOriginal(
         "qwen2_vl",

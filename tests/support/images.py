@@ -113,6 +113,19 @@ def save_qwen3_vl(folder, **sizes):
     return _save_qwen(folder, "qwen3_vl", text, vision | sizes, *_QWEN3)
 
 
+def save_qwen3_vl_moe(folder):
+    text = _sections(8, 4, 4, mrope_interleaved=True) | {"head_dim": 32}
+    text |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    vision = _MERGED | {"deepstack_visual_indexes": [0, 1], "num_position_embeddings": 36}
+    saved = _save_qwen(folder, "qwen3_vl_moe", text, vision, *_QWEN3)
+    tensors = load_file(file := folder / "model.safetensors")
+    # The published experts have their inputs first, and vLLM reads them only so.
+    save_file(
+        tensors | {x: y.mT.contiguous() for x, y in tensors.items() if ".experts." in x}, file
+    )
+    return saved
+
+
 def save_qwen3_5(folder):
     text = _sections(3, 3, 2, mrope_interleaved=True, partial_rotary_factor=0.5) | DELTA_NET
     text["layer_types"] = text["layer_types"][:3]

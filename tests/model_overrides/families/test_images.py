@@ -110,6 +110,18 @@ def test_a_small_gemma4_sees_and_hears(tmp_path):
     assert (as_tensor(result.outputs[0].logprobs) - logprobs).abs().max() < 2e-3
 
 
+@slow
+def test_qwen3_vl_with_experts(tmp_path, backend):
+    oracle = images.save_qwen3_vl_moe(tmp_path)
+    with engine(tmp_path, dtype="float32") as llm:
+        assert largest_error(llm, "Qwen3-VL", oracle) < 2e-3
+        assert one_step(llm, backend)[0].count("decoder_layer_forward_base") == 3
+    with engine(
+        quantize(tmp_path, tmp_path / "int8", calibration_tokens=2048), dtype="float32"
+    ) as llm:
+        assert_beats_plain_int8(llm, "Qwen3-VL", *oracle)
+
+
 def test_a_model_that_no_family_describes(tmp_path):
     oracle = SAVE["LLaVA"](tmp_path)
     with engine(tmp_path, dtype="float32") as llm:

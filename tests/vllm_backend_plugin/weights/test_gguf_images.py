@@ -15,6 +15,7 @@ from vllm.transformers_utils.repo_utils import hf_api
 from support.engines import as_tensor, counted_ops, engine
 from support.gguf_images import IMAGE_ORIGINALS, projector_file, text_file
 from support.gguf_models import checkpoint_of, fixture, rewritten, stored_weights
+from support.heads import gguf_fixture
 from support.hub import hub
 from support.images import picture
 from vllm_backend_errors import RefusalError
@@ -24,7 +25,6 @@ from vllm_backend_plugin.weights.sources.files import find_checkpoint
 from vllm_backend_plugin.weights.sources.gguf.locating import NotDownloadedError
 
 slow = pytest.mark.slow
-NEW_TOKENS = 4
 OPTIONS = {"dtype": "float32", "max_num_batched_tokens": 320, "limit_mm_per_prompt": {"video": 0}}
 
 
@@ -45,18 +45,18 @@ def requests(name, with_images=True):
     text_alone = [("<s>This is no picture.", [])]
     if not with_images:
         return text_alone
-    if name == "mistral3" or name.startswith("qwen2"):  # These take few tokens for an image.
+    if name.startswith(("mistral", "qwen2")):  # These take few tokens for an image.
         text_alone.append((f"<s>{mark} or {mark}?", [picture(40, 61), picture(64, 30)]))
     return [(f"<s>What is {mark} here?", [picture(150, 126)]), *text_alone]
 
 
-def served(llm, asked):
+def served(llm, asked, new_tokens=4):
     prompts = [
         {"prompt": text} | ({"multi_modal_data": {"image": images}} if images else {})
         for text, images in asked
     ]
     scoring = {"logprobs": -1, "detokenize": False, "ignore_eos": True, "temperature": 0}
-    params = SamplingParams(max_tokens=NEW_TOKENS, allowed_token_ids=list(range(256)), **scoring)
+    params = SamplingParams(max_tokens=new_tokens, allowed_token_ids=list(range(8, 256)), **scoring)
     return llm.generate(prompts, params, use_tqdm=False)
 
 
@@ -185,6 +185,49 @@ def test_a_projectors_weights_are_the_originals(name):
     stored = {short(key): values for key, values in stored_weights(projector_file(name))}
     assert stored.keys() == original.keys()
     assert all(torch.equal(stored[key].float(), original[key]) for key in stored)
+
+
+@slow
+@pytest.mark.parametrize("name", IMAGE_ORIGINALS)
+def test_with_no_option_a_second_start_answers_as_the_first(name):
+    """That is in bfloat16, and from the packed weights in the cache."""
+    answers = []
+    for _ in range(2):
+        with engine(text_file(name), speculation=True, max_num_batched_tokens=None) as llm:
+            answers.append(logprobs_of(served(llm, requests(name))))
+    assert answers[0].isfinite().all()
+    assert torch.equal(*answers)
+
+
+@slow
+def test_a_drafting_head_beside_a_projector_changes_no_answer(tmp_path):
+    source, original = gguf_fixture("qwen3.5"), IMAGE_ORIGINALS["qwen3.5"]
+    tokens = gguf.GGUFReader(source).fields["tokenizer.ggml.tokens"].contents()
+    for control, token in zip(
+        [3, 4, 5, tokens.index("<think>")], original.tokens.values(), strict=True
+    ):
+        tokens[control] = token
+    settings = {"tokenizer.ggml.tokens": tokens, "qwen35.context_length": 1024}
+    model = rewritten(source, tmp_path / "model.gguf", settings)
+    place(projector_file("qwen3.5"), tmp_path / "mmproj.gguf")
+    drafting = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}}
+    with engine(model, **OPTIONS) as llm:
+        plain = served(llm, requests("qwen3.5"), 24)
+    with engine(model, disable_log_stats=False, **drafting, **OPTIONS) as llm:
+        drafted = served(llm, requests("qwen3.5"), 24)
+        assert {x.name: x for x in llm.get_metrics()}["vllm:spec_decode_num_draft_tokens"].value
+    assert torch.equal(logprobs_of(plain), logprobs_of(drafted))
+
+
+@slow
+def test_an_early_file_of_mistral_small_has_llamas_architecture(tmp_path):
+    fields = gguf.GGUFReader(source := text_file("mistral-small")).fields
+    own = {key: each.contents() for key, each in fields.items() if key.startswith("mistral3.")}
+    settings = dict.fromkeys(own) | {"general.architecture": "llama"}
+    settings |= {key.replace("mistral3", "llama"): value for key, value in own.items()}
+    in_floats(projector_file("mistral-small"), tmp_path)
+    with engine(in_floats(source, tmp_path, settings), **OPTIONS) as llm:
+        assert largest_error(llm, "mistral-small") < 2e-3
 
 
 def test_early_files_of_gemma3(tmp_path):
@@ -340,6 +383,38 @@ def test_the_originals_config_supplies_what_the_files_lack(name, tmp_path):
     assert json.loads((folder / "config.json").read_text())["vision_config"]["window_size"] == 56
 
 
+@slow
+def test_qwens_published_config_is_flat_and_may_be_named(tmp_path):
+    config = IMAGE_ORIGINALS["qwen2.5-vl"].config().to_dict()
+    config = config.pop("text_config") | config
+    rotary = config.pop("rope_parameters")
+    config["rope_theta"] = rotary["rope_theta"]
+    config["rope_scaling"] = {"type": "mrope", "mrope_section": rotary["mrope_section"]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    in_floats(projector_file("qwen2.5-vl"), tmp_path)
+    model = in_floats(text_file("qwen2.5-vl"), tmp_path)
+    for alone in True, False:
+        with engine(
+            model, hf_config_path=str(tmp_path), language_model_only=alone, **OPTIONS
+        ) as llm:
+            assert largest_error(llm, "qwen2.5-vl", with_images=not alone) < 2e-3
+
+
+@slow
+@pytest.mark.parametrize(
+    ("name", "bound", "most"),
+    [("qwen2.5-vl", {"max_pixels": 30 * 14 * 14}, 30), ("gemma4", {"max_soft_tokens": 70}, 70)],
+)
+def test_the_processors_options_bound_an_images_tokens(name, bound, most):
+    with engine(text_file(name), mm_processor_kwargs=bound, **OPTIONS) as llm:
+        result, *_ = served(llm, requests(name))
+    assert (
+        most / 2
+        < result.prompt_token_ids.count(IMAGE_ORIGINALS[name].config().image_token_id)
+        <= most
+    )
+
+
 def test_doctor_counts_the_projector(capsys):
     def facts(*options):
         assert cli.run(["doctor", str(text_file("smolvlm")), "--json", *options]) == 0
@@ -350,4 +425,6 @@ def test_doctor_counts_the_projector(capsys):
     text, whole = facts("--language-model-only"), facts("--mmproj", str(file))
     assert (text["projector"], whole["projector"]) == (None, str(file))
     values = sum(int(each.n_elements) for each in gguf.GGUFReader(file).tensors)
-    assert whole["weight_bytes"] - text["weight_bytes"] == whole["projector_bytes"] == 2 * values
+    assert (
+        whole["weight_bytes"] - text["weight_bytes"] == whole["projector_size_bytes"] == 2 * values
+    )

@@ -63,7 +63,10 @@ def _projector(file: Path, model: ModelConfig) -> dict[str, Any]:
     """Describes a GGUF model's projector, which is its last file, and part of its weights."""
     if not model.is_multimodal_model:
         return {"projector": None}
-    return {"projector": str(file), "projector_bytes": loaded_bytes(model, read_headers(file), 8)}
+    return {
+        "projector": str(file),
+        "projector_size_bytes": loaded_bytes(model, read_headers(file), 8),
+    }
 
 
 def _forward(model: ModelConfig) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from vllm_backend_errors import RefusalError
 from vllm_backend_models import families
+from vllm_backend_models.gguf.fusing import make_fusable
 from vllm_backend_models.gguf.model import GgufModel
 from vllm_backend_models.gguf.parameters import Parameter, Parameters
 from vllm_backend_models.gguf.projector import LAYERS, Projector, has_swapped_mlp
@@ -95,5 +96,6 @@ def projector_parameters(file: GgufModel) -> Parameters:
                 "of projector. Serve the model's Hugging Face checkpoint."
             )
         found[parent + own] = parameter
+    make_fusable(found)
     projector.restore(found, settings)
     return Parameters({name: replace(each, is_widened=False) for name, each in found.items()})
