@@ -71,11 +71,12 @@ class FusedTowerAttention:
 
     def __call__(
         self,
-        batch: Patches | None,
+        batch: Any,
         hidden_states: Tensor,
         residual: Tensor | None,
         smooth_quant_scale: Tensor | None,
     ) -> Tensor:
+        """The `batch` is the `Patches`, or None for one item with no rotary."""
         qkv = self.qkv(hidden_states, smooth_quant_scale)
         query, key, value = qkv.view(len(qkv), 3, -1, self.head_size).unbind(1)
         if batch:

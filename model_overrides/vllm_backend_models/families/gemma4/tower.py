@@ -63,7 +63,8 @@ def _in_halves(heads: Tensor) -> Tensor:
 class _Attention:
     def bind(self, binder: Binder, layer: nn.Module) -> "_FusedAttention":
         size: Any = layer.get_submodule("self_attn").head_dim
-        query, key = head_norms(*(binder.claim(layer, f"self_attn.{x}_norm") for x in "qk"), size)
+        modules = [binder.claim(layer, f"self_attn.{x}_norm") for x in "qk"]
+        query, key = head_norms(modules[0], modules[1], size)
         *qkv, output = (_projection(binder, layer, f"self_attn.{x}_proj") for x in "qkvo")
         weights = _in_halves(query.weight), _in_halves(key.weight)
         return _FusedAttention(qkv, output, *weights, query.eps)

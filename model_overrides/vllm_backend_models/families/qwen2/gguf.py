@@ -22,7 +22,7 @@ def text_of_image_model(plain: Architecture) -> Architecture:
         if "_vl" not in original.get("model_type", ""):
             return original
         # Early configs have the rotary in two keys, and call its type mrope.
-        text = dict(original, model_type=next(iter(plain.classes)))
+        text: Config = original | {"model_type": next(iter(plain.classes))}
         given = text.pop("rope_scaling", None) or text.get("rope_parameters", {})
         rotary = {key: each for key, each in given.items() if "mrope" not in f"{key}{each}"}
         rotary = {"rope_type": rotary.pop("type", "default"), **rotary}
