@@ -9,6 +9,8 @@ import warnings
 from functools import cache
 from types import TracebackType
 
+from vllm.exceptions import VLLMValidationError
+
 from vllm_backend_plugin.system.errors import is_shown_briefly, report_to_parent, start_is_refused
 from vllm_backend_plugin.system.foreign_checks import as_refusal
 
@@ -65,6 +67,7 @@ def drop_irrelevant_messages() -> None:
             lambda record: not str(record.msg).startswith(irrelevant[record.name])
         )
     logging.getLogger("vllm.model_executor.models.utils").addFilter(_filter_cast_warnings)
+    logging.getLogger("vllm.renderers.base").addFilter(_filter_refused_warmup)
     logging.getLogger("vllm.v1.engine.core_client").addFilter(_filter_shutdown_error)
     logging.getLogger("vllm.config.scheduler").addFilter(
         lambda record: not record.getMessage().startswith(_OUR_SCHEDULER)
@@ -79,6 +82,12 @@ def _filter_cast_warnings(record: logging.LogRecord) -> bool:
         return True
     _, *dtypes = record.args or ()
     return not all(getattr(dtype, "is_floating_point", False) for dtype in dtypes)
+
+
+def _filter_refused_warmup(record: logging.LogRecord) -> bool:
+    """Drops the traceback of a template that refuses a trial chat, since vLLM has logged why."""
+    error = record.exc_info[1] if record.exc_info else None
+    return record.msg != "Chat template warmup failed" or not isinstance(error, VLLMValidationError)
 
 
 def _filter_shutdown_error(record: logging.LogRecord) -> bool:

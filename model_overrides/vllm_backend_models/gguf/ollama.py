@@ -205,7 +205,7 @@ def _delta_net(header: _Header) -> None:
         return
     header.rename_tensors(r"\.ssm_dt$", ".ssm_dt.bias")
     if isinstance(counts := header.settings.get(key := "attention.head_count_kv"), np.ndarray):
-        header.settings[key] = int(counts.max(initial=0))
+        header.settings[key] = counts.max(initial=0).item()
         header.settings["attention.recurrent_layers"] = counts == 0
     if any(".ssm_ba." in name for name in header.tensors):  # Ollama may call it a Qwen3.5.
         header.architecture, header.tokenizer["pre"] = "qwen3next", "qwen2"

@@ -1,6 +1,7 @@
 """Blobs that Ollama's converter wrote, against the models that they were made from."""
 
 import json
+from urllib.error import HTTPError
 
 import gguf
 import numpy as np
@@ -10,6 +11,7 @@ from jinja2 import TemplateError
 from torch.nn import functional
 from transformers import AutoTokenizer
 
+from server import serve
 from support.checkpoints import oracle_logprobs
 from support.engines import engine, largest_error, random_prompts, scores, token_kl
 from support.gguf_encoders import ENCODERS
@@ -25,8 +27,11 @@ from support.gguf_models import (
 )
 from support.ollama_models import BLOBS, IMPORTED, IN_FLOATS, blob
 from support.sentence_models import difference, embed
+from vllm_backend_models.gguf.header import read_header
 from vllm_backend_models.gguf.model import open_model
+from vllm_backend_models.gguf.ollama import in_usual_dialect
 from vllm_backend_plugin.weights.gguf_folders import tokenizer_folder
+from vllm_backend_plugin.weights.sources.gguf.architectures import ARCHITECTURES
 from vllm_backend_plugin.weights.sources.gguf.config import generation_config, own_config
 
 IDS = json.loads((BLOBS / "token_ids.json").read_text())
@@ -85,6 +90,15 @@ def test_a_chat_is_told_where_the_template_is():
         tokenizer_of(blob("llama")).apply_chat_template(CHAT)
 
 
+@pytest.mark.slow
+def test_a_server_without_a_template_starts_quietly_and_completes(tmp_path):
+    with serve([str(blob("llama")), "--kv-cache-memory-bytes", "16M"], tmp_path / "log") as server:
+        assert server.complete(prompt="a", max_tokens=1)["usage"]["completion_tokens"] == 1
+        assert "Traceback" not in server.log.read_text()
+        with pytest.raises(HTTPError, match="400"):
+            server.post("/v1/chat/completions", messages=CHAT)
+
+
 def test_each_end_token_ends_a_reply_and_padding_is_no_token(tmp_path):
     path = rewritten(blob("llama"), tmp_path / "a", {"tokenizer.ggml.eos_token_ids": [2, 30, 31]})
     assert generation_config(open_model(path))["eos_token_id"][:3] == [2, 30, 31]
@@ -130,3 +144,14 @@ def test_the_published_embedding_gemma_is_called_a_gemma3(tmp_path):
     translated = open_model(rewritten(source, tmp_path / "a", settings, tensors))
     assert translated.tensors.keys() == usual.tensors.keys()
     assert own_config(translated) == own_config(usual)
+
+
+@pytest.mark.parametrize("name", IDS)
+def test_no_value_of_any_setting_breaks_the_translation(name):
+    """What is wrong with such a value is said later, as for any other file."""
+    header = read_header(blob(name))
+    tensors = {each.name: each for each in header.tensors}
+    for key in header.metadata.keys() - {"general.architecture"}:
+        for value in 0, -1.5, "x", True, np.zeros(0), np.arange(3), np.full(2, np.nan):
+            metadata, _ = in_usual_dialect(header.metadata | {key: value}, tensors)
+            assert metadata["general.architecture"] in ARCHITECTURES

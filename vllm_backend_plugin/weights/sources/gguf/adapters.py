@@ -29,7 +29,8 @@ def write_as_peft(adapter: GgufModel, base: Any, folder: Path, decoder: str = "m
     shapes = _weight_shapes(architecture, base)
     if not 0 <= (alpha := adapter.setting("adapter.lora.alpha", float, 0.0)) < torch.inf:
         raise adapter.invalid("adapter.lora.alpha", "a number of at least 0")
-    tensors, largest_rank = {}, 0
+    tensors: dict[str, torch.Tensor] = {}
+    largest_rank = 0
     for module in modules:
         a, b = factors[f"{module}.lora_a"], factors[f"{module}.lora_b"]
         rank = _checked_rank(adapter, a, b, module == EMBEDDING, shapes.get(module))
