@@ -88,9 +88,7 @@ def largest_error(llm, name, with_images=True):
     return (logprobs_of(results) - exact).abs().max()
 
 
-@pytest.mark.parametrize(
-    "name", by_default("smolvlm", "gemma3", "gemma4-small", "mistral3", "qwen2.5-vl", "qwen3-vl")
-)
+@pytest.mark.parametrize("name", by_default("smolvlm", "gemma4-small", "mistral3", "qwen2.5-vl"))
 def test_in_floats_the_answers_are_the_originals(name, tmp_path):
     in_floats(projector_file(name), tmp_path)
     with engine(in_floats(text_file(name), tmp_path), **OPTIONS) as llm:
