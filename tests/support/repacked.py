@@ -13,6 +13,7 @@ from vllm_backend_ops.formats.grouped_rows import Layout, decode
 from vllm_backend_plugin.weights.schemes.detection import read_settings
 
 FIXTURES = Path(__file__).parents[1] / "fixtures/repacked"
+NVFP4_FORMAT = "nvfp4-pack-quantized"
 
 
 def settings_of(folder):
@@ -73,11 +74,17 @@ def repacked_weights(folder):
     return weights
 
 
+def digests_of(folder, weights):
+    """compressed-tensors dequantizes NVFP4 to bfloat16. Another test has it do so in float32."""
+    dtype = torch.bfloat16 if settings_of(folder).get("format") == NVFP4_FORMAT else torch.float32
+    return {module: digest(weight.to(dtype).float()) for module, weight in weights.items()}
+
+
 def library_weights(folder):
     """Returns the weights of the format's own library. Only their digests are kept."""
     weights = repacked_weights(folder)
     digests = json.loads((folder / "digests.json").read_text())
-    assert {module: digest(weight) for module, weight in weights.items()} == digests
+    assert digests_of(folder, weights) == digests
     return weights
 
 
@@ -95,7 +102,7 @@ def oracle_of(folder, ranks=1):
         order = None if groups is None else groups.argsort(stable=True)
         shares = ranks if module.endswith(("o_proj", "down_proj")) else 1
         own = weight, stored.get(f"{module}.bias")
-        in_fp8 = "fp8" in folder.name
+        in_fp8 = getattr(stored.get(f"{module}.weight"), "dtype", None) == torch.float8_e4m3fn
         model.set_submodule(
             module, plain_linear(*own) if in_fp8 else rounding_linear(*own, order, ranks=shares)
         )

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from vllm.config import ModelConfig
 
+from vllm_backend_ops.formats import nvfp4
 from vllm_backend_ops.formats.int4 import Int4Weight
 from vllm_backend_ops.formats.int8 import Int8Weight
 from vllm_backend_ops.formats.weight import Weight
@@ -15,7 +16,10 @@ def loaded_bytes(model: ModelConfig, headers: Headers, bits: int) -> int:
     """Returns the size of the weights when they are served as they are stored."""
     total = 0
     for name, dtype, count in _loaded_tensors(model, headers):
-        if dtype.startswith(("F8", "BOOL")):
+        if name.endswith(".weight_scale") and dtype == "F8_E4M3":  # NVFP4, less its codes
+            inputs = (groups := headers[name]["shape"][-1]) * nvfp4.GROUP
+            total += count // groups * (nvfp4.row_bytes(inputs) - inputs // 2)
+        elif dtype.startswith(("F8", "BOOL")):
             total += count
         elif "F" in dtype:
             total += count * model.dtype.itemsize

@@ -17,7 +17,8 @@ from vllm_backend_models.gguf.fields import (
     unpack,
     unpack_bits,
 )
-from vllm_backend_ops.formats.grouped_rows import HEADER_BYTES, encode
+from vllm_backend_ops.formats import nvfp4
+from vllm_backend_ops.formats.grouped_rows import HEADER_BYTES, encode, encode_floats
 
 FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 STORED_TYPES = {int(kind): (kind.name, *sizes) for kind, sizes in GGML_QUANT_SIZES.items()}
@@ -26,8 +27,11 @@ STORED_TYPES[42] = "Q2_0", 64, 18  # The gguf package lacks it.
 _BLOCK_SIZES = {name: sizes for name, *sizes in STORED_TYPES.values()}
 
 
-def repack(type_name: str, stored: ndarray) -> Tensor:
-    """Converts ggml blocks to grouped rows. Both are uint8, with a row for each output."""
+def repack(type_name: str, stored: ndarray, scale: float = 1) -> Tensor:
+    """Converts ggml blocks to grouped rows. Both are uint8, with a row for each output.
+
+    `scale` is that of a whole tensor, which only NVFP4 has.
+    """
     kind, outputs = QUANTIZED_TYPES[type_name], len(stored)
     span, block_bytes = _BLOCK_SIZES[type_name]
     fields = kind.split(stored.reshape(-1, block_bytes))._asdict()
@@ -36,6 +40,9 @@ def repack(type_name: str, stored: ndarray) -> Tensor:
         for name, value in fields.items()
         if value is not None
     }
+    if type_name == "NVFP4":
+        fine = given["fine_scales"].view(torch.float8_e4m3fn)
+        return nvfp4.encode_nvfp4(given["codes"], fine, torch.tensor(scale, dtype=torch.float32))
     if not all(each.isfinite().all() for each in given.values() if each.is_floating_point()):
         raise FloatingPointError("The scales are not finite.")
     return encode(levels=kind.levels, span=span, nibbles=kind.nibbles, **given)
@@ -44,9 +51,12 @@ def repack(type_name: str, stored: ndarray) -> Tensor:
 @cache
 def repacked_bytes(type_name: str, inputs: int) -> int:
     """Returns what a row takes in memory. A codebook's vectors are written out, so they grow."""
-    span, block_bytes = _BLOCK_SIZES[type_name]
-    row = repack(type_name, np.zeros((1, block_bytes), np.uint8))
-    return inputs // span * (row.shape[1] - HEADER_BYTES)
+    if dtype := FLOAT_TYPES.get(type_name):
+        row = encode_floats(torch.zeros(1, inputs, dtype=dtype, device="cpu"))
+    else:
+        span, block_bytes = _BLOCK_SIZES[type_name]
+        row = repack(type_name, np.zeros((1, inputs // span * block_bytes), np.uint8))
+    return row.shape[1] - HEADER_BYTES
 
 
 def _join_bits(low: ndarray, high: ndarray, low_bits: int) -> ndarray:
@@ -133,6 +143,12 @@ def _mxfp4(blocks: ndarray) -> Fields:
     return Fields(unpack(codes, 4, 16), halves.bfloat16())
 
 
+def _nvfp4(blocks: ndarray) -> Fields:
+    """ggml ignores the sign of an e4m3 scale, and reads the positive NaN as zero."""
+    fine, codes = split_fields(blocks, 4)
+    return Fields(unpack(codes, 4, 8), None, fine_scales=np.where(fine == 0x7F, 0, fine & 0x7F))
+
+
 def _q1_0(blocks: ndarray) -> Fields:
     scale, signs = split_fields(blocks, 2)
     return Fields(unpack_bits(signs), fp16(scale))
@@ -176,6 +192,7 @@ QUANTIZED_TYPES = {
     "IQ4_NL": BlockType(quants.IQ4_NL.kvalues, _q4_0),
     "IQ4_XS": BlockType(quants.IQ4_NL.kvalues, _iq4_xs),
     "MXFP4": BlockType(quants.MXFP4.kvalues, _mxfp4),
+    "NVFP4": BlockType(nvfp4.LEVELS, _nvfp4),
     "Q1_0": BlockType((-1, 1), _q1_0),
     "Q2_0": BlockType(range(-1, 3), _q2_0),
     "TQ1_0": BlockType(range(-1, 3), _tq1_0),

@@ -13,7 +13,7 @@ class Fields(NamedTuple):
     """The arguments of the grouped format's `encode`, with a row for each block."""
 
     codes: ndarray
-    scales: Tensor
+    scales: Tensor | None
     offsets: Tensor | None = None
     fine_scales: ndarray | None = None
     fine_offsets: ndarray | None = None

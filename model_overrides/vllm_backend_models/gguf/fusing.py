@@ -3,19 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from vllm_backend_errors import RefusalError
 from vllm_backend_models.gguf.header import DamagedFileError, StoredTensor
 from vllm_backend_models.gguf.parameters import Parameters
 from vllm_backend_models.gguf.settings import KV_HEADS, ModelSettings
-
-_FUSED = [
-    ("q_proj", "k_proj", "v_proj"),
-    ("query", "key", "value"),
-    ("q_lin", "k_lin", "v_lin"),
-    ("gate_proj", "up_proj"),
-    ("w1", "w3"),
-    ("fc11", "fc12"),
-]
+from vllm_backend_models.gguf.tensor_scales import apply_tensor_scales
+from vllm_backend_models.projections import fused_with
 
 
 def with_qkv_apart(tensor: StoredTensor, settings: ModelSettings) -> Iterator[StoredTensor]:
@@ -44,14 +36,10 @@ def with_qkv_apart(tensor: StoredTensor, settings: ModelSettings) -> Iterator[St
 
 
 def make_fusable(parameters: Parameters) -> None:
-    """Refuses projections that run as one linear, if only some of them are quantized."""
-    for parts in _FUSED:
-        for name in parameters.matching(rf"\.{parts[0]}\.weight"):
-            parent = name.removesuffix(f"{parts[0]}.weight")
-            found = [*filter(None, (parameters.get(f"{parent}{part}.weight") for part in parts))]
-            if len({each.is_quantized for each in found}) > 1:
-                raise RefusalError(
-                    f"{' and '.join(each.stored.name for each in found)} run as one linear, but "
-                    "the GGUF file keeps only some of them in floats. Serve another of the model's "
-                    "files, such as Q8_0."
-                )
+    """Gives NVFP4 its scales, and puts floats that are fused with quantized weights in rows."""
+    apply_tensor_scales(parameters)
+    quantized = {name for name, each in parameters.items() if each.is_quantized}
+    for name in parameters.matching(r"\.weight"):
+        others = {f"{module}.weight" for module in fused_with(name.removesuffix(".weight"))}
+        if others & quantized:
+            parameters[name] = parameters[name].in_rows()

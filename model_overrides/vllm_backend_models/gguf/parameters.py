@@ -10,18 +10,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vllm_backend_errors import RefusalError
-from vllm_backend_models.gguf.blocks import FLOAT_TYPES, QUANTIZED_TYPES, repack
+from vllm_backend_models.gguf.blocks import FLOAT_TYPES, QUANTIZED_TYPES, repack, repacked_bytes
 from vllm_backend_models.gguf.header import DamagedFileError, StoredTensor
 from vllm_backend_models.gguf.reading import opened
-from vllm_backend_ops.formats.grouped_rows import Layout, decode
+from vllm_backend_ops.formats.grouped_rows import Layout, decode, encode_floats
 
 Shape = tuple[int, ...]
 
 _WEIGHTS_AT_A_TIME = 1 << 20  # Their copies then stay in the processor's cache.
 
 
-def read_rows(tensor: StoredTensor, rows: range) -> Tensor:
+def read_rows(tensor: StoredTensor, rows: range, scale: float = 1) -> Tensor:
     """Reads some rows of a tensor: floats as stored, and quantized blocks as grouped rows."""
     with opened(tensor.path) as file:  # Mapping it would hold its pages beside the model's copy.
         file.seek(tensor.offset + rows.start * tensor.row_bytes)
@@ -41,7 +40,7 @@ def read_rows(tensor: StoredTensor, rows: range) -> Tensor:
         for first in range(0, len(rows), step):
             stored = take(min(step, len(rows) - first))
             try:
-                piece = repack(tensor.type_name, stored)
+                piece = repack(tensor.type_name, stored, scale)
             except FloatingPointError:
                 cause = f"the scales of {tensor.name} are not finite"
                 raise DamagedFileError(tensor.path, cause) from None
@@ -62,27 +61,37 @@ class Parameter:
     """Reads the values. Its argument is an index into a stack of experts, or else None."""
     is_widened: bool = False
     """Whether it holds dequantized weights in float32, which a narrower dtype would round."""
+    scale: StoredTensor | None = None
+    """The scale of a whole NVFP4 matrix, or of each expert's, which `read` applies."""
+    row_bytes: int | None = None
+    """If it is read as grouped rows, the memory that one takes on average."""
 
     @classmethod
-    def of(cls, stored: StoredTensor, rows: slice | None = None) -> "Parameter":
+    def of(
+        cls, stored: StoredTensor, rows: slice | None = None, scale: StoredTensor | None = None
+    ) -> "Parameter":
         """Wraps a stored tensor. `rows` selects rows of the matrix, or of each expert's."""
 
         def read(expert: int | None) -> Tensor:
             leading = stored.shape[expert is not None : -1]
             count, index = math.prod(leading), expert or 0
             own = range(index * count, (index + 1) * count)
+            factor = float(read_rows(scale, range(1))[0, index]) if scale else 1
             if rows is None:
-                return read_rows(stored, own).view(*leading, -1)
-            return read_rows(stored, own[rows])
+                return read_rows(stored, own, factor).view(*leading, -1)
+            return read_rows(stored, own[rows], factor)
 
         shape = stored.shape
         if rows is not None:
             shape = *shape[:-2], len(range(shape[-2])[rows]), shape[-1]
-        return cls(stored, shape, stored.type_name, read)
+        kind = stored.type_name
+        row_bytes = repacked_bytes(kind, shape[-1]) if kind in QUANTIZED_TYPES else None
+        return cls(stored, shape, kind, read, scale=scale, row_bytes=row_bytes)
 
     @property
     def is_quantized(self) -> bool:
-        return self.type_name in QUANTIZED_TYPES
+        """Whether it is read as grouped rows, as are floats that are fused with quantized ones."""
+        return self.row_bytes is not None
 
     def changed(self, change: Callable[[Tensor], Tensor]) -> "Parameter":
         return replace(self, read=lambda expert: change(self.read(expert)))
@@ -93,6 +102,13 @@ class Parameter:
     def flattened(self) -> "Parameter":
         return self.reshaped(math.prod(self.shape))
 
+    def in_rows(self) -> "Parameter":
+        """Gives a matrix, or a stack of them, as grouped rows. Floats keep their type."""
+        if self.is_quantized:
+            return self
+        row_bytes = repacked_bytes(self.type_name, self.shape[-1])
+        return replace(self.changed(encode_floats), row_bytes=row_bytes)
+
     def in_floats(self) -> "Parameter":
         return self.widened() if self.is_quantized else self
 
@@ -101,29 +117,29 @@ class Parameter:
 
         def decoded(rows: Tensor) -> Tensor:
             layout = Layout.of((rows := rows.flatten(0, -2))[0])
-            return decode(layout, layout.body(rows)).view(self.shape)
+            return decode(layout, layout.body(rows))[:, : layout.inputs].reshape(self.shape)
 
         floats = self.changed(decoded if self.is_quantized else Tensor.float)
-        return replace(floats, type_name="F32", is_widened=True)
+        return replace(floats, type_name="F32", is_widened=True, row_bytes=None)
 
 
 def joined_rows(first: Parameter, second: Parameter) -> Parameter:
     """Concatenates two matrices' rows. Quantized rows carry their type, so the types may differ."""
     if len(first.shape) != 2 or first.shape[1:] != second.shape[1:]:
         raise misfit(first, second)
-    if first.is_quantized != second.is_quantized:
-        raise RefusalError(
-            f"{first.stored.name} and {second.stored.name} run as one linear, but "
-            f"{first.stored.path} keeps only one of them in floats. Serve another of the model's "
-            "files, such as Q8_0."
-        )
+    if first.is_quantized or second.is_quantized:
+        first, second = first.in_rows(), second.in_rows()
 
     def read(expert: int | None) -> Tensor:
         parts = first.read(expert), second.read(expert)
         width = max(part.shape[1] for part in parts)
         return torch.cat([functional.pad(part, (0, width - part.shape[1])) for part in parts])
 
-    return replace(first, shape=(first.shape[0] + second.shape[0], first.shape[1]), read=read)
+    rows = first.shape[0] + second.shape[0]
+    held = sum(each.shape[0] * (each.row_bytes or 0) for each in (first, second))
+    return replace(
+        first, shape=(rows, first.shape[1]), read=read, row_bytes=-(-held // rows) or None
+    )
 
 
 def misfit(first: Parameter, second: Parameter) -> DamagedFileError:
@@ -151,8 +167,9 @@ class Parameters(dict[str, Parameter]):
         for name in self.matching(rf"\.{whole}\.weight"):
             if len((stored := self[name].stored).shape) > 1:
                 parent, edge = name.removesuffix(f"{whole}.weight"), count or stored.shape[-2] // 2
-                self[f"{parent}{first}.weight"] = Parameter.of(stored, slice(edge))
-                self[f"{parent}{second}.weight"] = Parameter.of(stored, slice(edge, None))
+                scale = self[name].scale
+                self[f"{parent}{first}.weight"] = Parameter.of(stored, slice(edge), scale)
+                self[f"{parent}{second}.weight"] = Parameter.of(stored, slice(edge, None), scale)
                 del self[name]
 
     def join(

@@ -126,6 +126,7 @@ STATIC = SMOOTHQUANT | {"quant_method": "smoothquant", "input_quant_method": "pe
 WEIGHT_ONLY = {"quant_mode": "WeightOnly", "bits": 8}
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
+AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 128}
 AWQ = GPTQ | {"quant_method": "awq"}
 
 
@@ -253,7 +254,7 @@ def changed_w8a8(**changes):
         (FP8 | {"weight_block_size": [128]}, r"fp8 in blocks of \[128\]"),
         (FP8 | {"weight_scale_semantics": "inverse"}, "scales divide the weights"),
         ({"quant_method": "gptq", "bits": 4}, "settings are incomplete.*group_size"),
-        (GPTQ | {"bits": 3}, "no kernels for 3-bit int weights"),
+        (GPTQ | {"bits": 5}, "no kernels for 5-bit int weights"),
         (GPTQ | {"dynamic": {"+:.*": {"group_size": 16}}}, "groups of 16 weights"),
         (GPTQ | {"dynamic": {"-:(": {}}}, "is no regular expression"),
         (GPTQ | {"checkpoint_format": "marlin"}, "GPTQ in the format 'marlin'"),
@@ -261,6 +262,11 @@ def changed_w8a8(**changes):
         (GPTQ | {"rotation": "hadamard"}, "GPTQ with rotation 'hadamard'"),
         (AWQ | {"version": "gemv"}, "AWQ with version 'gemv'"),
         (AWQ | {"bits": 8}, "AWQ with bits 8"),
+        (AUTO_ROUND | {"packing_format": "auto_round:fp8"}, "packing_format 'auto_round:fp8'"),
+        (AUTO_ROUND | {"data_type": "mx_fp"}, "AutoRound with data_type 'mx_fp'"),
+        (AUTO_ROUND | {"extra_config": {"lm_head": {"bits": 6}}}, "no kernels for 6-bit"),
+        (AUTO_ROUND | {"extra_config": {"(": {"bits": 8}}}, "is no regular expression"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "quant_algo 'NVFP4_AWQ'"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -1,4 +1,4 @@
-"""Other tools' checkpoints that are repacked as they load: GPTQ, AWQ, W4A16, fp8 and the like."""
+"""Other tools' checkpoints that are repacked as they load: GPTQ, AWQ, NVFP4, fp8 and the like."""
 
 import json
 import re
@@ -20,7 +20,6 @@ from support.checkpoints import (
     update_config,
     with_plain_int8,
 )
-from support.digests import digest
 from support.engines import (
     assert_decoding_is_replayed,
     assert_identical,
@@ -35,8 +34,16 @@ from support.engines import (
 from support.families import FAMILIES
 from support.hunyuan import EXPERTS, pack_projections, save_hunyuan
 from support.int8_formats import StoredLinear
-from support.repacked import FIXTURES, oracle_of, repacked_weights, rounding_linear
+from support.repacked import (
+    FIXTURES,
+    digests_of,
+    oracle_of,
+    repacked_weights,
+    rounding_linear,
+    settings_of,
+)
 from support.rounding import assert_rounds_as
+from vllm_backend_ops.formats.grouped_rows import HEADER_BYTES
 from vllm_backend_plugin import cli
 from vllm_backend_plugin.startup.arguments import checked_config
 from vllm_backend_plugin.weights.schemes.detection import read_settings
@@ -62,9 +69,28 @@ def change_tensors(folder, change):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_weights_equal_those_of_the_formats_own_library(name):
-    digests = {module: digest(each) for module, each in repacked_weights(FIXTURES / name).items()}
+    digests = digests_of(FIXTURES / name, repacked_weights(FIXTURES / name))
     assert digests == json.loads((FIXTURES / name / "digests.json").read_text())
     assert len(digests) >= 4
+
+
+def test_nvfp4_equals_compressed_tensors_float32_but_for_dividing_by_the_scale():
+    """It divides by the tensor's scale, and we multiply by the reciprocal, as llama.cpp does."""
+    from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+    from compressed_tensors.quantization import QuantizationArgs
+    from compressed_tensors.quantization.lifecycle.forward import dequantize
+
+    stored = load_file((folder := FIXTURES / "nvfp4-experts") / "model.safetensors")
+    scheme = QuantizationArgs(**settings_of(folder)["config_groups"]["group_0"]["weights"])
+    for module, weight in repacked_weights(folder).items():
+        packed, scale, whole = (
+            stored[f"{module}.weight_{part}"] for part in ("packed", "scale", "global_scale")
+        )
+        values = unpack_fp4_from_uint8(packed, *weight.shape, dtype=torch.float32)
+        expected = dequantize(
+            values, scale.float(), None, scheme, torch.float32, global_scale=whole
+        )
+        torch.testing.assert_close(weight, expected, rtol=5 * 2**-24, atol=0)  # five roundings
 
 
 @pytest.mark.parametrize(
@@ -80,6 +106,12 @@ def test_weights_equal_those_of_the_formats_own_library(name):
         ("fp8-tensor", [1, 0, 4, 0]),
         ("fp8-channel-experts", [2, 0, 2, 1]),
         ("fp8-block", [1, 0, 4, 0]),
+        ("auto-round-gptq-by-layer", [1, 4, 0, 0]),
+        ("modelopt-mixed-experts", [2, 0, 2, 1]),
+        pytest.param("auto-round-awq", [1, 4, 0, 0], marks=slow),
+        pytest.param("auto-round-own-experts", [2, 2, 0, 1], marks=slow),
+        pytest.param("modelopt-nvfp4", [1, 4, 0, 0], marks=slow),
+        pytest.param("nvfp4-experts", [2, 2, 0, 1], marks=slow),
         pytest.param("gptq-v2-8-bits", [1, 4, 0, 0], marks=slow),
         pytest.param("w4a16-asymmetric", [1, 4, 0, 0], marks=slow),
     ],
@@ -101,7 +133,14 @@ def test_on_two_ranks(name):
     assert_rounds_as(scored, oracle_of(FIXTURES / name, ranks=2))
 
 
-@pytest.mark.parametrize("name", ["w4a16-reordered", pytest.param("fp8-block", marks=slow)])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "w4a16-reordered",
+        *(pytest.param(x, marks=slow) for x in ("fp8-block", "auto-round-gptq-by-layer")),
+        *(pytest.param(x, marks=slow) for x in ("modelopt-nvfp4", "nvfp4-experts")),
+    ],
+)
 def test_a_linear_in_several_files_and_a_start_that_maps_it(name, tmp_path):
     folder = copy_of(name, tmp_path)
     tensors = sorted(load_file(folder / "model.safetensors").items(), reverse=True)
@@ -327,11 +366,40 @@ def test_vllm_mlu_in_groups_and_in_4_bits(settings, ranks, tmp_path):
         ("awq", "awq_marlin", 4),
         ("w4a8", "compressed-tensors", 4),
         ("fp8-block", "compressed-tensors", 8),
+        ("auto-round-awq", "auto-round", 4),
+        ("modelopt-nvfp4", "modelopt_fp4", 4),
+        ("modelopt-mixed-experts", "modelopt", 4),
     ],
 )
 def test_a_flag_that_matches(name, flag, bits):
     config = checked_config(EngineArgs(str(FIXTURES / name), quantization=flag, **OPTIONS))
     assert config.quant_config.weight_bits == bits
+
+
+@pytest.mark.parametrize("name", ["modelopt-nvfp4", "modelopt-mixed-experts"])
+def test_modelopts_settings_may_be_in_its_side_file_alone(name, tmp_path):
+    update_config(folder := copy_of(name, tmp_path), quantization_config=None)
+    config = checked_config(EngineArgs(str(folder), **OPTIONS)).quant_config
+    expected = read_settings(settings_of(FIXTURES / name), "")
+    for module in repacked_weights(FIXTURES / name):
+        assert config.storage_of(module) == expected.storage_of(module) is not None
+
+
+def test_doctor_counts_nvfp4s_rows(tmp_path, capsys):
+    save_tokenizer(folder := copy_of("modelopt-nvfp4", tmp_path))
+    stored = load_file(folder / "model.safetensors")
+    held = sum(
+        each[:, HEADER_BYTES:].numel() if name.endswith("qweight") else each.nbytes
+        for name, each in read_settings(settings_of(folder), "").translate(stored.items())
+    )
+    single_scales = sum(2 for each in stored.values() if each.numel() == 1)
+    assert doctors_facts(folder, capsys)["weight_bytes"] == held + single_scales
+
+
+def doctors_facts(folder, capsys):
+    assert cli.run(["doctor", "--json", str(folder)]) == 0
+    printed = capsys.readouterr().out
+    return json.loads(printed[printed.index("{\n") :])["model"]
 
 
 def test_a_flag_that_does_not_match():
@@ -343,9 +411,7 @@ def test_a_flag_that_does_not_match():
 def test_doctor_counts_the_weights_as_they_are_held(name, bits, tmp_path, capsys):
     folder = copy_of(name, tmp_path)
     save_tokenizer(folder)
-    assert cli.run(["doctor", "--json", str(folder)]) == 0
-    printed = capsys.readouterr().out
-    facts = json.loads(printed[printed.index("{\n") :])["model"]
+    facts = doctors_facts(folder, capsys)
     stored = load_file(folder / "model.safetensors").values()
     # W4A8 stores each 4-bit value in an int8.
     held = sum(each.nbytes // (2 if each.dtype == torch.int8 else 1) for each in stored)
@@ -363,6 +429,10 @@ def remove(prefix):
     return lambda tensors: [tensors.pop(name) for name in list(tensors) if name.startswith(prefix)]
 
 
+def scale_inputs(tensors):
+    tensors[f"{DOWN}.pre_quant_scale"] = torch.ones(192)
+
+
 def quantize_router(tensors):
     tensors["model.layers.0.mlp.gate.weight_scale"] = torch.ones(3, 1)
 
@@ -374,8 +444,10 @@ def quantize_router(tensors):
         ("w4a16-reordered", remove(f"{DOWN}.weight_g_idx"), "no tensor for weight_g_idx"),
         ("fp8-tensor", remove("model.layers.0.self_attn.k_proj.weight_scale"), "k_proj has no"),
         ("fp8-channel-experts", quantize_router, r"router model\.layers\.0\.mlp\.gate is quant"),
+        ("modelopt-nvfp4", remove(f"{DOWN}.weight_scale_2"), "no tensor for weight_scale_2"),
+        ("modelopt-nvfp4", scale_inputs, "ModelOpt's scaled inputs"),
     ],
-    ids=["zeros", "order", "scale", "router"],
+    ids=["zeros", "order", "scale", "router", "tensor scale", "scaled inputs"],
 )
 def test_what_the_headers_give_away_is_refused_early(name, change, message, tmp_path):
     change_tensors(folder := copy_of(name, tmp_path), change)
@@ -400,6 +472,10 @@ def test_what_the_headers_give_away_is_refused_early(name, change, message, tmp_
         ("awq", damage("qweight", torch.Tensor.short), "qweight is torch.int16"),
         ("w4a8", damage("weight", lambda t: t * 3), "not 4-bit integers"),
         ("w4a16-asymmetric", damage("weight_shape", lambda t: t << 20), "words come to"),
+        ("modelopt-nvfp4", damage("weight_scale", lambda t: t[:, :3]), "weights come to"),
+        ("modelopt-nvfp4", damage("weight_scale", torch.Tensor.half), "is torch.float16"),
+        ("modelopt-nvfp4", damage("weight_scale_2", lambda t: t / 0), "scales is not finite"),
+        ("modelopt-nvfp4", damage("weight_scale_2", lambda t: t.repeat(2)), "not a single number"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

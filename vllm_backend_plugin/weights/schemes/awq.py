@@ -19,6 +19,7 @@ _SHIFTS = 0, 16, 4, 20, 8, 24, 12, 28
 @dataclass(frozen=True)
 class AwqStorage(IntegerStorage):
     packed_parts = "qweight", "qzeros", "scales"
+    widths = (4,)
 
     def read(self, parts: Mapping[str, Tensor]) -> Integers:
         words, zeros = (matrix(parts, part, torch.int32).T for part in ("qweight", "qzeros"))

@@ -1,4 +1,4 @@
-"""The integer and fp8 schemes of compressed-tensors, which llm-compressor writes."""
+"""The integer, fp8 and NVFP4 schemes of compressed-tensors, which llm-compressor writes."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Self
@@ -18,6 +18,7 @@ from vllm_backend_plugin.weights.schemes.config import (
     with_vllm_names,
 )
 from vllm_backend_plugin.weights.schemes.fp8 import UNUSED_PARTS, Fp8Storage
+from vllm_backend_plugin.weights.schemes.nvfp4 import Nvfp4Storage
 from vllm_backend_plugin.weights.schemes.parameters import Scheme
 from vllm_backend_plugin.weights.schemes.storage import Storage
 
@@ -26,9 +27,11 @@ _FORMATS = (
     "float-quantized",
     "naive-quantized",
     "pack-quantized",
+    "nvfp4-pack-quantized",
     "mixed-precision",
 )
 _INT8, _INTEGERS, _FP8 = [(8, "int")], [(4, "int"), (8, "int")], [(8, "float")]
+_NVFP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
 _BY_ROW = "tensor", "channel"
 _EVERY_LINEAR = "Linear"
 _BYTES_A_WORD = 4
@@ -110,7 +113,7 @@ class CompressedTensorsConfig(QuantizedConfig):
         is_of_inputs = stored in ("input_scale", "input_zero_point")
         if stored in UNUSED_PARTS and (self.storage_of(module) or not is_of_inputs):
             return None
-        if stored == "weight_shape":
+        if stored in ("weight_shape", "input_global_scale"):
             return None
         if stored == "weight" and tensor.dtype == torch.int8:
             return f"{module}.qweight", tensor
@@ -137,6 +140,8 @@ def _plan(group: dict[str, Any], layout: str) -> Scheme | Storage:
     given, inputs = group["weights"], group.get("input_activations")
     if not given or group.get("output_activations"):
         raise UnsupportedSchemeError("compressed-tensors with quantized outputs or float weights")
+    if _NVFP4.items() <= given.items() and given.get("symmetric", True):
+        return Nvfp4Storage("weight_packed", "weight_global_scale", divides=True)
     if inputs and inputs["num_bits"] != 8:
         raise UnsupportedSchemeError(f"{inputs['num_bits']}-bit {inputs['type']} activations")
     reordered = given.get("actorder") in ("group", "dynamic", True)

@@ -18,6 +18,8 @@ from vllm.model_executor.layers.quantization.base_config import (
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from vllm_backend_errors import RefusalError
+from vllm_backend_models.projections import fused_with
+from vllm_backend_ops.formats.grouped import GroupedWeight
 from vllm_backend_plugin.weights.cache.checksums import is_int8_weight
 from vllm_backend_plugin.weights.schemes.method import QuantizedMethod
 from vllm_backend_plugin.weights.schemes.parameters import Scheme
@@ -27,6 +29,7 @@ from vllm_backend_plugin.weights.sources.files import Headers
 METHOD, METHOD_4_BITS = "smoothquant", "smoothquant_w4a8"
 METHODS = METHOD, METHOD_4_BITS
 FLOAT_DTYPES = "F32", "F16", "BF16"
+_GROUPED = Scheme(GroupedWeight)
 _STACK = re.compile(r"(.*)\.(experts\.down_proj|output_linear\.weight)")
 
 
@@ -50,6 +53,8 @@ class QuantizedConfig(QuantizationConfig):
     """The modules that have a tensor in the checkpoint."""
     _stored_in_float: frozenset[str] = frozenset()
     """Modules that are float, whatever the settings say."""
+    _floats_in_rows: frozenset[str] = frozenset()
+    """Float projections that are fused with grouped ones, and so become grouped rows."""
 
     @abstractmethod
     def scheme_of(self, name: str, is_head: bool, fused_name: str | None = None) -> Scheme | None:
@@ -70,7 +75,8 @@ class QuantizedConfig(QuantizationConfig):
         """Finds the linears that are to be repacked."""
         packed = (name for name, header in headers.items() if self.is_packed(name, header["dtype"]))
         modules = dict.fromkeys(name.rpartition(".")[0] for name in packed)
-        return {module: storage for module in modules if (storage := self.storage_of(module))}
+        quantized = (module for module in modules if module not in self._floats_in_rows)
+        return {module: storage for module in quantized if (storage := self.storage_of(module))}
 
     def examine(self, headers: Headers) -> None:
         """Notes the checkpoint's modules before workers start, and refuses incomplete linears."""
@@ -91,7 +97,15 @@ class QuantizedConfig(QuantizationConfig):
         for module, _, part in (name.rpartition(".") for name in headers):
             parts[module].add(part)
         self._modules = frozenset(parts)
-        for module, storage in self.stored_linears(headers).items():
+        linears = self.stored_linears(headers)
+        grouped = (module for module, storage in linears.items() if storage.scheme == _GROUPED)
+        self._floats_in_rows = frozenset(
+            other
+            for module in grouped
+            for other in fused_with(module)
+            if headers.get(f"{other}.weight", {}).get("dtype") in FLOAT_DTYPES
+        )
+        for module, storage in linears.items():
             if missing := storage.missing(parts[module]):
                 raise RefusalError(
                     f"{module} has no tensor for {' or '.join(missing)}. Copy or quantize the "
@@ -112,18 +126,20 @@ class QuantizedConfig(QuantizationConfig):
         stacks = (f"{block}.experts.down_proj" for block in self._float_experts)
         self._float_experts = _blocks_of(with_vllm_names(stacks, hf_to_vllm_mapper))
         self._modules = frozenset(with_vllm_names(self._modules, hf_to_vllm_mapper))
+        self._floats_in_rows = frozenset(with_vllm_names(self._floats_in_rows, hf_to_vllm_mapper))
 
     def is_packed(self, name: str, dtype: str) -> bool:
         """Tells whether a stored tensor ends up in a `qweight` alone, which later starts map."""
         module, _, part = name.rpartition(".")
         if part == "weight":
-            return dtype.startswith(("I", "U", "F8"))
+            return dtype.startswith(("I", "U", "F8")) or module in self._floats_in_rows
         storage = self.storage_of(module)
         return part in storage.packed_parts if storage else is_int8_weight(name, dtype)
 
     def translate(self, stored: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         """Turns the checkpoint's tensors into the weight formats'. It may join several."""
-        return filter(None, starmap(self.translated, repacked(stored, self.storage_of)))
+        joined = repacked(stored, self.storage_of, self._floats_in_rows)
+        return filter(None, starmap(self.translated, joined))
 
     def translated(self, name: str, tensor: Tensor) -> tuple[str, Tensor] | None:
         """Renames a stored tensor for its weight format. Returns None for one that is unused."""
@@ -148,7 +164,10 @@ class QuantizedConfig(QuantizationConfig):
             return None
         # Where keys serve as values, as in Gemma4, one part is not stored at all.
         parts = [part for part in parts if part in self._modules] or parts
-        first, *others = (self.scheme_of(part, is_head, prefix) for part in parts)
+        first, *others = (
+            _GROUPED if part in self._floats_in_rows else self.scheme_of(part, is_head, prefix)
+            for part in parts
+        )
         if any(scheme != first for scheme in others):
             raise RefusalError(
                 f"{' and '.join(parts)} run as one linear, but are not quantized alike. Give all "

@@ -6,6 +6,7 @@ from pydantic import ValidationError
 
 from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.system.errors import describe_fields
+from vllm_backend_plugin.weights.schemes.auto_round import AutoRoundConfig
 from vllm_backend_plugin.weights.schemes.awq import AwqConfig
 from vllm_backend_plugin.weights.schemes.config import (
     METHOD,
@@ -17,6 +18,7 @@ from vllm_backend_plugin.weights.schemes.config import (
 from vllm_backend_plugin.weights.schemes.fp8 import Fp8Config
 from vllm_backend_plugin.weights.schemes.gptq import GptqConfig
 from vllm_backend_plugin.weights.schemes.mlu import WeightOnlyConfig, unknown_keys
+from vllm_backend_plugin.weights.schemes.modelopt import ModelOptConfig, drop_cache_settings
 from vllm_backend_plugin.weights.schemes.mxfp4 import Mxfp4Config
 from vllm_backend_plugin.weights.schemes.smoothquant import (
     PLAIN,
@@ -29,6 +31,8 @@ _BY_METHOD: dict[str, type[QuantizedConfig]] = {
     "gptq": GptqConfig,
     "awq": AwqConfig,
     "fp8": Fp8Config,
+    "auto-round": AutoRoundConfig,
+    **dict.fromkeys(ModelOptConfig.flags, ModelOptConfig),
 }
 FLAGS_FOR_STORED = frozenset(
     ["compressed-tensors", *Mxfp4Config.flags, *(f for c in _BY_METHOD.values() for f in c.flags)]
@@ -101,7 +105,8 @@ class AnyFormatConfig(SmoothQuantConfig):
     ) -> str:
         folder = getattr(hf_config, "name_or_path", "")
         file = f"{folder}/config.json" if folder else "config.json"
-        read_as_asked(hf_quant_cfg, file, user_quant)
+        if isinstance(read_as_asked(hf_quant_cfg, file, user_quant), ModelOptConfig):
+            drop_cache_settings(getattr(hf_config, "quantization_config", {}))
         return METHOD
 
     @classmethod

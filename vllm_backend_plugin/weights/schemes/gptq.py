@@ -20,7 +20,7 @@ from vllm_backend_plugin.weights.schemes.integers import (
 )
 from vllm_backend_plugin.weights.schemes.storage import Storage
 
-_ONE_IN_EACH_CODE = {4: 0x11111111, 8: 0x01010101}
+_ONE_IN_EACH_CODE = {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}
 
 
 @dataclass(frozen=True)
@@ -28,17 +28,24 @@ class GptqStorage(IntegerStorage):
     """GPTQ's transposed layout. Weights are packed along the inputs, and zeros along outputs."""
 
     packed_parts = "qweight", "qzeros", "scales"
+    widths = 2, 3, 4, 8
 
     version: int = 1
 
     def read(self, parts: Mapping[str, Tensor]) -> Integers:
         words, zeros = (matrix(parts, part, torch.int32) for part in ("qweight", "qzeros"))
-        if self.version == 1:  # It took 1 from each zero, and a zero of 0 borrowed from the next.
-            zeros = zeros + _ONE_IN_EACH_CODE[self.bits]
         outputs, inputs = words.shape[1], len(words) * 32 // self.bits
         codes = (unpacked(piece, self.bits) for piece in words.T.split(PIECE))
-        zeros = unpacked(zeros, self.bits).T[:outputs]
+        zeros = self._zeros(zeros).T[:outputs]
         return Integers(outputs, inputs, codes, matrix(parts, "scales").T, zeros)
+
+    def _zeros(self, words: Tensor) -> Tensor:
+        """Version 1 took 1 from each. Where they fill whole words, a 0 borrowed from the next."""
+        if self.version == 2:
+            return unpacked(words, self.bits)
+        if ones := _ONE_IN_EACH_CODE.get(self.bits):
+            return unpacked(words + ones, self.bits)
+        return (unpacked(words, self.bits) + 1) % 2**self.bits
 
 
 class GptqConfig(InferredConfig):
@@ -57,7 +64,7 @@ class GptqConfig(InferredConfig):
         rules: dict[re.Pattern[str], Storage | None] = {}
         for rule, changes in (config.get("dynamic") or {}).items():
             storage = None if rule.startswith("-:") else _storage(config | changes)
-            rules.setdefault(_pattern(rule), storage)
+            rules.setdefault(compiled_rule(rule), storage)
         return cls(_storage(config), rules)
 
     def storage_of(self, module: str) -> Storage | None:
@@ -76,10 +83,10 @@ def _storage(settings: dict[str, Any]) -> GptqStorage:
     return GptqStorage(settings["bits"], size, reordered, version=1 if layout == "gptq" else 2)
 
 
-def _pattern(rule: str) -> re.Pattern[str]:
+def compiled_rule(rule: str) -> re.Pattern[str]:
     try:
         return re.compile(rule.removeprefix("-:").removeprefix("+:"))
     except re.error as error:
         raise RefusalError(
-            f"the dynamic rule {rule!r} is no regular expression ({error}). Correct it."
+            f"the rule {rule!r} is no regular expression ({error}). Correct it."
         ) from None

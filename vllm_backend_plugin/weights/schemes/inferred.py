@@ -11,7 +11,7 @@ from vllm_backend_plugin.weights.sources.files import Headers
 class InferredConfig(QuantizedConfig):
     """Infers the quantized linears from the tensors, since tools silently leave some in float."""
 
-    def __init__(self, storage: Storage) -> None:
+    def __init__(self, storage: Storage | None) -> None:
         super().__init__()
         self._storage = storage
         self._schemes: dict[str, Scheme | None] = {}

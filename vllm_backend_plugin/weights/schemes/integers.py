@@ -7,6 +7,7 @@ from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from vllm_backend_errors import RefusalError
 from vllm_backend_ops.formats.grouped import GroupedWeight
@@ -36,6 +37,7 @@ class Integers(NamedTuple):
 class IntegerStorage(Storage):
     group_index: ClassVar[str] = "g_idx"
     """The part that names each input's group."""
+    widths: ClassVar[Collection[int]] = 4, 8
 
     bits: int
     group_size: int | None
@@ -44,7 +46,7 @@ class IntegerStorage(Storage):
     """Whether a group's inputs may be scattered, as with GPTQ's `desc_act`."""
 
     def __post_init__(self) -> None:
-        if self.bits not in (4, 8):
+        if self.bits not in self.widths:
             raise UnsupportedSchemeError(f"{self.bits!r}-bit int weights")
         if self.group_size is not None and (self.group_size < 1 or self.group_size % UNIT):
             size = self.group_size
@@ -113,6 +115,11 @@ def unpacked(words: Tensor, bits: int) -> Tensor:
     if bits == 4:
         pairs = codes.short()
         codes = (pairs | pairs << 4).bitwise_and_(0x0F0F).view(torch.uint8)
+    elif bits < 4:  # Each 8 codes fill this many bytes.
+        rows = functional.pad(codes.view(len(words), -1), (0, -words[0].nbytes % bits))
+        runs = functional.pad(rows.view(-1, bits), (0, 4 - bits)).view(torch.int32)
+        shifts = bits * torch.arange(8, dtype=torch.int32)
+        codes = (runs >> shifts).to(torch.uint8).bitwise_and_(2**bits - 1)
     return codes.view(len(words), -1)
 
 

@@ -9,14 +9,12 @@ from torch import Tensor
 from vllm_backend_models.families.gpt_oss import mxfp4
 from vllm_backend_ops.formats.grouped import GroupedWeight
 from vllm_backend_ops.formats.grouped_rows import UNIT, encode
+from vllm_backend_ops.formats.nvfp4 import LEVELS
 from vllm_backend_plugin.weights.schemes.config import QuantizedConfig
 from vllm_backend_plugin.weights.schemes.integers import PIECE, unpacked
 from vllm_backend_plugin.weights.schemes.parameters import Scheme
 from vllm_backend_plugin.weights.schemes.storage import NamedTensors
 from vllm_backend_plugin.weights.sources.files import Headers
-
-# Twice each value is an integer, so the scales are halved.
-_LEVELS = [int(2 * value) for value in mxfp4.VALUES]
 
 
 class Mxfp4Config(QuantizedConfig):
@@ -42,6 +40,6 @@ class Mxfp4Config(QuantizedConfig):
 
 
 def _rows(blocks: Tensor, exponents: Tensor) -> Tensor:
-    scales = mxfp4.powers_of_two(exponents) / 2
+    scales = mxfp4.powers_of_two(exponents) / 2  # The levels are twice the values.
     pieces = zip(blocks.split(PIECE), scales.split(PIECE), strict=True)
-    return torch.cat([encode(unpacked(codes, 4), _LEVELS, UNIT, own) for codes, own in pieces])
+    return torch.cat([encode(unpacked(codes, 4), LEVELS, UNIT, own) for codes, own in pieces])

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 from torch import Tensor
 
+from vllm_backend_ops.formats.grouped_rows import encode_floats
 from vllm_backend_plugin.weights.schemes.parameters import Scheme
 
 NamedTensors = Iterable[tuple[str, Tensor]]
@@ -40,13 +41,18 @@ class Storage(ABC):
 
 
 def repacked(
-    stored: NamedTensors, storage_of: Callable[[str], Storage | None]
+    stored: NamedTensors,
+    storage_of: Callable[[str], Storage | None],
+    floats_in_rows: Collection[str],
 ) -> Iterator[tuple[str, Tensor]]:
     """Yields each `qweight` as soon as its parts are here, which may lie in several files."""
     waiting: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in stored:
         module, _, part = name.rpartition(".")
         is_float = part == "weight" and tensor.is_floating_point() and tensor.itemsize > 1
+        if is_float and module in floats_in_rows:
+            yield f"{module}.qweight", encode_floats(tensor)
+            continue
         if is_float or not (storage := storage_of(module)):
             yield name, tensor
             continue
