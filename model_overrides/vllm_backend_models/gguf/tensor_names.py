@@ -4,11 +4,12 @@ from collections.abc import Mapping
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 PROJECTIONS = "gate_proj", "up_proj", "down_proj"
+_KINDS = "weight", "bias", "scale", "input_scale", "k_scale", "v_scale"
 
 
 def original_name(name: str, known: Mapping[str, str]) -> str | None:
     module, _, kind = name.rpartition(".")
-    if name not in known and module in known and kind in ("weight", "bias", "scale", "input_scale"):
+    if name not in known and module in known and kind in _KINDS:
         return f"{known[module]}.{kind}"
     return known.get(name)
 

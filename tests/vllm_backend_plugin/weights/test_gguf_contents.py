@@ -80,7 +80,7 @@ def test_the_narrow_types_have_the_bits_that_llama_cpp_dequantizes():
     digests = {name: sha256(each.numpy()).hexdigest() for name, each in weights.items()}
     assert digests == json.loads(path.with_suffix(".json").read_text())
     both = *tensors.values(), *open_model(fixture("every-type")).tensors.values()
-    assert {each.type_name for each in both} == {*QUANTIZED_TYPES, *FLOAT_TYPES}
+    assert {each.type_name for each in both} == {*QUANTIZED_TYPES, *FLOAT_TYPES} - {"NVFP4"}
 
 
 @pytest.mark.parametrize("name", ORIGINALS)

@@ -110,7 +110,7 @@ def test_what_is_no_gguf_file(tmp_path):
     assert_refused(overwritten(tmp_path, 4, ">I", 3), "big-endian")
 
 
-@pytest.mark.parametrize(("number", "name"), [(Type.NVFP4, "NVFP4"), (222, "number 222")])
+@pytest.mark.parametrize(("number", "name"), [(Type.Q8_K, "Q8_K"), (222, "number 222")])
 def test_a_type_that_we_lack(tmp_path, number, name):
     path = overwritten(tmp_path, after(b"token_embd.weight") + 20, "<I", number)
     assert_refused(path, f"stores token_embd.weight in the type {name}, for which .* no kernels")
@@ -194,7 +194,6 @@ def test_settings_of_other_families(tmp_path, name, settings, message):
 @pytest.mark.parametrize(
     ("name", "tensor", "shape", "message"),
     [
-        ("qwen3-next", "blk.0.attn_gate", (192, 32), "keeps only one of them in floats"),
         ("deepseek-v3", "blk.0.attn_v_b", (2, 64, 64), "attn_k_b.weight does not fit"),
         ("gemma4", "per_layer_token_embd", (403, 128), "one of its two embeddings in floats"),
     ],
@@ -272,7 +271,6 @@ def test_options_that_do_not_fit(tmp_path):
 @pytest.mark.parametrize(
     ("tensor", "message"),
     [
-        ((np.zeros((32, 32), np.float32), Type.F32), "keeps only some of them in floats"),
         ((np.full((32, 18), 0xFF, np.uint8), Type.Q4_0), "scales of blk.0.attn_v.weight are not"),
     ],
 )

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from vllm_backend_errors import RefusalError
 from vllm_backend_models.gguf.architecture import layer_count
-from vllm_backend_models.gguf.blocks import repacked_bytes
 from vllm_backend_models.gguf.fusing import make_fusable, with_qkv_apart
 from vllm_backend_models.gguf.model import GgufModel, open_model
 from vllm_backend_models.gguf.parameters import Parameter, Parameters
@@ -92,8 +91,7 @@ class _Slice:
 
     def get_shape(self) -> list[int]:
         shape = list(self.parameter.shape[self.expert is not None :])
-        if self.parameter.is_quantized:
-            shape[-1] = repacked_bytes(self.parameter.type_name, shape[-1])
+        shape[-1] = self.parameter.row_bytes or shape[-1]
         return shape
 
     def read(self) -> Tensor:
