@@ -91,8 +91,7 @@ class _Slice:
 
     def get_shape(self) -> list[int]:
         shape = list(self.parameter.shape[self.expert is not None :])
-        shape[-1] = self.parameter.row_bytes or shape[-1]
-        return shape
+        return [*shape[:-1], size] if (size := self.parameter.row_bytes) else shape
 
     def read(self) -> Tensor:
         return self.parameter.read(self.expert)
