@@ -28,7 +28,7 @@ PASS_BYTES = 1 << 28
 LINEARS = "4096x4096", "4096x6144", "4096x28672", "14336x4096", "2048x2048"
 MLPS = "4096x14336", "2048x8192"
 
-Pass = Callable[[], None]
+Pass = Callable[[], object]
 Form = Callable[["Block", Tensor], Tensor]
 
 
@@ -88,19 +88,24 @@ def captured(run: Pass) -> Pass:
     return graph.replay
 
 
-def microseconds(passes: Sequence[Pass], seconds: float) -> list[float]:
-    """Gives each pass's median over 5 rounds. They take turns, since a card's clock drifts."""
+def synchronize() -> None:
+    if torch.accelerator.is_available():
+        torch.accelerator.synchronize()
+
+
+def microseconds(passes: Sequence[Pass], seconds: float, count: int = 5) -> list[float]:
+    """Gives each pass's median over the rounds. They take turns, since a card's clock drifts."""
 
     def timed(run: Pass, repeats: int) -> float:
-        torch.cuda.synchronize()
+        synchronize()
         start = time.perf_counter()
         for _ in range(repeats):
             run()
-        torch.cuda.synchronize()
+        synchronize()
         return (time.perf_counter() - start) / repeats
 
     repeats = [max(2, round(seconds / min(timed(run, 1), timed(run, 1)))) for run in passes]
-    rounds = [[timed(*each) for each in zip(passes, repeats, strict=True)] for _ in range(5)]
+    rounds = [[timed(*each) for each in zip(passes, repeats, strict=True)] for _ in range(count)]
     return [1e6 * statistics.median(times) for times in zip(*rounds, strict=True)]
 
 

@@ -1,6 +1,8 @@
 """The Triton kernels on a GPU. They need neither vLLM nor the C++ module:
 
-PYTHONPATH=ops pytest --noconftest tests/ops/test_triton_gpu.py
+PYTHONPATH=ops pytest --noconftest tests/ops/test_triton_{gpu,kernels,graphs}.py
+
+The other two files also run in the interpreter. This one has a real model's sizes.
 """
 
 import os
@@ -8,12 +10,14 @@ import os
 import pytest
 import torch
 
+from triton_step import Decoder, Shape
 from vllm_backend_ops import conformance, ops
 from vllm_backend_ops.backends import triton as triton_backend
-from vllm_backend_ops.backends.triton import linear, recurrent, rows
-from vllm_backend_ops.conformance import row_cases
+from vllm_backend_ops.backends.triton import attention, linear, products, recurrent, rows
+from vllm_backend_ops.conformance import product_cases, row_cases
 from vllm_backend_ops.conformance.draw import Draw
 from vllm_backend_ops.op import OPS
+from vllm_backend_ops.registry import select_backend
 
 DEVICE = torch.accelerator.current_accelerator(check_available=True)
 pytestmark = pytest.mark.skipif(
@@ -43,9 +47,9 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=range(len(linear.TILES)))
+@pytest.fixture(params=range(len(products.TILES)))
 def each_tile(request, monkeypatch):
-    monkeypatch.setattr(linear, "choose_tile", lambda *_: linear.TILES[request.param])
+    monkeypatch.setattr(products, "choose_tile", lambda *_: products.TILES[request.param])
 
 
 @pytest.mark.parametrize("op", sorted(triton_backend.backend_ops()))
@@ -72,8 +76,10 @@ def test_long_sequences_conform(op, monkeypatch):
     assert_conforms(op, 12)
 
 
-def test_each_tile_conforms(each_tile):
-    assert_conforms("int8_linear", 12)
+@pytest.mark.parametrize("op", ["linear", "int8_linear", "int4_linear", "stacked_experts"])
+def test_each_tile_conforms(op, each_tile, monkeypatch):
+    monkeypatch.setattr(product_cases, "FORMATS", ["float", "int8", "int4"])
+    assert_conforms(op, 12)
 
 
 def assert_exact_products(tokens, inputs, outputs):
@@ -92,6 +98,15 @@ def test_each_tile_is_exact(each_tile, shape):
 @pytest.mark.parametrize(("inputs", "outputs"), [(4096, 28672), (14336, 4096), (2048, 2048)])
 def test_a_models_linears_are_exact(tokens, inputs, outputs):
     assert_exact_products(tokens, inputs, outputs)
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 16, 64, 513])
+@pytest.mark.parametrize(("inputs", "outputs"), [(4096, 6144), (14336, 4096), (576, 1001)])
+def test_a_models_4_bit_linears_are_exact(tokens, inputs, outputs):
+    scales = [normal(size, dtype=torch.float32) for size in (tokens, outputs)]
+    panels, tables = int8(-(-outputs // 16), inputs // 32 * 272), int8(4096) >> 1
+    arguments = int8(tokens, inputs), scales[0], panels, scales[1], tables
+    assert torch.equal(linear.int4_linear(*arguments), ops.int4_linear.reference(*arguments))
 
 
 def test_the_largest_sums_are_exact(each_tile):
@@ -119,10 +134,20 @@ def test_every_tile_gives_the_same_bits(dtype, monkeypatch):
     bias, residual = normal(1008), normal(300, 1008)
     for addends in ((bias, residual), (bias, None), (None, residual)):
         results = []
-        for tile in linear.TILES:
-            monkeypatch.setattr(linear, "choose_tile", lambda *_, tile=tile: tile)
+        for tile in products.TILES:
+            monkeypatch.setattr(products, "choose_tile", lambda *_, tile=tile: tile)
             results.append(linear.int8_linear(x, x_scales, weight, weight_scales, *addends, dtype))
         assert all(torch.equal(each, results[0]) for each in results)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_every_tile_gives_the_same_bits_on_float_weights(dtype, monkeypatch):
+    x, weight = normal(300, 4112, dtype=torch.float32), normal(1008, 4112, dtype=dtype)
+    bias, results = normal(1008), []
+    for tile in products.TILES:
+        monkeypatch.setattr(products, "choose_tile", lambda *_, tile=tile: tile)
+        results.append(linear.linear(x, weight, bias))
+    assert all(torch.equal(each, results[0]) for each in results)
 
 
 @pytest.mark.parametrize(("width", "inner"), [(4096, 14336), (576, 1536)])
@@ -158,3 +183,69 @@ def test_a_recurrent_block_gives_the_same_bits_wherever_a_prompt_is_cut():
         return torch.cat(outputs), state
 
     assert all(map(torch.equal, block(), block(1, 3, 70, 298, 299)))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("size", [64, 128, 256, 512])
+@pytest.mark.parametrize("window", [0, 1000])
+def test_a_long_prompt_attends_alike_wherever_it_is_cut(window, size, dtype):
+    length, cache = 3000, normal(200, 2, 16, 2 * size, dtype=dtype)
+    query, table = normal(length, 8 * size).float(), torch.randperm(200).to(DEVICE).int()[None]
+
+    def attend(op, begin, end):
+        sequence = table, int32(0, end - begin), int32(end)
+        return op(query[begin:end], cache, *sequence, size**-0.5, window)
+
+    whole = attend(attention.paged_attention, 0, length)
+    # Rounding the weights to bfloat16 moves a mean of values within ±6 by at most 6 / 256.
+    tolerance = 6 / 256 if dtype == torch.bfloat16 else 1e-4
+    assert (whole - attend(ops.paged_attention.reference, 0, length)).abs().max() < tolerance
+    for begin, end in ((0, 1), (255, 258), (700, 2100), (2999, 3000)):
+        assert torch.equal(attend(attention.paged_attention, begin, end), whole[begin:end])
+
+
+@pytest.mark.parametrize("op", ["filter_logits", "sample", "token_logprobs", "token_ranks"])
+def test_a_large_vocabulary_conforms(op, monkeypatch):
+    def logits(draw):
+        return draw.normal(5, 151936, scale=4, dtype=torch.float32).round(decimals=1)
+
+    monkeypatch.setattr(row_cases, "_logits", logits)
+    assert_conforms(op, 12)
+
+
+@pytest.fixture
+def backend():
+    return select_backend("triton")
+
+
+SHAPES = {
+    "dense": Shape(layers=2, vocabulary=32000),
+    "experts": Shape(layers=2, width=2048, inner=768, vocabulary=32000, experts=128, top_k=8),
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("kind", ["bfloat16", "int8", "int4"])
+def test_a_decoder_gives_a_request_the_same_logits_in_any_batch(kind, shape, backend):
+    decoder = Decoder(SHAPES[shape], kind, DEVICE, requests=70, context=600)
+    together = decoder.step(decoder.batch(70, 1))[1]
+    for count in (1, 2, 17, 33):
+        assert torch.equal(decoder.step(decoder.batch(count, 1))[1], together[:count]), count
+
+
+@pytest.mark.parametrize("requests", [1, 5])
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("kind", ["bfloat16", "int8", "int4"])
+def test_a_graph_holds_a_whole_step(kind, shape, requests, backend):
+    if (recorder := backend.new_recorder()) is None:
+        pytest.skip("Graphs need CUDA.")
+    decoder = Decoder(SHAPES[shape], kind, DEVICE, requests, context=600)
+    batch, results = decoder.batch(requests, 1), []
+    # The kernels first meet these sizes under capture, as they do in the engine.
+    graph = recorder.record(lambda: results.extend(decoder.step(batch)))
+    assert graph.obstacle is None
+    for _ in range(3):
+        assert all(map(torch.equal, results, decoder.step(batch)))
+        batch.token_ids.add_(1)
+        batch.seq_lens.sub_(150)
+        graph.replay()

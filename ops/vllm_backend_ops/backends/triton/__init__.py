@@ -1,12 +1,19 @@
 """The `triton` backend, for GPUs and other chips with a Triton port."""
 
 import os
+from importlib import import_module
 from importlib.util import find_spec
 
 import torch
 
-from vllm_backend_ops.hooks import Device, Kernels, hookimpl
+from vllm_backend_ops.hooks import Device, Kernels, Recorder, hookimpl
 from vllm_backend_ops.op import OPS
+
+# A function in one of these modules that has an op's name is that op's kernel.
+_LAUNCHERS = (
+    "attention", "cache", "elementwise", "embedding", "experts", "linear", "recurrent", "routing",
+    "rows", "sampling",
+)  # fmt: skip
 
 
 def _interpreted() -> bool:
@@ -32,7 +39,14 @@ def backend_device() -> Device:
 
 @hookimpl
 def backend_ops() -> Kernels:
-    from vllm_backend_ops.backends.triton import linear, recurrent, rows
-
-    modules = linear, recurrent, rows
+    modules = [import_module(f"{__name__}.{name}") for name in _LAUNCHERS]
     return {name: getattr(module, name) for module in modules for name in OPS.keys() & vars(module)}
+
+
+@hookimpl
+def backend_recorder() -> Recorder | None:
+    if backend_device().type != "cuda":
+        return None
+    from vllm_backend_ops.backends.triton import graphs
+
+    return graphs.Recorder(graphs.CudaCapture())

@@ -12,13 +12,16 @@ class Chip(NamedTuple):
     processors: int
     shared_bytes: int
     """The most shared memory that one program may have."""
+    runs_ptx: bool = False
+    """Whether kernels may use NVIDIA's own instructions."""
 
 
 @cache
 def chip(device: torch.device) -> Chip:
     """Asks Triton's driver. The interpreter, and a port that does not say, count as an H100."""
     known = {} if device.type == "cpu" else driver.active.utils.get_device_properties(device.index)
-    return Chip(known.get("multiprocessor_count", 132), known.get("max_shared_mem", 227 * 1024))
+    sizes = known.get("multiprocessor_count", 132), known.get("max_shared_mem", 227 * 1024)
+    return Chip(*sizes, runs_ptx=device.type == "cuda" and not torch.version.hip)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], **arguments: Any) -> None:
@@ -36,6 +39,12 @@ def require(name: str, tensor: Tensor | None, *shape: int | None) -> None:
         raise ValueError(f"{name} must have shape [{wanted}], not {list(sizes)}")
     if tensor.stride()[-1] != 1 and sizes[-1] > 1 and tensor.numel():
         raise ValueError(f"{name} must have stride 1 in its last dimension; call .contiguous()")
+
+
+def require_dtype(dtype: torch.dtype, **tensors: Tensor | None) -> None:
+    for name, tensor in tensors.items():
+        if tensor is not None and tensor.dtype != dtype:
+            raise ValueError(f"{name} must have dtype {dtype}, not {tensor.dtype}")
 
 
 def _matches(sizes: tuple[int, ...], shape: tuple[int | None, ...]) -> bool:

@@ -1,7 +1,8 @@
-"""The convolution and the scan. Checking their slots waits for the device."""
+"""The convolution and the scan. Checking their slots waits for the device, so no graph does."""
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from vllm_backend_ops.backends.triton import launching
@@ -20,10 +21,11 @@ def _scan(
     slots, query_starts, seq_lens = sequences
     require("slots", slots, len(seq_lens))
     require("query_starts", query_starts, len(seq_lens) + 1)
-    require_slots(slots, len(state))
-    starts = query_starts.tolist()
-    if starts != sorted(starts) or (starts[0], starts[-1]) != (0, len(x)):
-        raise ValueError(f"query_starts must rise from 0 to the number of tokens, {len(x)}")
+    if not (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+        require_slots(slots, len(state))
+        starts = query_starts.tolist()
+        if starts != sorted(starts) or (starts[0], starts[-1]) != (0, len(x)):
+            raise ValueError(f"query_starts must rise from 0 to the number of tokens, {len(x)}")
     out = x.new_empty(x.shape)
     launching.launch(
         kernel, (len(seq_lens) if len(x) else 0, cdiv(x.shape[1], rest["COLS"])),

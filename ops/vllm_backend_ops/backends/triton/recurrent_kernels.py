@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from vllm_backend_ops.backends.triton.row_kernels import activate, load_floats
+from vllm_backend_ops.backends.triton.primitives import load_floats
+from vllm_backend_ops.backends.triton.row_kernels import activate
 
 
 @triton.jit

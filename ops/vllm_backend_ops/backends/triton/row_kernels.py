@@ -3,10 +3,7 @@
 import triton
 import triton.language as tl
 
-
-@triton.jit
-def load_floats(pointer, offsets, mask):
-    return tl.load(pointer + offsets, mask, other=0).to(tl.float32)
+from vllm_backend_ops.backends.triton.primitives import load_floats, rotate, round_to_int8
 
 
 @triton.jit
@@ -23,28 +20,13 @@ def activate(x, NAME: tl.constexpr):
 
 
 @triton.jit
-def _butterflies(row, DISTANCE: tl.constexpr, BLOCK: tl.constexpr):
-    """Turns each pair (a, b) into (a + b, a - b). Unlike a split, a sum keeps the row's layout."""
-    pairs = tl.reshape(row, BLOCK // (2 * DISTANCE), 2, DISTANCE)
-    sums, is_first = tl.sum(pairs, axis=1, keep_dims=True), tl.arange(0, 2)[None, :, None] == 0
-    return tl.reshape(tl.where(is_first, sums, sums - 2 * pairs), BLOCK)
-
-
-@triton.jit
 def _finish(row, index, out, scales, smooth, width, STAGES: tl.constexpr, BLOCK: tl.constexpr):
     cols = tl.arange(0, BLOCK)
     if scales is not None:
         if smooth is not None:
             row *= load_floats(smooth, cols, cols < width)
-        row *= 0.5 ** (STAGES / 2)
-        for stage in tl.static_range(STAGES):
-            row = _butterflies(row, 1 << stage, BLOCK)
-        # A maximum of floats passes over NaN. That of their bits does not, and has the same order.
-        largest = tl.max(row.to(tl.int32, bitcast=True) & 0x7FFFFFFF).to(tl.float32, bitcast=True)
-        scale = tl.where(largest / 127 < 1.1754944e-38, 1.1754944e-38, largest / 127)
-        tl.store(scales + index, scale)
-        # This sum has no room for a fraction, so its lowest byte is the rounded value.
-        row = (row * (1 / scale) + 12582912.0).to(tl.int32, bitcast=True)
+        row, scale = round_to_int8(rotate(row, STAGES))
+        tl.store(scales + index + tl.arange(0, 1), scale)
     tl.store(out + index * width + cols, row.to(out.dtype.element_ty), cols < width)
 
 
@@ -71,13 +53,17 @@ def norm_kernel(
 
 @triton.jit
 def activation_kernel(
-    x, x_stride, out, scales, smooth, width,
+    x, x_stride, out, scales, smooth, width, expert_ids, smooth_stride, REPEATS: tl.constexpr,
     NAME: tl.constexpr, GATED: tl.constexpr, STAGES: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
+    """Each row of `x` gives REPEATS rows. With `expert_ids`, each has its expert's `smooth`."""
     index, cols = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    row = load_floats(x, index * x_stride + cols, cols < width)
+    x += index // REPEATS * x_stride
+    if expert_ids is not None and smooth is not None:
+        smooth += tl.load(expert_ids + index).to(tl.int64) * smooth_stride
+    row = load_floats(x, cols, cols < width)
     if GATED:
-        up = load_floats(x, index * x_stride + width + cols, cols < width)
+        up = load_floats(x, width + cols, cols < width)
         if NAME == "clamped_swiglu":
             row = tl.where(row > 7, 7, row)
             up = tl.where(up > 7, 7, tl.where(up < -7, -7, up)) + 1
