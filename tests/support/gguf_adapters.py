@@ -19,7 +19,7 @@ ADAPTERS = {
     "phi3": ("q8_0", ("qkv_proj", "gate_up_proj")),
     "qwen3.5": ("f16", (*_DELTA_NET, "q_proj")),
     "qwen3.5-moe": ("f16", ("in_proj_z", "shared_expert.up_proj")),
-    "granite4": ("f16", ("q_proj", "k_proj", "in_proj", *_SHARED_MLP)),
+    "granite4": ("f16", ("v_proj", "in_proj", *_SHARED_MLP)),
     **dict.fromkeys(
         ["mixtral", "smollm3", "granite", "granite-moe", "gemma3", "hunyuan"],
         ("f16", ("q_proj", "k_proj")),

@@ -182,3 +182,10 @@ def test_an_adapter_for_another_base_ends_the_start_with_one_message(tmp_path):
     log = server.log.read_text()
     assert "smollm2.gguf is an adapter for another model" in log.splitlines()[-1]
     assert (log.count("another model"), "Traceback" in log) == (1, False)
+
+
+def test_granite_4s_queries_are_refused_since_their_order_is_unknown(tmp_path):
+    settings = {"general.architecture": "granitehybrid"}
+    adapter = rewritten(adapter_fixture("granite"), tmp_path / "adapter.gguf", settings)
+    with pytest.raises(RefusalError, match=r"changes queries or keys.*PEFT folder"):
+        write_as_peft(open_model(adapter), config_of("granite4"), tmp_path)

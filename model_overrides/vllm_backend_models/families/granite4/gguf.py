@@ -10,7 +10,7 @@ from vllm_backend_models.families.granite.gguf import (
     granite_config,
 )
 from vllm_backend_models.families.granite_moe.gguf import MOE_NAMES, SAVED_AS
-from vllm_backend_models.families.llama.gguf import restore_adapter_order, restore_rotary_order
+from vllm_backend_models.families.llama.gguf import restore_rotary_order
 from vllm_backend_models.gguf.architecture import Architecture, expert_counts, has_bias, layer_count
 from vllm_backend_models.gguf.parameters import Parameter, Parameters, joined_rows
 from vllm_backend_models.gguf.recurrent import restore_convolutions, restore_decays
@@ -63,9 +63,13 @@ def _restore(parameters: Parameters, settings: ModelSettings) -> None:
     parameters.join("shared_mlp.gate_proj", "shared_mlp.up_proj", "shared_mlp.input_linear")
 
 
-def _restore_adapter(factors: Parameters, config: Any) -> None:
-    """Also joins the two halves of `input_linear`, to which the converter gives one `lora_a`."""
-    restore_adapter_order(factors, config)
+def _restore_adapter(factors: Parameters, _config: Any) -> None:
+    """Joins the two halves of `input_linear`, to which the converter gives one `lora_a`."""
+    if found := factors.matching(r"\.[qk]_proj\.lora_b"):
+        raise RefusalError(
+            f"{factors[found[0]].stored.path} changes queries or keys, whose order in a Granite 4 "
+            "adapter depends on the converter's release. Serve the adapter's PEFT folder."
+        )
     for name in factors.matching(r"\.shared_mlp\.gate_proj\.lora_a"):
         gate, up, whole = (
             name.removesuffix("gate_proj.lora_a") + part
