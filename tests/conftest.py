@@ -13,6 +13,9 @@ import torch
 
 from vllm_backend_ops.registry import select_backend
 
+# They need the chip's package, and a process in which torch has that device.
+collect_ignore = [] if os.environ.get("VBP_BACKEND") == "sim" else ["simulated_chip"]
+
 
 def pytest_addoption(parser):
     parser.addoption("--support-table", type=Path, help="rewrites the first table of this page")

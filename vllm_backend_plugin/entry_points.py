@@ -15,7 +15,7 @@ _PLATFORM = "vllm_backend_plugin.engine.platform.HostPlatform"
 
 
 def detect_platform() -> str | None:
-    """Offers our platform where vLLM has no device, or where the user has named a host backend.
+    """Offers our platform where vLLM has no device, or where the user has named a backend.
 
     vLLM turns an exception here into a warning, so the settings are checked later.
     """
@@ -36,7 +36,7 @@ def detect_platform() -> str | None:
     if _any_active(plugins):  # vLLM allows only one
         return None
     built_in = (lambda probe=probe: probe for probe in builtin_platform_plugins.values())
-    return _PLATFORM if _computes_on_host(backend) or not _any_active(built_in) else None
+    return _PLATFORM if backend != "auto" or not _any_active(built_in) else None
 
 
 def _any_active(probe_loaders: Iterable[Callable[[], Any]]) -> bool:
@@ -44,15 +44,6 @@ def _any_active(probe_loaders: Iterable[Callable[[], Any]]) -> bool:
         with suppress(Exception):  # vLLM runs the same probe, reports it, and sees no device
             if load_probe()():
                 return True
-    return False
-
-
-def _computes_on_host(backend: str) -> bool:
-    from vllm_backend_ops import BackendError
-    from vllm_backend_ops.registry import load_backend
-
-    with suppress(BackendError):
-        return backend != "auto" and load_backend(backend).device.type == "cpu"
     return False
 
 

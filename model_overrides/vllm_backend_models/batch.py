@@ -46,6 +46,8 @@ class Batch:
     """Each request's prompt length, if the family takes its prompts whole."""
     prefix_lens: Tensor | None = None
     """The length of each request's prefix with bidirectional attention."""
+    last_position: int | None = None
+    """The largest of the positions, where asking for it would wait for a device."""
     image_rows: Any = None
     replayable: bool = True
     """False if the step's kernels depend on more than its sizes, so that no graph can hold them."""

@@ -19,6 +19,11 @@ from vllm_backend_models.towers import FusedTower, Tower
 
 
 def bind(binder: Binder, family: Family, config: Any) -> FusedDecoder:
+    with binder.device:  # The tables that the layers make must lie with their weights.
+        return _bind(binder, family, config)
+
+
+def _bind(binder: Binder, family: Family, config: Any) -> FusedDecoder:
     decoder, specs = binder.decoder, family.layer_specs(config)
     modules = list(child(decoder, family.layers).children())
     held = [i for i, module in enumerate(modules) if not isinstance(module, PPMissingLayer)]
@@ -72,4 +77,5 @@ def bind_tower(tower: Tower, model: nn.Module, config: Any, chunk_tokens: int) -
     module = child(model, tower.path)
     if any(isinstance(each, BaseLayerWithLoRA) for each in module.modules()):
         raise NotExpressibleError("it takes LoRA adapters")
-    return tower.bind(Binder(module, 0, 0, chunk_tokens), config)
+    with (binder := Binder(module, 0, 0, chunk_tokens)).device:
+        return tower.bind(binder, config)

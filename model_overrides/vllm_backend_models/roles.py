@@ -36,11 +36,14 @@ class Binder:
     _claimed: set[nn.Module] = field(default_factory=set)
     _shared: dict[Hashable, Any] = field(default_factory=dict)
 
+    @property
+    def device(self) -> torch.device:
+        return next(self.decoder.parameters()).device
+
     @cached_property
     def rows(self) -> Tensor:
         """An int32 `arange` over the most tokens in a step."""
-        device = next(self.decoder.parameters()).device
-        return torch.arange(self.max_step_tokens, dtype=torch.int32, device=device)
+        return torch.arange(self.max_step_tokens, dtype=torch.int32, device=self.device)
 
     def claim(self, parent: nn.Module, path: str) -> nn.Module:
         """Returns the module at `path`, and notes that its weights are used."""

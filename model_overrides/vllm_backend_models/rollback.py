@@ -61,19 +61,20 @@ class DeferredUpdates:
         if not self._updates:
             return
         _, starts, lengths = self._updates[0].sequences
+        rejected = rejected.to(starts.device)
         if len(rejected) == 1 and recorder:
             self._commit_alone(int(starts[1] - rejected), lengths - rejected, recorder)
             return
         counts = starts.diff() - rejected
         kept_starts = torch.cat([starts[:1], counts.cumsum(0)]).int()
         shifts = (starts[:-1] - kept_starts[:-1]).repeat_interleave(counts)
-        rows = torch.arange(len(shifts)) + shifts
+        rows = torch.arange(len(shifts), device=shifts.device) + shifts
         self._scan_again(rows, kept_starts, (lengths - rejected).int())
 
     def _commit_alone(self, kept: int, length: Tensor, recorder: Recorder) -> None:
         """Commits a lone request's tokens. They need no gathering, so a graph can hold that."""
         if is_first := kept not in self._commits:
-            self._commits[kept] = _Commit(torch.tensor([0, kept], dtype=torch.int32), length.int())
+            self._commits[kept] = _Commit(length.new_tensor([0, kept]).int(), length.int())
         own = self._commits[kept]
         own.lengths.copy_(length)
         scan = partial(self._scan_again, slice(kept), own.starts, own.lengths)

@@ -5,6 +5,6 @@ Importing this package registers the ops as `torch.ops.vllm_backend.*`. It needs
 
 from vllm_backend_ops import ops
 from vllm_backend_ops.chunking import PerToken, compute_in_loop
-from vllm_backend_ops.hooks import BackendError, Device, hookimpl
+from vllm_backend_ops.hooks import BackendError, Device, Memory, hookimpl
 
-__all__ = ["BackendError", "Device", "PerToken", "compute_in_loop", "hookimpl", "ops"]
+__all__ = ["BackendError", "Device", "Memory", "PerToken", "compute_in_loop", "hookimpl", "ops"]

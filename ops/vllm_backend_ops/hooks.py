@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import pluggy
+from torch import Tensor
 
 from vllm_backend_errors import RefusalError
 
@@ -29,6 +30,22 @@ class Device:
     """One line for the start-up log."""
     type: str = "cpu"
     """The torch device type of the tensors that the kernels take."""
+    batch_invariant: bool = False
+    """Whether each token's results are the same bits in any batch, on the ops that it lacks too."""
+
+
+class Memory(NamedTuple):
+    """A device's own memory, in bytes."""
+
+    free: int
+    total: int
+
+
+class Collectives(Protocol):
+    """Joins the devices of a group of ranks, without passing through the host."""
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        """Returns every rank's contiguous `x`, stacked in the order of the ranks."""
 
 
 class Graph(Protocol):
@@ -64,3 +81,15 @@ class BackendHooks:
     @hookspec(firstresult=True)
     def backend_recorder(self) -> Recorder | None:
         """A new recorder, whose graphs may share memory. Without one, every step runs eagerly."""
+
+    @hookspec(firstresult=True)
+    def backend_device_count(self) -> int | None:
+        """How many devices this host has. By default, torch's module for the device is asked."""
+
+    @hookspec(firstresult=True)
+    def backend_memory(self, index: int) -> Memory | None:
+        """The memory of one of those devices. By default, torch's `mem_get_info` is asked."""
+
+    @hookspec(firstresult=True)
+    def backend_collectives(self, group: Any) -> Collectives | None:
+        """Joins the ranks of a gloo `group`, which all call this. Without it, they use the host."""

@@ -8,14 +8,17 @@ from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
 import pluggy
+import torch
 
 from vllm_backend_ops.hooks import (
     ENTRY_POINT_GROUP,
     PROJECT,
     BackendError,
     BackendHooks,
+    Collectives,
     Device,
     Kernels,
+    Memory,
     Recorder,
 )
 from vllm_backend_ops.op import OPS
@@ -26,7 +29,9 @@ _BUILT_IN = [
     EntryPoint(name, f"vllm_backend_ops.backends.{name}", ENTRY_POINT_GROUP)
     for name in ("cpu", "reference", "triton")
 ]
-_device_type = "cpu"
+_platform_type: str | None = None
+"""The type of device that another platform has put the model on. Ours follows the backend."""
+_active_type = "cpu"
 
 
 class _UnavailableError(BackendError):
@@ -41,6 +46,34 @@ class Backend:
     device: Device
     kernels: Kernels
     new_recorder: Callable[[], Recorder | None] = lambda: None
+    hooks: Any = None
+
+    @property
+    def is_on_host(self) -> bool:
+        return self.device.type == "cpu"
+
+    def device_count(self) -> int:
+        count = self.hooks.backend_device_count()
+        return count or getattr(self._module, "device_count", lambda: 1)()
+
+    def memory(self, index: int) -> Memory | None:
+        """Returns the memory of a device that has its own, if the backend or torch tells it."""
+        memory, ask = (
+            self.hooks.backend_memory(index=index),
+            getattr(self._module, "mem_get_info", None),
+        )
+        return memory or (ask and Memory(*ask(index)))
+
+    def use_device(self, index: int) -> None:
+        if self.device_count() > 1:
+            self._module.set_device(index)
+
+    def new_collectives(self, group: Any) -> Collectives | None:
+        return self.hooks.backend_collectives(group=group)
+
+    @property
+    def _module(self) -> Any:
+        return torch.get_device_module(self.device.type)
 
     def table(self) -> str:
         """Lists which backend serves which op."""
@@ -51,9 +84,14 @@ class Backend:
 
 
 def compute_on(device_type: str) -> None:
-    """Makes `auto` choose among the backends for this type of torch device."""
-    global _device_type
-    _device_type = device_type
+    """Allows only the backends for this type of torch device, which another platform drives."""
+    global _platform_type
+    _platform_type = device_type
+
+
+def active_device() -> torch.device:
+    """Returns the device of the selected backend."""
+    return torch.empty(0, device=_active_type).device
 
 
 def requested_backend() -> str:
@@ -62,12 +100,14 @@ def requested_backend() -> str:
 
 def select_backend(name: str | None = None) -> Backend:
     """Loads a backend, by default the one that VBP_BACKEND names, and binds every op."""
+    global _active_type
     backend = load_backend(name)
-    if backend.device.type != _device_type and not name:
+    if _platform_type not in (None, backend.device.type) and not name:
         raise BackendError(
             f"Backend {backend.name!r} computes on {backend.device.type}, but the model is on "
-            f"{_device_type}. Unset {BACKEND_VARIABLE}, or name a backend for that."
+            f"{_platform_type}. Unset {BACKEND_VARIABLE}, or name a backend for that."
         )
+    _active_type = backend.device.type
     for op in OPS.values():
         op.kernel = backend.kernels.get(op.name, op.reference)
         op.has_kernel = op.name in backend.kernels
@@ -108,13 +148,14 @@ def _load_automatically(installed: dict[str, EntryPoint]) -> Backend:
                 usable.append(_load(entry))
             except _UnavailableError:
                 continue
-    usable = [backend for backend in usable if backend.device.type == _device_type]
+    usable = [backend for backend in usable if _platform_type in (None, backend.device.type)]
     if len(usable) > 1:
         names = ", ".join(backend.name for backend in usable)
         raise BackendError(
             f"Several backends can run here: {names}. Set {BACKEND_VARIABLE} to one."
         )
-    return usable[0] if usable else _load(installed["cpu" if _device_type == "cpu" else "triton"])
+    own = "cpu" if _platform_type in (None, "cpu") else "triton"
+    return usable[0] if usable else _load(installed[own])
 
 
 def _load(entry: EntryPoint) -> Backend:
@@ -135,7 +176,7 @@ def _load(entry: EntryPoint) -> Backend:
     if device is None or kernels is None:
         raise BackendError(f"Backend {entry.name!r} must implement backend_device and backend_ops.")
     _check_kernels(entry.name, kernels)
-    return Backend(entry.name, device, kernels, manager.hook.backend_recorder)
+    return Backend(entry.name, device, kernels, manager.hook.backend_recorder, manager.hook)
 
 
 def _check_kernels(backend: str, kernels: Kernels) -> None:

@@ -107,13 +107,14 @@ def counted_ops(backend):
     def count_format(_x, _ids, _weights, gate_up_format, _gate_up, down_format, *_):
         counts.update(f"experts in {each}" for each in {gate_up_format, down_format})
 
-    assert all(op.kernel is backend.kernels[name] for name, op in OPS.items())
+    assert all(OPS[name].kernel is kernel for name, kernel in backend.kernels.items())
     counts = Counter()
     with ExitStack() as stack:
         for name, op in OPS.items():
             stack.enter_context(op.observed(lambda *_, name=name, **__: counts.update([name])))
         stack.enter_context(ops.stacked_experts.observed(count_format))
         yield counts
+    assert counts.keys() & OPS.keys() <= backend.kernels.keys()
 
 
 def assert_decoding_is_replayed(llm, backend, lookups=1):

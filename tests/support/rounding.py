@@ -45,7 +45,7 @@ class _Routed(TorchFunctionMode):
         # A grouped router also ranks its groups, and the experts within each.
         if function in (torch.topk, torch.Tensor.topk) and args[0].shape[-1] == self._experts:
             chosen = next(self._by_token if args[0].ndim == 1 else self._by_layer)
-            return args[0].gather(-1, chosen), chosen
+            return args[0].gather(-1, chosen.cpu()), chosen.cpu()
         return function(*args, **kwargs or {})
 
 

@@ -62,6 +62,7 @@ OWN_METHODS = {
 OWN_MODEL_METHODS = {"build_layer", "lora_outputs", "split_linears"}
 # No class of vLLM's has these methods of a model, so the modules that call them are searched.
 CALLERS = {
+    "current_device": "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn",
     "get_mamba_state_dtype_from_config": "vllm.platforms.interface",
     "make_empty_intermediate_tensors": "vllm.v1.worker.cpu.standalone_model_runner",
 }

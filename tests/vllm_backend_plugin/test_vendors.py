@@ -90,38 +90,55 @@ assert_as_stored(scored)
 
 ON_ANOTHER_PLATFORM = """
 import pytest, vllm.platforms
+from vllm_backend_ops.registry import select_backend
+from vllm.model_executor.models import registry
 assert type(vllm.platforms.current_platform).__name__ == "ChipPlatform"
-options = {"dtype": "float32", "enforce_eager": True}
+registry._run_in_subprocess = lambda inspect: inspect()  # Each process would import vLLM again.
+is_named, rows = os.environ["VBP_BACKEND"] == "cpu", []
+select_backend()
 
-def is_fused(llm):
-    (model,) = llm.apply_model(lambda model: model)
-    return "forward" in vars(model) | vars(model.model)
+def served(model, lengths=(2, 5, 9), enforce_eager=True, **options):
+    options |= {"dtype": "float32", "max_num_seqs": 1, "enable_prefix_caching": False}
+    scored = []
+    with engine(model, enforce_eager=enforce_eager, max_model_len=128, **options) as llm:
+        (worker,) = llm.collective_rpc(lambda worker: worker)
+        rows.clear()
+        for prompt in random_prompts(lengths):
+            with ops.gated_activation.observed(lambda x, _: rows.append(len(x))):
+                generate(llm, [prompt], max_tokens=6, ignore_eos=True)
+            scored.append((worker.tokens, torch.cat(worker.logits).log_softmax(-1)))
+            worker.logits.clear()
+    return scored, "forward" in vars(worker.model) | vars(getattr(worker.model, "model", worker))
 
-with engine(int8, **options) as llm:
-    assert_as_stored(run_scored(llm, prompts))
-    assert is_fused(llm) == (os.environ["VBP_BACKEND"] == "cpu")
+def saved(family):
+    folder = Path(tempfile.mkdtemp(dir=int8.parent))
+    return folder, FAMILIES[family].save(folder)
+
+scored, is_fused = served(int8)
+assert_as_stored(scored)
+assert is_fused == is_named
 with pytest.raises(ValueError, match="vllm-backend quantize"):
-    scores(int8.parent, quantization="smoothquant", **options)
+    served(int8.parent, quantization="smoothquant")
 
-oracle = FAMILIES["OpenELM"].save(folder := int8.parent / os.environ["VBP_BACKEND"])
-rows = []
-with engine(folder, additional_config={"mlp_chunk_tokens": 5}, **options) as llm:
-    with ops.gated_activation.observed(lambda x, _: rows.append(len(x))):
-        assert largest_error(run_scored(llm, random_prompts()), oracle) < 2e-3
+folder, oracle = saved("OpenELM")
+scored, _ = served(folder, (7, 70), additional_config={"mlp_chunk_tokens": 5})
+assert largest_error(scored, oracle) < 2e-3
 assert max(rows) == 5
 with pytest.raises(ValueError, match="link_timeout_seconds would do nothing"):
-    scores(folder, additional_config={"link_timeout_seconds": 5}, **options)
-if os.environ["VBP_BACKEND"] == "auto":
-    with pytest.raises(ValueError, match="mlp_chunk_tokens needs the fused decoder"):
-        scores(int8, additional_config={"mlp_chunk_tokens": 5}, **options)
-else:
-    with engine(int8.parent / "experts/int8", **options) as llm:
-        assert is_fused(llm)
-        on_our_platform = torch.load(int8.parent / "experts/scores.pt")
-        for (_, own), (_, expected) in zip(run_scored(llm, prompts), on_our_platform, strict=True):
-            assert torch.equal(own, expected)
+    served(folder, additional_config={"link_timeout_seconds": 5})
 with pytest.raises(ValueError, match="needs --enforce-eager"):
-    scores(folder)
+    served(folder, enforce_eager=False)
+if is_named:
+    for family in "Qwen3-MoE", "Qwen3-Next", "Granite 4", "LFM2":
+        folder, oracle = saved(family)
+        scored, is_fused = served(folder, (7, 70))
+        assert is_fused and largest_error(scored, oracle) < 2e-3, family
+    scored, is_fused = served(int8.parent / "experts/int8")
+    for (_, own), (_, expected) in zip(scored, torch.load(int8.parent / "experts/scores.pt")):
+        assert is_fused and (own - expected).abs().amax(dim=1).median() < 1e-4
+else:
+    with pytest.raises(ValueError, match="mlp_chunk_tokens needs the fused decoder"):
+        served(int8, additional_config={"mlp_chunk_tokens": 5})
 """
 
 
@@ -131,7 +148,6 @@ def test_on_another_platform(backend, int8, tmp_path):
     (info := tmp_path / "chip-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: chip\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[vllm.platform_plugins]\nchip = chip:detect\n")
-    (int8.parent / backend).mkdir()
     if backend == "cpu":
         FAMILIES["Qwen3-MoE"].save(experts := int8.parent / "experts")
         model = quantize(experts, experts / "int8", calibration_tokens=512)

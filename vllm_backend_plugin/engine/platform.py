@@ -1,4 +1,4 @@
-"""The vLLM platform for backends that compute on host memory.
+"""Our vLLM platform. To vLLM it is a CPU, whichever device the backend computes on.
 
 vLLM imports this module before its own configuration and layers, so those imports wait.
 """
@@ -24,6 +24,7 @@ class HostPlatform(Platform):
     _enum = PlatformEnum.OOT
     device_name = "cpu"
     device_type = "cpu"
+    dispatch_key = "CompositeExplicitAutograd"  # so that vLLM's own ops take any device's tensors
     dist_backend = "gloo"
     simple_compile_backend = "eager"
 
@@ -46,21 +47,15 @@ class HostPlatform(Platform):
         """Checks the user's options and sets ours, before vLLM fills in its own defaults."""
         from vllm.config import CompilationMode, CUDAGraphMode
 
-        from vllm_backend_ops import BackendError
-        from vllm_backend_ops.registry import load_backend
         from vllm_backend_plugin.settings import Settings
+        from vllm_backend_plugin.startup.devices import require_devices
         from vllm_backend_plugin.startup.invariance import require_invariance
         from vllm_backend_plugin.startup.schemes import adopt_unseen_settings
         from vllm_backend_plugin.startup.support import check_supported
         from vllm_backend_plugin.system import host
 
         if vllm_config.model_config is not None:
-            backend = load_backend()
-            if backend.device.type != cls.device_type:
-                raise BackendError(
-                    f"Backend {backend.name!r} computes on {backend.device.type}, which needs a "
-                    "vLLM platform of its own. Install that, or set VBP_BACKEND=cpu."
-                )
+            require_devices(vllm_config.parallel_config)
             host.thread_count()
             Settings.parse(vllm_config.additional_config)
             adopt_unseen_settings(vllm_config)
@@ -77,6 +72,7 @@ class HostPlatform(Platform):
         from vllm_backend_plugin.startup.prefixes import reuse_prefixes_finely
         from vllm_backend_plugin.startup.scheduling import (
             cross_attention_tokens,
+            keep_states_in_float32,
             needs_whole_images,
         )
         from vllm_backend_plugin.startup.suppressed_tokens import suppressed_tokens
@@ -99,8 +95,7 @@ class HostPlatform(Platform):
                 model_config.masked_token_ids = suppressed_tokens(model_config)
             if needs_whole_images(model_config):
                 scheduler.disable_chunked_mm_input = True
-            if model_config.has_inner_state or model_config.is_hybrid:
-                _keep_states_in_float32(vllm_config.cache_config)
+            keep_states_in_float32(vllm_config)
             reuse_prefixes_finely(vllm_config)
 
     @classmethod
@@ -148,6 +143,13 @@ class HostPlatform(Platform):
         return "vllm_backend_plugin.engine.distributed.communicator.OrderedCommunicator"
 
     @classmethod
+    def current_device(cls) -> torch.device:
+        """Tells the few layers that ask where their weights belong."""
+        from vllm_backend_ops.registry import active_device
+
+        return active_device()
+
+    @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:
         return cls.device_name
 
@@ -184,12 +186,3 @@ class HostPlatform(Platform):
     @classmethod
     def manual_seed_all(cls, seed: int) -> None:
         """Does nothing, since vLLM has already seeded torch's CPU generator."""
-
-
-def _keep_states_in_float32(cache: Any) -> None:
-    """Forces float32 recurrent states, so that results do not depend on prefill chunking."""
-    from vllm.logger import init_logger
-
-    if {cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype} - {"auto", "float32"}:
-        init_logger(f"vllm.{__name__}").warning("Recurrent states are always kept in float32.")
-    cache.mamba_cache_dtype = cache.mamba_ssm_cache_dtype = "float32"

@@ -23,7 +23,7 @@ from vllm_backend_plugin.runtime.install import install
 from vllm_backend_plugin.runtime.lora import ready_for_lora
 from vllm_backend_plugin.runtime.media import try_encoders
 from vllm_backend_plugin.runtime.pooler import install_pooler
-from vllm_backend_plugin.runtime.sampler import Sampler, masked_head
+from vllm_backend_plugin.runtime.sampler import Head, Sampler, masked_head
 from vllm_backend_plugin.runtime.step import Step, StepRequest, StepResult
 from vllm_backend_plugin.runtime.tower_forward import patch_tower
 from vllm_backend_plugin.settings import Settings
@@ -90,18 +90,19 @@ class HostModelRunner(StandaloneCPUModelRunner):
         # An outer forward that we do not know may have changed the decoder's states.
         divisor = state_divisor(self.model_config.hf_config)
         if self.is_fused and (divisor != 1 or hidden_states is self._last_step.hidden_states):
-            self._common_sampler = self._recordable_sampler(last, divisor)
+            self._common_sampler = self._sampler_for_steps(last, divisor)
 
-    def _recordable_sampler(self, states: Tensor, divisor: float) -> Sampler | None:
-        """Returns a sampler that a graph can hold, if the head runs on our ops alone."""
-        head, recorder = self.model.compute_logits, self._new_recorder()
-        if not (recorder and Sampler.can_replace(self.sampler)):
-            return None
-        if recorder.record(lambda: head(states)).obstacle:
+    def _sampler_for_steps(self, states: Tensor, divisor: float) -> Sampler | None:
+        if not (Sampler.can_replace(self.sampler) and (head := self._head_for_steps(states))):
             return None
         if self.masked_token_ids is not None:
             head = masked_head(head, self.masked_token_ids, head(states).shape[-1])
         return Sampler(self.sampler, head, self._most_logit_rows, divisor)
+
+    def _head_for_steps(self, states: Tensor) -> Head | None:
+        """Returns the head, if it runs on our ops alone, so that a graph can hold it."""
+        head, recorder = self.model.compute_logits, self._new_recorder()
+        return head if recorder and not recorder.record(lambda: head(states)).obstacle else None
 
     def add_requests(self, scheduler_output: Any) -> None:
         super().add_requests(scheduler_output)

@@ -7,6 +7,10 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
+
+from vllm_backend_plugin.patches.required.devices import DEVICE_PATCHES
+
+# isort: split
 import vllm.v1.worker.cpu.shm  # noqa: F401  (it turns torch's CUDA streams into no-ops)
 from vllm.distributed import get_pp_group, get_tp_group
 from vllm.distributed.kv_transfer import get_kv_transfer_group
@@ -16,13 +20,14 @@ from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environmen
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_backend_models.layers.registration import register_layers
-from vllm_backend_ops.registry import select_backend
+from vllm_backend_ops.registry import active_device, select_backend
+from vllm_backend_plugin.engine.device_runner import DeviceRunner, SpeculatingDeviceRunner
 from vllm_backend_plugin.engine.distributed.heartbeat import Heartbeat
 from vllm_backend_plugin.engine.runner import HostModelRunner
 from vllm_backend_plugin.engine.speculation.runner import SpeculatingRunner
 from vllm_backend_plugin.engine.summary import summary
 from vllm_backend_plugin.patches import apply_patches
-from vllm_backend_plugin.runtime.kv_memory import kv_cache_bytes
+from vllm_backend_plugin.runtime.kv_memory import device_cache_bytes, host_cache_bytes
 from vllm_backend_plugin.runtime.process_groups import drop_groups_without_experts
 from vllm_backend_plugin.settings import Settings
 from vllm_backend_plugin.startup.planning import prepare_weights
@@ -49,6 +54,12 @@ class HostWorker(Worker):
         torch.compiler.set_stance("force_eager")
         self.backend = backend = select_backend()
         logger.info("Ops:\n%s", backend.table())
+        runners: Any = HostModelRunner, SpeculatingRunner
+        if not backend.is_on_host:
+            runners = DeviceRunner, SpeculatingDeviceRunner
+            DEVICE_PATCHES.apply()
+            backend.use_device(self.local_index)
+            self.device_config.device = active_device()  # vLLM builds each model there.
 
         register_layers()
         apply_patches("worker")
@@ -64,14 +75,14 @@ class HostWorker(Worker):
         if self.parallel_config.nnodes_within_dp > 1:
             self.heartbeat = Heartbeat(self.settings.link_timeout_seconds)
         set_random_seed(self.model_config.seed)
-        runner = SpeculatingRunner if self.speculative_config else HostModelRunner
+        runner = runners[bool(self.speculative_config)]
         self.model_runner = runner(self.vllm_config, self.device, backend)
 
     def _take_cores(self) -> None:
         ranks, replicas = self.parallel_config.local_world_size, self.settings.local_replicas
         replica = self.parallel_config.data_parallel_rank_local if replicas > 1 else 0
         place = replica * ranks + self.local_rank, replicas * ranks
-        self.local_workers, self.threads = place[1], host.thread_count(*place)
+        (self.local_index, self.local_workers), self.threads = place, host.thread_count(*place)
         if place[0] == 0 and (waste := wasted_nodes(self.model_config, self.local_workers)):
             logger.warning("%s", waste)
         if self.local_workers > 1:
@@ -124,7 +135,11 @@ class HostWorker(Worker):
         return nullcontext()
 
     def determine_available_memory(self) -> int:
-        self.cache_bytes = kv_cache_bytes(self.cache_config, self.local_workers)
+        if self.backend.is_on_host:
+            self.cache_bytes = host_cache_bytes(self.cache_config, self.local_workers)
+        else:
+            memory = self.backend.memory(self.local_index)
+            self.cache_bytes = device_cache_bytes(self.cache_config, memory)
         return self.model_runner.own_share(self.cache_bytes)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:

@@ -22,7 +22,8 @@ class Graphs:
 
     run_last_again: Callable[[], Any]
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder | None) -> None:
+        """Without a recorder, every step runs eagerly."""
         self._recorder = recorder
         self._recorded: dict[Hashable, tuple[list[Any], Callable[[], Any]]] = {}
         self._eager: set[Hashable] = set()
@@ -33,7 +34,7 @@ class Graphs:
         Steps with the same `key` must call the same kernels, on the batch and on fixed buffers.
         """
         self.run_last_again = step
-        if key in self._eager:
+        if key in self._eager or not self._recorder:
             return step()
         addresses = _input_addresses(batch)
         if key in self._recorded and self._recorded[key][0] == addresses:

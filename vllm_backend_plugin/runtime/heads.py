@@ -16,6 +16,7 @@ from vllm_backend_models.heads.fused import FusedHead, Transform
 from vllm_backend_models.heads.mtp import bind_mtp
 from vllm_backend_models.heads.vocabulary import cheap_head, whole_head
 from vllm_backend_models.roles import Binder
+from vllm_backend_ops.registry import active_device
 from vllm_backend_plugin.conversion.heads import round_in_memory
 from vllm_backend_plugin.weights.heads import MtpLoader, SeparateHeadLoader
 
@@ -38,9 +39,20 @@ def load_head(
     loader: MtpLoader | SeparateHeadLoader, model: nn.Module, served: VllmConfig, chunk_tokens: int
 ) -> LoadedHead:
     """Raises a NotExpressibleError if the head does not fit the served `model`."""
+    modules = loader.load_head(model)
+    with active_device():
+        return _bind(loader, modules, model, served, chunk_tokens)
+
+
+def _bind(
+    loader: MtpLoader | SeparateHeadLoader,
+    modules: nn.Module,
+    model: nn.Module,
+    served: VllmConfig,
+    chunk_tokens: int,
+) -> LoadedHead:
     model_config, text_config = served.model_config, served.model_config.hf_text_config
     family, decoder = find_decoder(model, model_config)
-    modules = loader.load_head(model)
     if served.quant_config:
         round_in_memory(modules)
     limits = model_config.max_model_len, served.scheduler_config.max_num_batched_tokens

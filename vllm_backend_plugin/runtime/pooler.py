@@ -11,6 +11,7 @@ from vllm.model_executor.layers.pooler import Pooler
 from vllm.model_executor.layers.pooler.seqwise import CLSPool, LastPool, MeanPool
 
 from vllm_backend_errors import RefusalError
+from vllm_backend_ops.registry import active_device
 from vllm_backend_plugin.weights.sources.sentence_transformers.files import MODULES, SideFiles
 from vllm_backend_plugin.weights.sources.sentence_transformers.modules import MODES, load_layer
 from vllm_backend_plugin.weights.sources.sentence_transformers.pipeline import (
@@ -84,4 +85,4 @@ def install_pooler(model: Any, config: ModelConfig) -> None:
             f"The layers in {config.model}/{MODULES} do not fit a pooled vector of {width} values, "
             "or one another. Correct their sizes, or the pooling."
         ) from None
-    poolers["embed"] = pooler
+    poolers["embed"] = pooler.to(active_device())

@@ -3,7 +3,7 @@
 It draws the very tokens that vLLM's sampler does on our ops, which serves all other requests.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from vllm import SamplingParams
 from vllm.v1.worker.cpu.sampler import CPUSampler
 
 from vllm_backend_ops import ops
+from vllm_backend_ops.registry import active_device
 
 _SETTINGS = "temperature", "top_k", "top_p", "min_p", "seeds"
 
@@ -22,6 +23,7 @@ Head = Callable[[Tensor], Tensor]
 def masked_head(head: Head, token_ids: Tensor, vocabulary: int) -> Head:
     """Returns a head that gives -inf for `token_ids`, and leaves the other logits as they are."""
     mask = torch.zeros(vocabulary, dtype=torch.float32).index_fill_(0, token_ids, -torch.inf)
+    mask = mask.to(active_device())
 
     def masked(hidden_states: Tensor) -> Tensor:
         logits = head(hidden_states)
@@ -36,7 +38,7 @@ class Sampler:
 
         The decoder's states are divided by `divisor` before they reach the head.
         """
-        divisors = torch.full([most_rows], divisor, dtype=torch.float32)
+        divisors = torch.full([most_rows], divisor, dtype=torch.float32, device=active_device())
         self._divisors = None if divisor == 1 else divisors
         self._general, self._head, self.rows, self.most_rows = general, head, 0, most_rows
         states = general.sampling_states
@@ -45,6 +47,7 @@ class Sampler:
         kinds = {name: getattr(states, f"{name}_np").dtype for name in _SETTINGS}
         kinds |= {"is_random": np.float32, "hidden_rows": np.int32, "positions": np.int64}
         self._buffers = {name: np.zeros(most_rows, kind) for name, kind in kinds.items()}
+        self._inputs: dict[int, dict[str, Tensor]] = {}
 
     @staticmethod
     def can_replace(general: Any) -> bool:
@@ -83,9 +86,15 @@ class Sampler:
         """The positions that `set_rows` has set. Changing them changes the next draw."""
         return self._buffers["positions"][: self.rows]
 
-    def __call__(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the tokens, and the logits that they were drawn from."""
-        own = {name: torch.from_numpy(each[: self.rows]) for name, each in self._buffers.items()}
+    def inputs(self) -> dict[str, Tensor]:
+        """Returns views of what `set_rows` has set, on the host."""
+        if self.rows not in self._inputs:
+            views = {name: torch.from_numpy(x[: self.rows]) for name, x in self._buffers.items()}
+            self._inputs[self.rows] = views
+        return self._inputs[self.rows]
+
+    def __call__(self, hidden_states: Tensor, own: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+        """Returns the tokens, and their logits. `own` are its `inputs`, on the device."""
         states = ops.embedding(own["hidden_rows"], hidden_states)
         if self._divisors is not None:  # This op divides, where a product would round otherwise.
             ops.apply_temperature(states, self._divisors[: self.rows])

@@ -15,8 +15,10 @@ from vllm_backend_models.batch import Batch
 from vllm_backend_models.fused import FusedDecoder
 from vllm_backend_models.rollback import DeferredUpdates
 from vllm_backend_ops.hooks import Recorder
+from vllm_backend_ops.registry import active_device
 from vllm_backend_plugin.runtime.graphs import MOST_MIXED_TOKENS, Graphs
 from vllm_backend_plugin.runtime.sampler import Sampler
+from vllm_backend_plugin.runtime.uploads import Uploads
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +26,7 @@ class StepRequest:
     """What a step needs to know beyond the tensors that vLLM passes to a model."""
 
     sampler: Sampler | None = None
-    """The sampler, with its rows set for this batch. It runs only as part of a graph."""
+    """The sampler, with its rows set for this batch. It runs only in a step that suits a graph."""
     has_drafts: bool = False
     """Whether drafts are being verified, so that several tokens of a request are no prefill."""
     use_graph: bool = True
@@ -34,9 +36,9 @@ class StepRequest:
 
 class StepResult(NamedTuple):
     hidden_states: Any
-    """A tensor, or on an earlier pipeline stage the `IntermediateTensors` for the next."""
+    """A tensor; or on an earlier stage, the host's `IntermediateTensors` for the next."""
     tokens: Tensor | None = None
-    """The sampled tokens. Without them, the caller must sample from the hidden states."""
+    """The sampled tokens, on the host. Without them, the caller must sample from the states."""
     logits: Tensor | None = None
     """The logits that the tokens were drawn from. The next step overwrites them."""
     deferred: DeferredUpdates | None = None
@@ -50,28 +52,47 @@ class Step:
 
     def __init__(self, recorder: Recorder | None, taps: Sequence[int] = ()) -> None:
         """`taps` are the layers whose inputs each result must have, for a drafting head."""
-        self._graphs, self._taps = recorder and Graphs(recorder), taps
+        device, self._taps = active_device(), taps
+        self._uploads = None if device.type == "cpu" else Uploads(device)
+        # Even with no graphs, a device should keep its logits to itself.
+        self._graphs = Graphs(recorder) if recorder or self._uploads else None
+
+    def prepare(
+        self, decoder: FusedDecoder, batch: Batch, sampler: Sampler | None = None
+    ) -> tuple[Batch, dict[str, Tensor]]:
+        """Returns the batch as the layers take it, and the sampler's inputs, on the device."""
+        inputs = sampler.inputs() if sampler else {}
+        if self._uploads:
+            batch, inputs = self._uploads(batch, inputs)
+        return decoder.prepare(batch), inputs
 
     def __call__(self, decoder: FusedDecoder, batch: Batch, request: StepRequest) -> StepResult:
-        batch = decoder.prepare(replace(batch, prompt_lens=request.prompt_lens))
+        batch = replace(batch, prompt_lens=request.prompt_lens)
+        batch, sampling = self.prepare(decoder, batch, request.sampler)
 
         def run(sampler: Sampler | None) -> StepResult:
             deferred = DeferredUpdates(decoder.rows) if request.has_drafts else None
             tapped: list[Tensor] = []
             forward = decoder.tapping(self._taps, tapped) if self._taps else decoder
             states: Any = forward(replace(batch, deferred=deferred))
-            tokens, logits = sampler(states) if sampler else (None, None)
+            tokens, logits = sampler(states, sampling) if sampler else (None, None)
             return StepResult(states, tokens, logits, deferred, tapped)
 
         if not (self._graphs and _suits_a_graph(batch, request)):
-            return run(None)
+            result = run(None)
+            is_sent = self._uploads and isinstance(
+                states := result.hidden_states, IntermediateTensors
+            )
+            return result._replace(hidden_states=_copied(states)) if is_sent else result
         sampler, pages = request.sampler, next(iter(batch.pages.values()))
         key = batch.positions.shape[-1], len(pages.seq_lens), sampler, sampler and sampler.rows
         result = self._graphs.run(key, batch, partial(run, sampler))
-        states, tokens = _copied(result.hidden_states), _copied(result.tokens)
-        return result._replace(hidden_states=states, tokens=tokens)
+        tokens = None if result.tokens is None else result.tokens.to("cpu", copy=True)
+        return result._replace(hidden_states=_copied(result.hidden_states), tokens=tokens)
 
-    def repeater(self, decoder: FusedDecoder, batch: Batch) -> Callable[[], Tensor]:
+    def repeater(
+        self, decoder: FusedDecoder, batch: Batch, sampler: Sampler
+    ) -> Callable[[], Tensor]:
         """Returns a function that runs the last step again, on what its buffers then hold.
 
         That step must have sampled in a graph. The tokens last until the next step.
@@ -80,7 +101,7 @@ class Step:
         run_again = self._graphs.run_last_again
 
         def repeat() -> Tensor:
-            decoder.prepare(batch)
+            self.prepare(decoder, batch, sampler if self._uploads else None)
             return run_again().tokens
 
         return repeat
@@ -99,5 +120,5 @@ def _suits_a_graph(batch: Batch, request: StepRequest) -> bool:
 def _copied(output: Any) -> Any:
     """Clones an output, since the next replay overwrites the memory that all graphs share."""
     if isinstance(output, IntermediateTensors):
-        return IntermediateTensors({name: each.clone() for name, each in output.items()})
-    return None if output is None else output.clone()
+        return IntermediateTensors({name: x.to("cpu", copy=True) for name, x in output.items()})
+    return output.clone()

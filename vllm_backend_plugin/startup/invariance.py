@@ -18,8 +18,8 @@ def require_invariance(model: ModelConfig, fused: bool = True) -> None:
 
 
 def _obstacle(model: ModelConfig, fused: bool) -> str | None:
-    if (backend := load_backend().name) != "cpu":
-        return f"the backend {backend!r} is not known to be invariant"
+    if not (backend := load_backend()).device.batch_invariant:
+        return f"the backend {backend.name!r} is not known to be invariant"
     if model.runner_type != "generate":
         return "pooling runs in torch"
     if model.supports_multimodal_inputs:

@@ -1,4 +1,4 @@
-"""Tells from a checkpoint's headers whether the model fits in this host's memory."""
+"""Tells from a checkpoint's headers whether the model fits in host or device memory."""
 
 import math
 import os
@@ -10,8 +10,9 @@ from vllm.config import VllmConfig
 from vllm_backend_errors import RefusalError
 from vllm_backend_models.families import find_family
 from vllm_backend_ops.contracts.int8_cache import SCALE_BYTES
+from vllm_backend_ops.registry import Backend, load_backend
 from vllm_backend_plugin.conversion.recipe import Recipe
-from vllm_backend_plugin.runtime.kv_memory import DEFAULT_LIMIT, GIB
+from vllm_backend_plugin.runtime.kv_memory import DEFAULT_LIMIT, DEVICE_SHARE, GIB, UNTOLD_DEFAULT
 from vllm_backend_plugin.settings import Settings
 from vllm_backend_plugin.startup.scheduling import recurrent_layers
 from vllm_backend_plugin.startup.schemes import weight_bits
@@ -29,6 +30,9 @@ _CHECK = "VBP_CHECK_MEMORY"  # Headers also count tensors that the model may nev
 @dataclass(frozen=True)
 class MemoryPlan:
     free_bytes: int
+    """What is free where the model is served: on the host, or on the workers' devices."""
+    free_host_bytes: int
+    is_on_host: bool
     weight_bytes: int
     """The size of the weights that this host's workers serve from."""
     serving_bytes: int
@@ -40,21 +44,27 @@ class MemoryPlan:
     def require_room(self) -> None:
         if os.environ.get(_CHECK) == "0":
             return
-        free = f"and {in_gib(max(self.free_bytes, 0))} is free"
         anyway = f"{_CHECK}=0 tries anyway."
         if self.serving_bytes > self.free_bytes:
             smaller = "a smaller model" if self.quantized else "a smaller or an int8 checkpoint"
+            memory, more = "memory", "Give the server more memory"
+            if not self.is_on_host:
+                memory, more = "device memory", "Spread it over more devices"
             raise RefusalError(
-                f"Serving needs {in_gib(self.serving_bytes)} of memory, of which the weights take "
-                f"{in_gib(self.weight_bytes)}, {free}. Give the server more memory, or serve "
+                f"Serving needs {in_gib(self.serving_bytes)} of {memory}, of which the weights "
+                f"take {in_gib(self.weight_bytes)}, {_free(self.free_bytes)}. {more}, or serve "
                 f"{smaller}. {anyway}"
             )
-        if self.converting_bytes > self.free_bytes:
+        if self.converting_bytes > self.free_host_bytes:
             raise RefusalError(
                 f"Quantizing needs {in_gib(self.converting_bytes)} of memory for its largest "
-                f"layer, {free}. Run `vllm-backend quantize` on a larger host, and serve its "
-                f"result. {anyway}"
+                f"layer, {_free(self.free_host_bytes)}. Run `vllm-backend quantize` on a larger "
+                f"host, and serve its result. {anyway}"
             )
+
+
+def _free(size: int) -> str:
+    return f"and {in_gib(max(size, 0))} is free"
 
 
 def plan_memory(
@@ -67,25 +77,37 @@ def plan_memory(
     model, parallel = config.model_config, config.parallel_config
     replicas = Settings.parse(config.additional_config).local_replicas
     workers, quantized = parallel.local_world_size * replicas, config.quant_config is not None
-    bits = weight_bits(config)
+    bits, backend = weight_bits(config), load_backend()
     weights = (converted_bytes if in_int8 else loaded_bytes)(model, headers, bits)
     # The replicas on one NUMA node map one copy of quantized weights.
-    copies = (
-        min(replicas, -(-host.node_count() // parallel.local_world_size)) if quantized else replicas
-    )
+    nodes = -(-host.node_count() // parallel.local_world_size)
+    copies = min(replicas, nodes) if quantized and backend.is_on_host else replicas
     weights = weights * copies * parallel.local_world_size // parallel.world_size
-    serving, free = weights + workers * _WORKER_BYTES, host.free_memory(1)
+    serving, free_on_host = weights + workers * _WORKER_BYTES, host.free_memory(1)
+    free, cache = free_on_host, min(workers * DEFAULT_LIMIT, (free_on_host - serving) // 2)
+    if not backend.is_on_host:
+        free, cache = _room_on_devices(backend, workers, weights, serving)
     converting = _layer_bytes(headers, bits) + _CONVERSION_BYTES
     converting += 0 if converts_here else _NEW_PROCESS_BYTES
-    cache = max(0, min(workers * DEFAULT_LIMIT, (free - serving) // 2))
     return MemoryPlan(
         free_bytes=free,
+        free_host_bytes=free_on_host,
+        is_on_host=backend.is_on_host,
         weight_bytes=weights,
         serving_bytes=0 if converts_here else serving,
         converting_bytes=converting if converts else 0,
-        cache_tokens=cache // max(_token_bytes(config), 1),
+        cache_tokens=max(cache, 0) // max(_token_bytes(config), 1),
         quantized=quantized,
     )
+
+
+def _room_on_devices(backend: Backend, workers: int, weights: int, needed: int) -> tuple[int, int]:
+    """Returns the free bytes and the default cache's. Memory that is not told is taken to do."""
+    memories = [*filter(None, map(backend.memory, range(workers)))]
+    if not memories:
+        return needed, workers * UNTOLD_DEFAULT
+    free = workers * min(each.free for each in memories)
+    return free, int(DEVICE_SHARE * (free - weights))
 
 
 def _token_bytes(config: VllmConfig) -> int:

@@ -1,6 +1,7 @@
 """Works out how many tokens a step should take, and which prompts cannot be cut."""
 
-from vllm.config import ModelConfig
+from vllm.config import ModelConfig, VllmConfig
+from vllm.logger import init_logger
 
 from vllm_backend_models.families import find_family
 
@@ -9,6 +10,8 @@ _INT8_RATE, _FLOAT_RATE = 55e9, 22e9
 _LEAST_TOKENS, _MOST_TOKENS = 64, 2048
 FULL_SPEED_TOKENS = 512
 """A prefill is hardly faster in longer steps."""
+
+logger = init_logger(f"vllm.{__name__}")
 
 
 def needs_whole_prompts(model: ModelConfig) -> bool:
@@ -48,3 +51,13 @@ def step_tokens(model: ModelConfig, threads: int) -> int:
 def lone_step_tokens(step: int) -> int:
     """Returns the budget of a request that is alone, whose longer steps hold up no stream."""
     return max(step, min(4 * step, FULL_SPEED_TOKENS))
+
+
+def keep_states_in_float32(config: VllmConfig) -> None:
+    """Forces float32 recurrent states, so that results do not depend on prefill chunking."""
+    model, cache = config.model_config, config.cache_config
+    if not (model.has_inner_state or model.is_hybrid):
+        return
+    if {cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype} - {"auto", "float32"}:
+        logger.warning("Recurrent states are always kept in float32.")
+    cache.mamba_cache_dtype = cache.mamba_ssm_cache_dtype = "float32"

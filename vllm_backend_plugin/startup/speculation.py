@@ -190,9 +190,10 @@ def default_speculation(
 
 
 def _why_not_by_default(arguments: EngineArgs, model: ModelConfig) -> str | None:
+    device = load_backend().device
     obstacles = {
         "the model keeps vLLM's forward": why_unfused(model.hf_config),
-        "only the cpu backend is known to give the same answers": load_backend().name != "cpu",
+        "the backend is not known to give the same answers": not device.batch_invariant,
         "the model is split into pipeline stages": arguments.pipeline_parallel_size > 1,
         "--return-sampling-mask is set": model.return_sampling_mask,
         "--enable-trace-replay is set": model.enable_trace_replay,

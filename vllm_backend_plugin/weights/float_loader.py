@@ -105,5 +105,6 @@ def _move_to_huge_pages(model: nn.Module) -> None:
     # Experts are stacked anew, and may be more than a process can have mappings.
     experts = {id(each) for name, each in model.named_parameters() if ".experts." in name}
     for each in empty_matrices(model):
-        if id(each) not in experts and HUGE_PAGE <= each.nbytes == each.untyped_storage().nbytes():
+        is_large = each.is_cpu and HUGE_PAGE <= each.nbytes == each.untyped_storage().nbytes()
+        if is_large and id(each) not in experts:
             each.data = untouched_memory(each.nbytes).view(each.dtype).view(each.shape)

@@ -16,6 +16,7 @@ from vllm.logger import init_logger
 from vllm_backend_errors import RefusalError
 from vllm_backend_models.gguf.naming import is_gguf
 from vllm_backend_models.layers.experts import experts_in
+from vllm_backend_ops.registry import active_device
 from vllm_backend_plugin.system import host
 from vllm_backend_plugin.system.heap import release_free_memory
 from vllm_backend_plugin.weights import cache, packed
@@ -27,7 +28,6 @@ from vllm_backend_plugin.weights.schemes.detection import SIDE_FILE
 from vllm_backend_plugin.weights.schemes.method import QuantizedMethod
 from vllm_backend_plugin.weights.schemes.parameters import require_finite
 from vllm_backend_plugin.weights.schemes.tied_table import (
-    embeddings,
     quantize_embedding,
     quantize_heads,
     tie_head,
@@ -60,18 +60,8 @@ class QuantizedLoader(CheckpointLoader):
         return self._conversion.files if self._conversion else super().weight_files(model, revision)
 
     def load_weights(self, model: nn.Module, model_config: ModelConfig) -> None:
-        config = get_current_vllm_config().quant_config
-        if scheme := config.table_scheme():
-            # BERT's other tables are small, and stay in floats.
-            others = "position_embeddings", "token_type_embeddings"
-            tables = (x for name, x in embeddings(model).items() if not name.endswith(others))
-            table = quantize_embedding(nn.ModuleList(tables), scheme)
-            # vLLM unties a source that stores its table twice, but its conversion has only one.
-            untied = self._conversion and model_config.word_embeddings_untied_by_checkpoint
-            if model_config.hf_text_config.tie_word_embeddings or untied:
-                tie_head(model, table)
-            elif scheme := config.scheme_of("lm_head", is_head=True):
-                quantize_heads(model, scheme)
+        with active_device():
+            self._quantize_tables(model, model_config)
         layers = {
             name: layer
             for name, layer in model.named_modules()
@@ -139,6 +129,18 @@ class QuantizedLoader(CheckpointLoader):
             raise RefusalError(
                 f"{self._folder} has no tensor for {missing}. Copy or quantize the model again."
             ) from None
+
+    def _quantize_tables(self, model: nn.Module, model_config: ModelConfig) -> None:
+        config = get_current_vllm_config().quant_config
+        if not (scheme := config.table_scheme()):
+            return
+        table = quantize_embedding(model, scheme, config.float_tables)
+        # vLLM unties a source that stores its table twice, but its conversion has only one.
+        untied = self._conversion and model_config.word_embeddings_untied_by_checkpoint
+        if model_config.hf_text_config.tie_word_embeddings or untied:
+            tie_head(model, table)
+        elif scheme := config.scheme_of("lm_head", is_head=True):
+            quantize_heads(model, scheme)
 
     def _load_on_disk(
         self, model: nn.Module, model_config: ModelConfig, layers: Collection[Any], folder: Path

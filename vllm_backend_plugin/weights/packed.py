@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from vllm_backend_ops.formats.weight import Weight
+from vllm_backend_ops.registry import active_device
 
 _WEIGHTS, _INDEX = "packed.bin", "index.json"
 _ALIGNMENT = 64
@@ -19,7 +20,7 @@ _BUFFER_BYTES = 32 << 20  # Linux caches a file in huge pages only if it is writ
 
 def layout(kind: type[Weight]) -> str:
     """Returns a fingerprint of how this backend and instruction set pack a weight format."""
-    packed = kind.pack(kind.sample())
+    packed = kind.pack(kind.sample().to(active_device()))
     return hashlib.sha256(str(packed.shape).encode() + _bytes(packed)).hexdigest()
 
 
@@ -41,6 +42,7 @@ def map_packed(folder: Path) -> dict[str, Tensor]:
         pages.madvise(mmap.MADV_HUGEPAGE)
     memory, weights = torch.frombuffer(pages, dtype=torch.uint8), {}
     memory[:: mmap.PAGESIZE].max()  # so that they count as used when the KV cache is sized
+    memory = memory.to(active_device())
     for name, (offset, shape, dtype_name) in index["weights"].items():
         dtype = getattr(torch, dtype_name)
         end = offset + torch.Size(shape).numel() * dtype.itemsize
@@ -49,4 +51,4 @@ def map_packed(folder: Path) -> dict[str, Tensor]:
 
 
 def _bytes(tensor: Tensor) -> memoryview:
-    return tensor.contiguous().view(torch.uint8).flatten().numpy().data
+    return tensor.contiguous().view(torch.uint8).flatten().cpu().numpy().data

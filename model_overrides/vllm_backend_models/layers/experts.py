@@ -19,6 +19,7 @@ from vllm_backend_models.blocks.experts import experts_op, in_turn
 from vllm_backend_models.blocks.linear import column_linear, row_linear
 from vllm_backend_models.blocks.mlp import FusedMlp
 from vllm_backend_models.layers.activations import expert_activation
+from vllm_backend_ops.registry import active_device
 
 # From vLLM's names of an expert's projections to our linear, and its shard.
 _SHARDS = {"w1": ("w13", (0,)), "w3": ("w13", (1,)), "w2": ("w2", ())}
@@ -121,7 +122,10 @@ class LinearExperts(UnquantizedFusedMoEMethod):
         """The function of x, expert ids, weights and a residual. It does not sum over ranks."""
         linears = [(column_linear(e["w13"]), row_linear(e["w2"], summed=False)) for e in self.each]
         if isinstance(activation := self._activation, str):
-            with torch.inference_mode(False):  # Stacking replaces the parameters' data.
+            with (
+                active_device(),
+                torch.inference_mode(False),
+            ):  # Stacking replaces the parameters' data.
                 return experts_op([FusedMlp(*pair, activation, True, 1 << 30) for pair in linears])
         return partial(
             in_turn,
@@ -134,7 +138,7 @@ class LinearExperts(UnquantizedFusedMoEMethod):
         rows, weights = x.float(), topk_weights.float()
         if layer.apply_router_weight_on_input:
             rows = (rows[:, None] * weights[..., None]).flatten(0, 1)
-            each = self.mix(rows, topk_ids.int().view(-1, 1), torch.ones(len(rows), 1), None)
+            each = self.mix(rows, topk_ids.int().view(-1, 1), rows.new_ones(len(rows), 1), None)
             return each.view(*weights.shape, -1).sum(dim=1).to(x.dtype)
         return self.mix(rows, topk_ids.int(), weights, None).to(x.dtype)
 

@@ -150,17 +150,13 @@ class Float32LogitsProcessor(LogitsProcessor):
 
 
 # Each of these takes the place of its last base class.
-_EXPERT_LAYERS = (
+_FOR_ANY_PLATFORM = (
     experts.LinearExperts,
     routers.BiasedRouter,
     routers.GroupedRouter,
     routers.RouterLinear,
     routers.TopKRouter,
-)
-_OTHER_LAYERS = (
-    Float32LogitsProcessor,
     mixers.OurDeltaNet,
-    mixers.OurLatentAttention,
     mixers.OurMamba2,
     mixers.OurShortConv,
 )
@@ -171,12 +167,12 @@ def register_layers() -> None:
     """Registers all our layers through vLLM's hook, which takes each name only once."""
     for layer, forward in _FORWARDS.items():
         layer.register_oot(type(layer.__name__, (layer,), {"forward_oot": forward}))
-    _register(*_EXPERT_LAYERS, *_OTHER_LAYERS)
+    _register(*_FOR_ANY_PLATFORM, Float32LogitsProcessor, mixers.OurLatentAttention)
 
 
-def register_experts() -> None:
-    """Registers only the experts and their routers, for another platform's worker."""
-    _register(*_EXPERT_LAYERS)
+def register_guest_layers() -> None:
+    """Registers the experts and the recurrences. Another platform keeps its attention and head."""
+    _register(*_FOR_ANY_PLATFORM)
 
 
 def _register(*layers: Any) -> None:

@@ -11,6 +11,7 @@ from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import GroupedTopKRouter
 
 from vllm_backend_models.blocks.routing import Routing
+from vllm_backend_ops.registry import active_device
 
 
 class Router:
@@ -25,7 +26,9 @@ class Router:
             getattr(self, "e_score_correction_bias", None),
             getattr(self, "num_expert_group", 1),
             getattr(self, "topk_group", 1),
-            None if scale == 1 else torch.full((experts,), scale, dtype=torch.float32),
+            None
+            if scale == 1
+            else torch.full((experts,), scale, dtype=torch.float32, device=active_device()),
         )
 
     def _compute_routing(

@@ -62,7 +62,7 @@ def expansions(module: nn.Module, heads: int, key_size: int) -> tuple[Tensor, Te
     if isinstance(linear.weight, FloatWeight):
         weight = base.weight
     else:  # A quantized linear shows its weight when it multiplies the identity.
-        ones = torch.ones(base.input_size, dtype=torch.float32)
+        ones = torch.ones(base.input_size, dtype=torch.float32, device=base.qweight.device)
         if isinstance(own := linear.weight, AffineInt8Weight) and own.static_zero is not None:
             ones = 1 / own.smooth  # Only a whole step is not rounded.
         weight = (linear(ones.diag()).T / ones).to(base.params_dtype)

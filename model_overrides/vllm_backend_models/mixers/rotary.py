@@ -42,8 +42,9 @@ class AxisAngles:
         """Gathers the angles for [axes, tokens] positions, and replaces those with row indices."""
         tokens = batch.positions.shape[1]
         # A video's positions count its seconds, and so may outrun the context.
-        if self._longer and batch.positions.max() >= len(self._table):
-            self._table = self._longer().float()
+        last = batch.positions.max() if batch.last_position is None else batch.last_position
+        if self._longer and last >= len(self._table):
+            self._table = self._longer().to(self._table)
         torch.gather(self._table, 0, batch.positions[self._axes].T, out=self.cos_sin[:tokens])
         return replace(batch, positions=self._rows[:tokens])
 

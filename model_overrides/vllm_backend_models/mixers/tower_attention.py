@@ -32,7 +32,7 @@ class Patches:
         """`head_norms` are those of `rotary_cache_write`."""
         write = partial(
             ops.rotary_cache_write,
-            positions=torch.arange(len(query)),
+            positions=torch.arange(len(query), device=query.device),
             cos_sin=torch.cat([self.cos, self.sin], dim=1).float(),
             **head_norms,
         )

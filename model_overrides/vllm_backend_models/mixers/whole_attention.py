@@ -56,7 +56,7 @@ def attend_to_all(
 
     `write` fills the cache and returns the queries. It may rotate both.
     """
-    pages, blocks = lay_out(query_starts, key_starts)
+    pages, blocks = lay_out(query_starts.to(key.device), key_starts.to(key.device))
     cache = empty_cache(key, blocks, *key.shape[1:])
     query = write(query, key, value, cache, pages.slot_mapping)
     pages = looking_ahead(pages, window) if window else pages

@@ -35,7 +35,7 @@ def test_a_healthy_host_and_model(doctor, llama, backend, vllm_cache):
     assert (report["ready"], report["errors"]) == (True, [])
     assert report["backend"]["device"] == backend.device.description
     assert set(report["ops"]) == set(ops.__all__)
-    assert "torch.zeros" in report["patches"]["vllm.v1.worker.utils._allocate_kv_cache_buffer"]
+    assert "every page" in report["patches"]["vllm.v1.worker.utils._allocate_kv_cache_buffer"]
     assert report["model"]["forward"] == "the fused decoder, as Llama"
     assert report["model"]["weight_bytes"] == 4 * llama[1].num_parameters()
 

@@ -43,7 +43,7 @@ def drafted_logits(llm, prompt, max_tokens=30, **changes):
     llm.llm_engine.add_request("only", {"prompt_token_ids": prompt}, params)
     (request,) = llm.llm_engine.engine_core.engine_core.scheduler.requests.values()
     rows, steps = [], []
-    with ops.token_logprobs.observed(lambda logits, _: rows.append(logits[0].clone())):
+    with ops.token_logprobs.observed(lambda logits, _: rows.append(logits[0].to("cpu", copy=True))):
         while llm.llm_engine.has_unfinished_requests():
             llm.llm_engine.step()
             if rows:

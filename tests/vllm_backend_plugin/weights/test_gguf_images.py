@@ -198,6 +198,20 @@ def test_with_no_option_a_second_start_answers_as_the_first(name):
 
 
 @slow
+def test_gemma4_may_have_only_its_second_embedding_in_floats(tmp_path):
+    source, name = text_file("gemma4-small"), "per_layer_token_embd.weight"
+    (table,) = (each for each in gguf.GGUFReader(source).tensors if each.name == name)
+    floats = gguf.dequantize(table.data, table.tensor_type).astype("float16")
+    tensors = {name: (floats, gguf.GGMLQuantizationType.F16)}
+    place(projector_file("gemma4-small"), tmp_path / "mmproj.gguf")
+    answers = []
+    for model in source, rewritten(source, tmp_path / "model.gguf", tensors=tensors):
+        with engine(model, **OPTIONS) as llm:
+            answers.append(logprobs_of(served(llm, requests("gemma4-small"))))
+    assert torch.equal(*answers)
+
+
+@slow
 def test_a_drafting_head_beside_a_projector_changes_no_answer(tmp_path):
     source, original = gguf_fixture("qwen3.5"), IMAGE_ORIGINALS["qwen3.5"]
     tokens = gguf.GGUFReader(source).fields["tokenizer.ggml.tokens"].contents()

@@ -195,7 +195,7 @@ def test_settings_of_other_families(tmp_path, name, settings, message):
     ("name", "tensor", "shape", "message"),
     [
         ("deepseek-v3", "blk.0.attn_v_b", (2, 64, 64), "attn_k_b.weight does not fit"),
-        ("gemma4", "per_layer_token_embd", (403, 128), "one of its two embeddings in floats"),
+        ("gemma4", "token_embd", (403, 32), "first of its two embeddings in floats"),
     ],
 )
 def test_tensors_that_cannot_be_joined(tmp_path, name, tensor, shape, message):

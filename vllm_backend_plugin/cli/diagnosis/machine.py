@@ -75,6 +75,10 @@ def _examine_backend(report: Report) -> None:
         report.errors.append(str(error))
         return
     report.sections["backend"] = {"name": backend.name, "device": backend.device.description}
+    if not backend.is_on_host:
+        report.sections["backend"]["devices"] = backend.device_count()
+        if memory := backend.memory(0):
+            report.sections["backend"] |= {"memory_bytes": memory.total, "free_bytes": memory.free}
     report.sections["ops"] = {
         name: backend.name if name in backend.kernels else "reference" for name in sorted(OPS)
     }

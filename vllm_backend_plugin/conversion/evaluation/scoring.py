@@ -17,6 +17,12 @@ from vllm.tokenizers import cached_tokenizer_from_config
 from vllm_backend_errors import RefusalError
 from vllm_backend_models.families import find_family, transcribes
 from vllm_backend_ops import ops
+from vllm_backend_ops.registry import (
+    BACKEND_VARIABLE,
+    load_backend,
+    requested_backend,
+    select_backend,
+)
 from vllm_backend_plugin.conversion.evaluation.pooling import (
     EmbeddingComparison,
     PooledReference,
@@ -38,27 +44,43 @@ class MediaWindow(list[int]):
 
 
 @contextmanager
+def on_the_host() -> Iterator[None]:
+    """Puts the `cpu` backend in a device's place, where a float model may well not fit."""
+    if load_backend().is_on_host:
+        yield
+        return
+    asked = requested_backend()
+    os.environ[BACKEND_VARIABLE] = "cpu"
+    try:
+        yield
+    finally:
+        os.environ[BACKEND_VARIABLE] = asked
+        select_backend()
+
+
+@contextmanager
 def local_engine(window: int, **options: Any) -> Iterator[LLM]:
     """Yields an engine whose ops can be observed, given VLLM_ENABLE_V1_MULTIPROCESSING=0."""
-    llm = LLM(
-        distributed_executor_backend=WindowExecutor.of(window),
-        enforce_eager=True,  # a replayed step would pass the observers by
-        max_num_seqs=1,
-        max_num_batched_tokens=window,
-        enable_chunked_prefill=True,
-        enable_prefix_caching=False,
-        use_tqdm_on_load=False,
-        additional_config={"speculation": False},
-        limit_mm_per_prompt={"video": 0},  # Gemma4 needs a step that holds a whole one
-        **options,
-    )
-    try:
-        yield llm
-    finally:
-        model = model_of(llm)
-        llm.llm_engine.engine_core.shutdown()
-        for parameter in model.parameters():  # the next engine needs the room now
-            parameter.data = parameter.new_empty(0)
+    with on_the_host():
+        llm = LLM(
+            distributed_executor_backend=WindowExecutor.of(window),
+            enforce_eager=True,  # a replayed step would pass the observers by
+            max_num_seqs=1,
+            max_num_batched_tokens=window,
+            enable_chunked_prefill=True,
+            enable_prefix_caching=False,
+            use_tqdm_on_load=False,
+            additional_config={"speculation": False},
+            limit_mm_per_prompt={"video": 0},  # Gemma4 needs a step that holds a whole one
+            **options,
+        )
+        try:
+            yield llm
+        finally:
+            model = model_of(llm)
+            llm.llm_engine.engine_core.shutdown()
+            for parameter in model.parameters():  # the next engine needs the room now
+                parameter.data = parameter.new_empty(0)
 
 
 def model_of(llm: LLM) -> Any:

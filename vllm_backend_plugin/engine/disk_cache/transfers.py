@@ -39,8 +39,9 @@ class Transfers:
         if entries := files.last_used(folders, self._rank):
             for entry in entries:
                 files.read_ahead(entry)
-            for tensor in chain(*self.caches.values()):  # vLLM gives out its blocks in order.
-                fault_in(tensor[: len(entries) + _SPARE_BLOCKS])
+            for tensor in chain(*self.caches.values()):
+                if tensor.is_cpu:  # vLLM gives out its blocks in order.
+                    fault_in(tensor[: len(entries) + _SPARE_BLOCKS])
 
     def save(self, folder: str, transfers: Sequence[Transfer]) -> None:
         """Starts to write a prefix's blocks. They are not held, so a reused one is left out."""
@@ -69,14 +70,19 @@ class Transfers:
         self._reader.shutdown(cancel_futures=True)
         self._writer.shutdown()
 
+    @torch.inference_mode()
     def _read(self, folder: str, transfer: Transfer) -> bool:
-        parts = self._parts(transfer)
-        if files.read(file := self._file(folder, transfer), parts, self._secret):
-            return True
-        logger.warning("%s is damaged or gone, so its tokens are computed again.", file)
-        for part in parts:  # Attention multiplies unused slots by zero, which a NaN survives.
-            part[:] = bytes(len(part))
-        return False
+        rows = self._rows(transfer)
+        on_host = [row if row.is_cpu else torch.empty_like(row, device="cpu") for row in rows]
+        is_whole = files.read(file := self._file(folder, transfer), _parts(on_host), self._secret)
+        for row, read in zip(rows, on_host, strict=True):
+            if not is_whole:  # Attention multiplies unused slots by zero, which a NaN survives.
+                row.zero_()
+            elif read is not row:
+                row.copy_(read)
+        if not is_whole:
+            logger.warning("%s is damaged or gone, so its tokens are computed again.", file)
+        return is_whole
 
     def _write(self, folder: str, transfers: Sequence[Transfer], reuses: Mapping[int, int]) -> None:
         def is_unchanged(block: int) -> bool:
@@ -85,11 +91,11 @@ class Transfers:
         try:
             paths = [self._file(folder, each) for each in transfers]
             files.mark_used(paths)  # or making room might drop the prefix's start
-            parts, missing = list(map(self._parts, transfers)), [not x.exists() for x in paths]
-            count = self._room.make([sum(map(len, each)) for each in parts], missing)
+            rows, missing = list(map(self._rows, transfers)), [not x.exists() for x in paths]
+            count = self._room.make([sum(map(len, each)) for each in rows], missing)
             for index in compress(range(count), missing):
                 if (is_valid := partial(is_unchanged, transfers[index].block))():
-                    files.write(paths[index], parts[index], self._secret, is_valid)
+                    files.write(paths[index], _parts(rows[index]), self._secret, is_valid)
             files.mark_used(paths)
             if count < len(transfers):
                 logger.warning_once(
@@ -102,6 +108,10 @@ class Transfers:
     def _file(self, folder: str, transfer: Transfer) -> Path:
         return self._root / folder / files.file_name(transfer.key, transfer.group, self._rank)
 
-    def _parts(self, transfer: Transfer) -> list[memoryview]:
-        rows = (each[transfer.block] for each in self.caches[transfer.group])
-        return [row.view(-1).view(torch.uint8).numpy().data for row in rows]
+    def _rows(self, transfer: Transfer) -> list[Tensor]:
+        """Returns a block's bytes in each of its group's tensors."""
+        return [x[transfer.block].view(-1).view(torch.uint8) for x in self.caches[transfer.group]]
+
+
+def _parts(rows: Sequence[Tensor]) -> list[memoryview]:
+    return [row.cpu().numpy().data for row in rows]

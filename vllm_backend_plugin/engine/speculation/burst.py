@@ -29,7 +29,8 @@ class Burst:
         """`block_tables` and `states` are the runner's, and `rows` the requests' rows in them."""
         assert batch.token_ids is not None
         assert request.sampler
-        self._repeat, self._tokens = step.repeater(decoder, batch), batch.token_ids.numpy()
+        self._repeat = step.repeater(decoder, batch, request.sampler)
+        self._tokens = batch.token_ids.numpy()
         lengths = {each.seq_lens.data_ptr(): each.seq_lens for each in batch.pages.values()}
         counters = batch.positions, block_tables.slot_mappings[:, : len(rows)], *lengths.values()
         self._counters = [request.sampler.positions, *(each.numpy() for each in counters)]

@@ -11,7 +11,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.worker.cpu.attn_utils import get_kv_cache_layer_configs, get_shared_kv_cache_layers
 
 from vllm_backend_models.batch import Batch, Pages
-from vllm_backend_plugin.system.pages import untouched_memory
+from vllm_backend_plugin.runtime.kv_memory import cache_memory
 
 
 class Run(NamedTuple):
@@ -54,7 +54,7 @@ class DraftCache:
         self._groups = dict.fromkeys(self._own, self.group)
         for name, spec in self.specs().items():
             sizes = spec.num_heads, self.block_size, spec.state_content_size_bytes
-            memory = untouched_memory((shape := torch.Size([served.num_blocks, *sizes])).numel())
+            memory = cache_memory((shape := torch.Size([served.num_blocks, *sizes])).numel())
             self._layers[name].kv_cache = memory.view(shape).view(spec.dtype)
             self.tensors.append(self._layers[name].kv_cache)
         for name, owner in get_shared_kv_cache_layers(self._config).items():

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from vllm_backend_models.batch import Batch
 from vllm_backend_ops.hooks import Recorder
+from vllm_backend_ops.registry import active_device
 from vllm_backend_plugin.engine.speculation.budget import Budget, StepCosts
 from vllm_backend_plugin.engine.speculation.draft_cache import DraftCache, Run
 from vllm_backend_plugin.engine.speculation.drafter import Guesses, no_guesses
@@ -54,7 +55,9 @@ class HeadDrafter(SteppingDrafter):
             Sampler(sampler, each, states.max_num_reqs, 1)
             for each in (loaded.logits, loaded.cheap_logits)
         )
-        self._states = torch.zeros(cache.most_tokens, loaded.state_width, dtype=torch.float32)
+        shape = cache.most_tokens, loaded.state_width
+        self._states = torch.zeros(shape, dtype=torch.float32, device=active_device())
+        self._token_ids = None if (ids := loaded.head.token_ids) is None else ids.cpu().numpy()
         self._unread: dict[int, _Input] = {}
 
     def warm_up(self, served: Any, tables: Any) -> None:
@@ -127,14 +130,14 @@ class HeadDrafter(SteppingDrafter):
 
     def _write(self, inputs: Sequence[_Input]) -> None:
         if self._head.write_cache and (inputs := [each for each in inputs if len(each.states)]):
-            self._head.write_cache(self._decoder.prepare(self._batch(inputs)))
+            self._head.write_cache(self._step.prepare(self._decoder, self._batch(inputs))[0])
 
     def _take(self, inputs: Sequence[_Input], sampler: Sampler, depth: int = 0) -> Drawn:
         runs = [each.run for each in inputs]
         positions = self._lengths[[run.row for run in runs]] - 1 + depth
         tokens, grades, states = self._draw(runs, self._batch(inputs), sampler, positions)
-        if (token_ids := self._head.token_ids) is not None:
-            tokens = token_ids.numpy()[tokens]
+        if self._token_ids is not None:
+            tokens = self._token_ids[tokens]
         return Drawn(tokens, grades, self._head.to_next(states))
 
     def _batch(self, inputs: Sequence[_Input]) -> Batch:

@@ -30,6 +30,7 @@ def load_drafters(runner: Any, recorder: Recorder | None) -> list[Drafter]:
     chunk_tokens = Settings.parse(config.additional_config).mlp_chunk_tokens
     if options.method == "draft_model":
         prepare_weights(own := draft_config(config))
+        own.device_config = config.device_config
         return [DraftModel(own, states, runner.sampler, recorder, chunk_tokens)]
     if options.method == "suffix":
         longest = options.suffix_decoding_max_tree_depth

@@ -56,10 +56,14 @@ class SteppingDrafter(Drafter):
         result = self._step(self._decoder, batch, StepRequest(sampler, has_drafts=True))
         tokens, logits = result.tokens, result.logits
         if tokens is None or logits is None:
-            tokens, logits = sampler(result.hidden_states)
-        chances = np.exp(ops.token_logprobs(logits, tokens[:, None]).numpy()[:, 0])
+            inputs = {
+                name: x.to(result.hidden_states.device) for name, x in sampler.inputs().items()
+            }
+            tokens, logits = sampler(result.hidden_states, inputs)
+        logprobs = ops.token_logprobs(logits, tokens[:, None].to(logits.device))
+        chances = np.exp(logprobs.cpu().numpy()[:, 0])
         grades = np.minimum(np.nan_to_num(chances) * _GRADES, _GRADES - 1)
-        return Drawn(tokens.numpy(), grades, result.hidden_states[last])
+        return Drawn(tokens.cpu().numpy(), grades, result.hidden_states[last])
 
     def _worth_a_step(
         self, guesses: Guesses, depth: int, allowed: np.ndarray, budget: Budget, seconds: float

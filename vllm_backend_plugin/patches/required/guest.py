@@ -13,18 +13,19 @@ from vllm_backend_errors import RefusalError
 from vllm_backend_models.batch import Batch
 from vllm_backend_models.building.spec_model import SpecModel
 from vllm_backend_models.fused import FusedDecoder
-from vllm_backend_models.layers.registration import register_experts
+from vllm_backend_models.layers.registration import register_guest_layers
 from vllm_backend_ops.registry import requested_backend, select_backend
-from vllm_backend_plugin.patching import PatchSet
+from vllm_backend_plugin.patches.required.experts import EXPERT_PATCHES
+from vllm_backend_plugin.patching import Method, PatchSet
 from vllm_backend_plugin.runtime.install import install
 from vllm_backend_plugin.settings import Settings
-from vllm_backend_plugin.startup.scheduling import needs_whole_prompts
+from vllm_backend_plugin.startup.scheduling import keep_states_in_float32, needs_whole_prompts
 from vllm_backend_plugin.weights.schemes.config import METHOD
 
 logger = init_logger(f"vllm.{__name__}")
 
 GUEST_PATCHES = PatchSet(
-    "Another platform's worker has no hook for a model that it has loaded.", None
+    "Another platform has no hook for its config, or for a model that it has loaded.", None
 )
 _load_model = BaseModelLoader.load_model
 
@@ -42,24 +43,36 @@ def _load_and_patch(
             f"On this platform, {' and '.join(sorted(unused))} would do nothing. Leave that out "
             "of --additional-config."
         )
-    if model_config.quantization == METHOD and requested_backend() != "auto":
-        register_experts()  # The platform's own cannot load SmoothQuant.
+    if _takes_our_layers(model_config):
+        register_guest_layers()
+        EXPERT_PATCHES.apply()
     model = _load_model(self, vllm_config, model_config, prefix)
     if model_config is not vllm_config.model_config:  # it is a draft model's
         return model
     if isinstance(model, SpecModel) or requested_backend() != "auto":
         _require_supported(vllm_config)
         logger.info("Ops:\n%s", select_backend().table())
-        with torch.device(vllm_config.device_config.device):
-            run = partial(_run_step, model_config.dtype)
-            if install(model, vllm_config, settings.mlp_chunk_tokens, run):
-                logger.info("%s runs on the fused decoder.", model_config.architectures[0])
+        run = partial(_run_step, model_config.dtype)
+        if install(model, vllm_config, settings.mlp_chunk_tokens, run):
+            logger.info("%s runs on the fused decoder.", model_config.architectures[0])
     elif "mlp_chunk_tokens" in settings.model_fields_set:
         raise RefusalError(
             "mlp_chunk_tokens needs the fused decoder, and on this platform the model keeps "
             "vLLM's forward. Name a backend in VBP_BACKEND, or leave the option out."
         )
     return model
+
+
+@GUEST_PATCHES.wraps("vllm.config.VllmConfig.try_verify_and_update_config")
+def _size_our_states(original: Method, self: VllmConfig) -> None:
+    original(self)
+    if self.model_config and _takes_our_layers(self.model_config):
+        keep_states_in_float32(self)
+
+
+def _takes_our_layers(model: ModelConfig) -> bool:
+    """The platform's other formats stay with its own experts and recurrences."""
+    return requested_backend() != "auto" and model.quantization in (None, METHOD)
 
 
 def _require_supported(config: VllmConfig) -> None:

@@ -8,14 +8,14 @@ from torch import Tensor, nn
 from vllm_backend_models.layers.registration import on_rows
 from vllm_backend_ops import ops
 from vllm_backend_plugin.patching import PatchSet
-from vllm_backend_plugin.system.pages import untouched_memory
+from vllm_backend_plugin.runtime.kv_memory import cache_memory
 
 LINEAR_PATCHES = PatchSet("vLLM has no hook for the kernel of unquantized linears.", "worker")
 INVARIANCE_PATCHES = PatchSet(
     "vLLM's batch-invariant mode puts Triton kernels behind torch's ops.", "worker"
 )
 KV_MEMORY_PATCHES = PatchSet(
-    "torch.zeros touches every page of the KV cache at start-up.", "worker"
+    "vLLM puts the KV cache on the host, and touches every page of it at start-up.", "worker"
 )
 
 
@@ -35,5 +35,5 @@ def _keep_our_kernels() -> None:
 
 
 @KV_MEMORY_PATCHES.replaces("vllm.v1.worker.utils._allocate_kv_cache_buffer")
-def _allocate_untouched(raw_size: int, device: torch.device) -> Tensor:
-    return untouched_memory(raw_size)
+def _allocate_cache(raw_size: int, device: torch.device) -> Tensor:
+    return cache_memory(raw_size)

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from vllm_backend_ops import ops
+from vllm_backend_ops.op import Op
+from vllm_backend_ops.registry import active_device
 from vllm_backend_plugin import compat
 from vllm_backend_plugin.patching import Method, PatchSet
 
@@ -15,6 +17,15 @@ SAMPLING_PATCHES = PatchSet(
     "worker",
 )
 _replaces = SAMPLING_PATCHES.replaces
+
+
+def _on_device(op: Op[Any, Any], logits: Tensor, *others: Tensor | None) -> Any:
+    """Runs an op on the host's logits. A device draws them itself, as it does within a step."""
+    if (device := active_device()).type == "cpu":
+        return op(logits, *others)
+    own = logits.to(device)
+    result = op(own, *(each if each is None else each.to(device) for each in others))
+    return logits.copy_(own) if op.mutates else result.cpu()
 
 
 @_replaces("vllm._cpu_ops.gumbel_sample_cpu")
@@ -31,20 +42,20 @@ def _sample(
     temperatures = temperature[expanded_idx_mapping]
     if not apply_temperature:  # it is in the logits already, and only tells greedy from random
         temperatures = temperatures.sign()
-    return ops.sample(logits, temperatures, seeds[expanded_idx_mapping], positions)
+    return _on_device(ops.sample, logits, temperatures, seeds[expanded_idx_mapping], positions)
 
 
 @_replaces("vllm.v1.worker.cpu.sampler.apply_top_k_top_p")
 @compat.as_apply_top_k_top_p
 def _top_k_top_p(logits: Tensor, k: Tensor | None, p: Tensor | None) -> Tensor:
     if k is not None or p is not None:
-        ops.filter_logits(logits, k, p)
+        _on_device(ops.filter_logits, logits, k, p)
     return logits
 
 
 @_replaces("vllm.v1.worker.cpu.sampler._apply_min_p")
 def _min_p(logits: Tensor, expanded_idx_mapping: Tensor, min_p_values: Tensor) -> None:
-    ops.filter_logits(logits, min_p=min_p_values[expanded_idx_mapping])
+    _on_device(ops.filter_logits, logits, None, None, min_p_values[expanded_idx_mapping])
 
 
 def _clamp_to_vocabulary(token_ids: Tensor, logits: Tensor) -> Tensor:
@@ -54,12 +65,12 @@ def _clamp_to_vocabulary(token_ids: Tensor, logits: Tensor) -> Tensor:
 
 @_replaces("vllm.v1.worker.cpu.logprob.compute_token_logprobs")
 def _logprobs(logits: Tensor, token_ids: Tensor) -> Tensor:
-    return ops.token_logprobs(logits, _clamp_to_vocabulary(token_ids, logits))
+    return _on_device(ops.token_logprobs, logits, _clamp_to_vocabulary(token_ids, logits))
 
 
 @_replaces("vllm.v1.worker.cpu.logprob._compute_token_ranks")
 def _ranks(logits: Tensor, token_ids: Tensor) -> Tensor:
-    return ops.token_ranks(logits, _clamp_to_vocabulary(token_ids, logits))
+    return _on_device(ops.token_ranks, logits, _clamp_to_vocabulary(token_ids, logits))
 
 
 @_replaces("vllm._cpu_ops.apply_logit_bias_cpu")

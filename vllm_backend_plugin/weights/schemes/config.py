@@ -47,6 +47,8 @@ class QuantizedConfig(QuantizationConfig):
     """The values of `--quantization` by which vLLM's users know this format."""
     stored_names: ClassVar[Mapping[str, str]] = {}
     """What the format calls each tensor of a weight format, where that differs."""
+    float_tables: frozenset[str] = frozenset()
+    """Names the tables that stay in floats beside a quantized one, such as BERT's of positions."""
     _float_experts: frozenset[str] = frozenset()
     """The blocks whose experts are stacked in float, since quantizers skip all but linears."""
     _modules: frozenset[str] = frozenset()

@@ -34,6 +34,7 @@ class GgufConfig(QuantizedConfig):
         self._quantized = frozenset(settings["quantized_modules"])
         self._reordered = frozenset(settings["reordered_modules"])
         self._stored = self._quantized.union(settings["float_modules"])
+        self.float_tables = frozenset(x.rpartition(".")[2] for x in settings["float_modules"])
         # vLLM's Gemma3 without a head does not say what it fuses.
         self.packed_modules_mapping = {
             "qkv_proj": ["q_proj", "k_proj", "v_proj"],

@@ -172,7 +172,7 @@ def _widened(rows: Tensor, width: int) -> Tensor:
 
 def _load_copy(parameter: Tensor, stored: Tensor) -> None:
     """Loads a tensor of which each fused projection stores a copy. The copies must be equal."""
-    stored = stored.to(parameter.dtype)
+    stored = stored.to(parameter)
     if getattr(parameter, "has_copy", False) and not torch.equal(parameter, stored):
         raise RefusalError("It differs from that of another projection of the same input.")
     parameter.data.copy_(stored)

@@ -1,5 +1,6 @@
 """A quantized embedding, whose table may serve as the head too."""
 
+from collections.abc import Collection
 from typing import Any
 
 from torch import Tensor, nn
@@ -38,12 +39,14 @@ def embeddings(model: nn.Module) -> dict[str, Any]:
     }
 
 
-def quantize_embedding(model: nn.Module, scheme: Scheme) -> QuantizedMethod:
+def quantize_embedding(model: nn.Module, scheme: Scheme, kept: Collection[str]) -> QuantizedMethod:
     """Gives an unloaded model's embeddings quantized parameters, as many ask no config for them.
 
-    It returns the first table's method. Gemma4 has a second, of each layer's inputs.
+    It returns the first table's method. Gemma4 has a second, of each layer's inputs. The tables
+    whose own names are `kept` stay in floats.
     """
-    methods = [_quantize_table(table, scheme) for table in embeddings(model).values()]
+    tables = (x for name, x in embeddings(model).items() if name.rpartition(".")[2] not in kept)
+    methods = [_quantize_table(table, scheme) for table in tables]
     return methods[0] if methods else QuantizedMethod(scheme)
 
 

@@ -119,11 +119,11 @@ def _proportional_rotary(settings: ModelSettings) -> Config:
 
 
 def _restore(parameters: Parameters, settings: ModelSettings) -> None:
-    tables = parameters.matching(rf"({EMBEDDING}|{_LAYER_TABLE})\.weight")
-    if len({parameters[name].is_quantized for name in tables}) > 1:
+    first, second = (parameters.get(f"{table}.weight") for table in (EMBEDDING, _LAYER_TABLE))
+    if first and second and second.is_quantized and not first.is_quantized:
         raise RefusalError(
-            f"{settings.model.path} keeps only one of its two embeddings in floats. Serve another "
-            "of the model's files, such as Q8_0."
+            f"{settings.model.path} keeps only the first of its two embeddings in floats. Serve "
+            "another of the model's files, such as Q8_0."
         )
     # Published checkpoints have unused projections in the layers that share others' keys.
     own = _unshared_layer_count(settings)

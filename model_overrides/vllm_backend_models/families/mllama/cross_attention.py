@@ -153,13 +153,14 @@ class _ImageRowFinder:
         if not runs:
             return batch
         requests, rows, visible, _ = zip(*runs, strict=True)
-        image_rows = ImageRows(
-            torch.tensor([row for run in rows for row in run]),
-            torch.tensor(requests),
-            torch.tensor([0, *accumulate(map(len, rows))], dtype=torch.int32),
-            torch.tensor(visible, dtype=torch.int32),
-            torch.tensor([[after] for _, run, _, after in runs for _ in run]),
-            torch.cat(list(encoded))[:, :-1].float() if encoded else None,
-        )
+        with batch.positions.device:
+            image_rows = ImageRows(
+                torch.tensor([row for run in rows for row in run]),
+                torch.tensor(requests),
+                torch.tensor([0, *accumulate(map(len, rows))], dtype=torch.int32),
+                torch.tensor(visible, dtype=torch.int32),
+                torch.tensor([[after] for _, run, _, after in runs for _ in run]),
+                torch.cat(list(encoded))[:, :-1].float() if encoded else None,
+            )
         # Whose tokens have images changes from step to step, which a graph could not follow.
         return replace(batch, image_rows=image_rows, replayable=False)

@@ -30,7 +30,7 @@ def backend_unavailable_reason() -> str | None:
 
 @hookimpl
 def backend_device() -> Device:
-    return Device(_isa())
+    return Device(_isa(), batch_invariant=True)
 
 
 @hookimpl

@@ -15,7 +15,7 @@ from vllm_backend_plugin.weights.sources.sentence_transformers.files import (
 
 
 def _weighted_mean(states: Tensor, first: int) -> Tensor:
-    weights = torch.arange(first + 1, first + 1 + len(states), dtype=states.dtype)
+    weights = torch.arange(first + 1, first + 1 + len(states)).to(states)
     return (states * weights[:, None]).sum(0) / weights.sum()
 
 

@@ -1,0 +1,1 @@
+"""A simulated accelerator. Importing `device` makes it the torch device `sim`."""
