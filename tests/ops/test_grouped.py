@@ -102,6 +102,15 @@ def test_the_largest_codes_do_not_saturate(bits, tokens, value):
         assert (products == 64 * value * (first + 2**bits - 1)).all()
 
 
+@pytest.mark.parametrize("value", [-127.0, 127.0])
+@pytest.mark.parametrize("tokens", [1, 6])
+@pytest.mark.parametrize("top", [15, 16])
+def test_the_largest_level_of_a_narrow_table_does_not_saturate(top, tokens, value):
+    levels, codes = [top, -16, *[0] * 14], torch.zeros(20, 64, dtype=torch.uint8)
+    weight = loaded(encode(codes, levels, 32, torch.ones(20, 2)), range(64))
+    assert (multiplied(weight, torch.full((tokens, 64), value)) == 64 * value * top).all()
+
+
 @pytest.mark.parametrize("own", [range(INPUTS), range(200), range(200, 400), range(400, 600)])
 def test_a_rank_takes_its_inputs_of_projections_with_different_layouts(own):
     parts = [rows_and_weights(4, 32, "offsets", 20), rows_and_weights(6, 16, None, 9)]

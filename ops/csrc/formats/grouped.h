@@ -188,8 +188,7 @@ void read_grouped_row(const GroupScaledEmbeddingCall& call, int64_t id, float* r
       const float offset = all.shift == Shift::offsets ? weights.offset(v, group)[lane] : 0;
       const int32_t word = weights.levels(v, step)[lane];
       for (int64_t i = 0, at = k + 4 * step; i < 4 && at < width; ++i, ++at) {
-        const int8_t level =
-            (word >> 8 * i) + (Codes::kCountsUp ? call.layout.levels[0] : -kLevelBias);
+        const int8_t level = (word >> 8 * i) + all.first_level;
         row[at] = scale * (level - zero) - offset;
       }
     }

@@ -36,9 +36,11 @@ struct GroupedPanels {
         fine_scales(shifts + kGroupedPanel * layout.shift_bytes()),
         fine_offsets(fine_scales + kGroupedPanel * layout.fine_bytes()),
         words(block_bytes - block_units * layout.bits * kWordBytes),
-        high_bits(words - kWordBytes) {
+        high_bits(words - kWordBytes),
+        first_level(layout.first_level().value_or(-kLevelBias)) {
     int8_t biased[16];
-    std::ranges::transform(layout.levels, biased, [](int8_t level) { return level + kLevelBias; });
+    std::ranges::transform(layout.levels, biased,
+                           [&](int8_t level) { return level - first_level; });
     const int8_t* tables[] = {biased, biased, biased, biased};
     table = load_tables(tables);
   }
@@ -65,6 +67,7 @@ struct GroupedPanels {
   float first_nibble, nibble_step;
   int groups, block_units, first_unit;  // `groups` are those of a unit
   int shifts, fine_scales, fine_offsets, words, high_bits;
+  int first_level;  // what the multiplied values lack of the levels
   decltype(load_tables(nullptr)) table;
 };
 

@@ -7,9 +7,9 @@
 namespace vbp::VBP_ISA {
 
 // How a layout's codes are unpacked. If they count up, they are multiplied as they are.
-template <int Bits, bool CountsUp, bool HighBits = false>
+template <int Bits, bool CountsUp, bool HighBits = false, int TableWidth = 8>
 struct Codes {
-  static constexpr int kBits = Bits, kWidth = CountsUp ? std::max(Bits, 2) : 8;
+  static constexpr int kBits = Bits, kWidth = CountsUp ? std::max(Bits, 2) : TableWidth;
   static constexpr bool kCountsUp = CountsUp, kHighBits = HighBits;
   // Whether the fine factors may be of any type, and so are unpacked a block at a time. Otherwise
   // they are int8, which is a few percent quicker to read where it lies.
@@ -20,8 +20,11 @@ template <class F>
 VBP_INLINE void with_codes(const GroupedLayout& layout, F f) {
   if (layout.bits == 8) return f(Codes<8, false>{});
   if (layout.high_bits) return f(Codes<2, false, true>{});
-  if (layout.first_level()) {
+  if (layout.counts_up()) {
     return with_constant<6>(layout.bits, [&](auto bits) { f(Codes<bits, true>{}); });
+  }
+  if constexpr (Tiles::kNarrowWidth < 8) {  // These tiles are quicker with fewer bits.
+    if (layout.first_level()) return f(Codes<4, false, false, kNarrowTableBits>{});
   }
   with_constant<3>(layout.bits - 1, [&](auto fewer) { f(Codes<fewer + 1, false>{}); });
 }
@@ -44,7 +47,7 @@ class PackedUnits {
 
   // Call this for each unit, before its scales are read.
   VBP_INLINE void unpack_factors(bool is_first) const {
-    if (Codes::kAnyFineType && all_.fine && (unit_ == 0 || is_first)) {
+    if (Codes::kAnyFineType && all_.fine && (unit_ == 0 || is_first)) [[unlikely]] {
       unpack_fine_factors(all_, block_, *factors_);
     }
   }

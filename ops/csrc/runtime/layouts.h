@@ -1,6 +1,7 @@
 // The memory layouts of packed weights, of quantized inputs and of the KV cache.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 
 #include "runtime/views.h"
@@ -18,6 +19,8 @@ constexpr int kFp8Panel = 64;
 constexpr int kUnit = 32, kGroupedPanel = 16;
 // A block with fine factors or high bits has at most this span. Its high bits fill one int32 word.
 constexpr int kMostFineSpan = 256, kHighBitRun = 8, kNibblesInWord = 8;
+// The levels of IQ3_S, MXFP4 and NVFP4 lie within this many bits of the lowest.
+constexpr int kNarrowTableBits = 5;
 
 enum class Shift : int32_t { none, offsets, zeros };
 enum class FineType : int16_t { int8, nibble, e4m3 };
@@ -36,15 +39,22 @@ struct GroupedLayout {
 
   bool has_floats() const { return bits > 8; }
 
-  // Returns the lowest level if the codes have under 8 bits and their levels are consecutive, or
-  // of one bit and so 2 apart. Kernels then multiply the codes directly, with no table look-up.
-  std::optional<int32_t> first_level() const {
-    if (bits >= 8 || high_bits) return {};
-    if (bits > 2 && fine_type != FineType::int8) return {};  // Only those kernels read the others.
+  // Whether kernels multiply the codes directly, with no table look-up. Their levels are then
+  // consecutive, or for one bit 2 apart.
+  bool counts_up() const {
+    if (bits >= 8 || high_bits || (bits > 2 && fine_type != FineType::int8)) return false;
     for (int code = 0; bits > 1 && bits <= 4 && code < 1 << bits; ++code) {
-      if (levels[code] != levels[0] + code) return {};
+      if (levels[code] != levels[0] + code) return false;
     }
-    return levels[0];
+    return true;
+  }
+
+  // Returns the lowest level, if kernels multiply the small amounts by which levels exceed it.
+  std::optional<int32_t> first_level() const {
+    if (counts_up()) return levels[0];
+    const auto [least, most] = std::ranges::minmax(levels);
+    if (bits == 4 && most - least < 1 << kNarrowTableBits) return least;
+    return {};
   }
 
   // The bytes of one output's fields in a block.

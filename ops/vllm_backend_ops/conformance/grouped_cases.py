@@ -26,7 +26,8 @@ def _levels(draw: Draw, bits: int, has_high_bits: bool) -> Sequence[int]:
     if bits == 1:
         return (first := draw.choice([-1, 0, 100])), first + 2
     if has_high_bits or (bits <= 4 and draw.choice([False, True])):
-        return draw.int8(2 ** (bits + has_high_bits)).tolist()
+        # Kernels may multiply levels that lie close together in another way.
+        return (draw.int8(2 ** (bits + has_high_bits)) >> draw.choice([0, 2, 3])).tolist()
     lowest = -(2**bits) // 2 if bits == 8 else draw.choice([0, -(2**bits) // 2])
     return range(lowest, lowest + 2**bits)
 
