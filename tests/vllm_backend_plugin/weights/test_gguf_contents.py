@@ -65,6 +65,14 @@ def test_any_block_is_repacked_to_the_bits_that_gguf_dequantizes(type_name):
     )
 
 
+def test_a_file_with_fused_queries_keys_and_values_is_the_same_model():
+    """Gemma4's heads have two sizes, and its config depends on whether it has values."""
+    path, original = FIXTURES.with_name("gguf-types") / "gemma4-fused-qkv.gguf", ORIGINALS["gemma4"]
+    assert {"blk.0.attn_qkv.weight", "blk.1.attn_qkv.weight"} <= open_model(path).tensors.keys()
+    assert_same(stored_weights(path), weights_of(original.model()))
+    assert own_config(open_model(path))["attention_k_eq_v"] is False
+
+
 def test_every_type_that_llama_cpp_wrote_is_read_exactly(monkeypatch):
     monkeypatch.setattr(
         parameters, "_WEIGHTS_AT_A_TIME", 7 * 256

@@ -71,7 +71,7 @@ def _config(settings: ModelSettings) -> Config:
     return config | {
         **rotary_by_kind(settings, _proportional_rotary(settings), 10_000.0),
         "attention_k_eq_v": full[0] < _unshared_layer_count(settings)
-        and f"blk.{full[0]}.attn_v.weight" not in tensors,
+        and not any(f"blk.{full[0]}.attn_{x}.weight" in tensors for x in ("v", "qkv")),
         "num_kv_shared_layers": layers - _unshared_layer_count(settings),
         "hidden_size_per_layer_input": settings.take("embedding_length_per_layer_input", int, 0),
         "final_logit_softcapping": settings.take("final_logit_softcapping", float, 0.0) or None,
