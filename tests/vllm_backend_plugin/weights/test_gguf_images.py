@@ -260,6 +260,13 @@ def test_early_files_of_gemma3(tmp_path):
         assert largest_error(llm, "gemma3") < 2e-3
 
 
+def test_an_early_projector_of_qwen2_vl_has_a_table_that_is_not_used(tmp_path):
+    source, zeros = projector_file("qwen2-vl"), torch.zeros(10, 10).numpy()
+    unused = {"v.position_embd.weight": (zeros, gguf.GGMLQuantizationType.F32)}
+    early = rewritten(source, tmp_path / "mmproj.gguf", tensors=unused)
+    assert dict(stored_weights(early)).keys() == dict(stored_weights(source)).keys()
+
+
 def redirected(model, download=True, **options):
     redirect_gguf(arguments := EngineArgs(str(model), **options), download)
     return Path(arguments.model)

@@ -140,6 +140,7 @@ _QWEN2 = Projector(
     partial(_processor, name="Qwen2VLProcessor"),
     with_sections,
     restore,
+    unused=("v.position_embd.",),  # Early files have a table of zeros there.
 )
 _QWEN2_5 = ImageModelClass("qwen2_5_vl", "Qwen2_5_VLForConditionalGeneration", "qwen2_5_vl_text")
 
