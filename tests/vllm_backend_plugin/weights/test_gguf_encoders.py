@@ -114,3 +114,35 @@ def test_dense_layers_that_differ_under_one_header_get_folders_of_their_own(tmp_
 def test_refusals(tmp_path, name, settings, message):
     with pytest.raises(RefusalError, match=message):
         config_of(rewritten(fixture(name), tmp_path / "model.gguf", settings))
+
+
+def ids_with(name, settings, tmp_path, texts=TEXTS):
+    settings = {f"tokenizer.ggml.{key}": value for key, value in settings.items()}
+    model = open_model(rewritten(fixture(name), tmp_path / "model.gguf", settings))
+    return AutoTokenizer.from_pretrained(tokenizer_folder(model))(texts).input_ids
+
+
+@pytest.mark.parametrize("bos", [None, 0])
+def test_an_early_bert_begins_with_cls_whatever_its_bos(bos, tmp_path):
+    """Those converters copied BOS from config.json, where some BERTs have the id of [PAD]."""
+    early = {"bos_token_id": bos, "add_bos_token": None, "add_eos_token": None}
+    assert ids_with("bert", early, tmp_path) == IDS["bert"]["texts"]
+
+
+def test_an_early_bert_keeps_the_case_if_its_vocabulary_has_capitals(tmp_path):
+    tokens = open_model(fixture("bert")).metadata["tokenizer.ggml.tokens"].read()
+    small, capital = tokens.index("\u2581a"), tokens.index("\u2581b")
+    early = {"normalizer.lowercase": None}
+    assert ids_with("bert", early, tmp_path, "A")[1:-1] == [small]
+    tokens[capital] = "\u2581A"
+    assert ids_with("bert", early | {"tokens": tokens}, tmp_path, "A")[1:-1] == [capital]
+
+
+@pytest.mark.parametrize("merges_spaces", [False, True])
+def test_unigram_without_a_space_prefix_keeps_the_spaces_between_words(merges_spaces, tmp_path):
+    """As in llama.cpp, the first word too gets a space if runs of them are merged."""
+    settings = {"add_space_prefix": False, "remove_extra_whitespaces": merges_spaces}
+    tokens = open_model(fixture("xlm-roberta")).metadata["tokenizer.ggml.tokens"].read()
+    ids = ids_with("xlm-roberta", settings, tmp_path, "the other one")
+    expected = "\u2581" * merges_spaces + "the\u2581other\u2581one"
+    assert "".join(tokens[each] for each in ids[1:-1]) == expected

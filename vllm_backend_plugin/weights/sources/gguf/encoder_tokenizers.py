@@ -19,7 +19,8 @@ from vllm_backend_plugin.weights.sources.gguf.vocabulary import (
 def word_piece(model: GgufModel, entries: Entries) -> tuple[Tokenizer, bool]:
     vocabulary = {token: index for index, (token, _) in enumerate(entries)}
     tokenizer = Tokenizer(WordPiece(vocabulary, unk_token=entries[_unknown(model)][0]))
-    lowers = model.setting(f"{PREFIX}normalizer.lowercase", bool, True)
+    # Early files do not say, but only a model that keeps the case has capitals among its tokens.
+    lowers = model.setting(f"{PREFIX}normalizer.lowercase", bool, "A" not in vocabulary)
     strips = model.setting(f"{PREFIX}normalizer.strip_accents", bool, lowers)
     tokenizer.normalizer = normalizers.BertNormalizer(strip_accents=strips, lowercase=lowers)
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
@@ -37,9 +38,13 @@ def unigram(model: GgufModel, entries: Entries) -> tuple[Tokenizer, bool]:
             tokenizer.normalizer = normalizers.Precompiled(model.setting(key, np.ndarray).tobytes())
         except Exception:  # The library has no class of its own for this.
             raise DamagedFileError(model.path, f"its {key} cannot be read") from None
-    scheme = "always" if model.setting(f"{PREFIX}add_space_prefix", bool, False) else "never"
-    steps = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(SPACE, scheme)]
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    # In llama.cpp, either of these gives every word a space, also the first.
+    keys = "add_space_prefix", "remove_extra_whitespaces"
+    has_prefix = any(model.setting(PREFIX + each, bool, False) for each in keys)
+    scheme = "always" if has_prefix else "never"
+    words = [pre_tokenizers.WhitespaceSplit()] if has_prefix else []
+    marking = pre_tokenizers.Metaspace(SPACE, scheme)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*words, marking])
     tokenizer.decoder = decoders.Metaspace(SPACE, scheme)
     return tokenizer, False
 

@@ -25,6 +25,7 @@ _USUAL_IDS = {
     "t5": {"pad": 0, "eos": 1, "unk": 2},
     "bert": {"pad": 0, "unk": 100, "bos": 101, "sep": 102, "mask": 103},
 }
+_BERT_TOKENS = {"pad": "[PAD]", "unk": "[UNK]", "bos": "[CLS]", "sep": "[SEP]", "mask": "[MASK]"}
 # The converter keeps only one of a model's end tokens, so llama.cpp too knows the rest by sight.
 _END_TOKENS = {
     *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>"),
@@ -84,11 +85,15 @@ def special_ids(model: GgufModel) -> dict[str, int]:
     """Returns each role's token id, but for ids out of range, which mark a role as unused."""
     if not (count := _token_count(model)):
         return {}
-    usual = _USUAL_IDS.get(model.setting(f"{PREFIX}model", str), {})
+    usual = _USUAL_IDS.get(kind := model.setting(f"{PREFIX}model", str), {})
     ids = {
         role: model.setting(f"{PREFIX}{name}_token_id", int, usual.get(role, -1))
         for role, name in _ROLES.items()
     }
+    if kind == "bert" and f"{PREFIX}add_bos_token" not in model.metadata:
+        # An early file has no BOS, or that of config.json, which need not be [CLS].
+        tokens = model.setting(f"{PREFIX}tokens", Strings).read()
+        ids |= {role: tokens.index(x) for role, x in _BERT_TOKENS.items() if x in tokens}
     return {role: index for role, index in ids.items() if 0 <= index < count}
 
 
