@@ -1,10 +1,13 @@
 """Points arguments that name a GGUF model at the folders that stand in for it."""
 
 from functools import partial
+from json import JSONDecodeError
 from pathlib import Path
+from typing import Any
 
 from vllm import envs
 from vllm.engine.arg_utils import EngineArgs
+from vllm.logger import init_logger
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from vllm_backend_errors import RefusalError
@@ -16,6 +19,8 @@ from vllm_backend_plugin.weights.sources.gguf.locating import (
     names_gguf,
     with_default_tag,
 )
+
+logger = init_logger(f"vllm.{__name__}")
 
 
 def redirect_gguf(arguments: EngineArgs, download: bool = True) -> None:
@@ -64,6 +69,7 @@ def _redirect_model(
     from vllm_backend_models.gguf.model import open_model
     from vllm_backend_plugin.startup.projector import with_found_projector, with_named_projector
     from vllm_backend_plugin.weights.gguf_folders import model_folder
+    from vllm_backend_plugin.weights.sources.gguf.architectures import architecture_of
     from vllm_backend_plugin.weights.sources.gguf.config import adopted_config, own_config
     from vllm_backend_plugin.weights.sources.gguf.image_model import image_model
     from vllm_backend_plugin.weights.sources.gguf.pooling import pooling_mode
@@ -71,12 +77,17 @@ def _redirect_model(
 
     model, original = open_model(path), None
     if source := arguments.hf_config_path:
-        if (original := get_hf_file_to_dict("config.json", source, None)) is None:
-            raise RefusalError(f"--hf-config-path names {source}, which has no config.json.")
+        original = _original_config(source)
         config = adopted_config(model, original, source)
     else:
         config = own_config(model)
     pools = pooling_mode(model) or classifies(model)
+    if architecture_of(model).is_encoder and not (pools or arguments.pooler_config):
+        logger.warning(
+            "%s has no pooling_type, so one token stands for each text. If the model was trained "
+            """to take their mean, give --pooler-config '{"pooling_type": "MEAN"}'.""",
+            path.name,
+        )
     if arguments.generation_config == "auto" and (arguments.runner == "generate" or not pools):
         require_vllm_sampling(model)
     join = partial(image_model, model, text=config, original=original)
@@ -94,6 +105,16 @@ def _redirect_model(
     arguments.model, arguments.config_format = str(model_folder(model, config, images)), "hf"
     arguments.hf_config_path = None
     return images.tokens if images else None
+
+
+def _original_config(source: str) -> dict[str, Any]:
+    try:
+        config = get_hf_file_to_dict("config.json", source, None)
+    except JSONDecodeError as error:
+        raise RefusalError(f"The config.json of {source} is no JSON: {error}. Mend it.") from None
+    if config is None:
+        raise RefusalError(f"--hf-config-path names {source}, which has no config.json.")
+    return config
 
 
 def _has_tokenizer(folder: Path) -> bool:

@@ -36,8 +36,8 @@ def oracle(name):
     return model
 
 
-def config_of(path):
-    return checked_config(EngineArgs(str(path))).model_config
+def config_of(path, **options):
+    return checked_config(EngineArgs(str(path), **options)).model_config
 
 
 @pytest.mark.parametrize("name", ENCODERS)
@@ -114,6 +114,27 @@ def test_dense_layers_that_differ_under_one_header_get_folders_of_their_own(tmp_
 def test_refusals(tmp_path, name, settings, message):
     with pytest.raises(RefusalError, match=message):
         config_of(rewritten(fixture(name), tmp_path / "model.gguf", settings))
+
+
+def test_an_encoder_that_does_not_say_how_it_pools_gets_a_warning(tmp_path, plugin_log):
+    config_of(fixture("bert"))
+    assert "no pooling_type" not in plugin_log.text
+    config_of(rewritten(fixture("bert"), tmp_path / "model.gguf", {"bert.pooling_type": None}))
+    assert "has no pooling_type" in plugin_log.text
+
+
+@pytest.mark.parametrize("name", ["xlm-roberta-reranker", "qwen3-reranker"])
+def test_the_originals_config_may_be_named(name, tmp_path):
+    ENCODERS[name].model().config.save_pretrained(tmp_path)
+    own, adopted = (config_of(fixture(name), hf_config_path=x) for x in (None, str(tmp_path)))
+    assert adopted.architectures == own.architectures
+    assert (adopted.max_model_len, adopted.hf_config.num_labels) == (own.max_model_len, 1)
+
+
+def test_a_named_config_that_is_no_json_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "bert",}')
+    with pytest.raises(RefusalError, match=r"config\.json of .* is no JSON"):
+        config_of(fixture("bert"), hf_config_path=str(tmp_path))
 
 
 def ids_with(name, settings, tmp_path, texts=TEXTS):

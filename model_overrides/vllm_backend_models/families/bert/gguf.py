@@ -70,6 +70,13 @@ def _restore_classifier(parameters: Parameters, settings: ModelSettings) -> None
     )
 
 
+def _adopt(original: Config) -> Config:
+    if original.get("model_type") not in ("roberta", "xlm-roberta", "camembert"):
+        return original
+    positions = original.get("max_position_embeddings", 0) - original.get("pad_token_id", 1) - 1
+    return original | {"model_type": "bert", "max_position_embeddings": positions}
+
+
 def _variant(model: GgufModel) -> Architecture | None:
     if not type_count(model):
         return distilbert.CLASSIFIER if classifies(model) else distilbert.EMBEDDER
@@ -86,6 +93,7 @@ _EMBEDDER = Architecture(
     is_encoder=True,
     dropped=("pooler.",),
     variant=_variant,
+    adopt=_adopt,
 )
 _CLASSIFIER = replace(
     _EMBEDDER,

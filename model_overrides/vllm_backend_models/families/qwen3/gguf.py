@@ -36,5 +36,6 @@ _RERANKER: Architecture = replace(
     config=_reranker_config,
     restore=_restore_score,
     outer_names=OUTER | {"cls.output": "score"},
+    adopt=lambda original: original | {"num_labels": 1},
 )
 ARCHITECTURES = {"qwen3": _QWEN3, "qwen3vl": text_of_image_model(_QWEN3)}
