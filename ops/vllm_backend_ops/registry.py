@@ -64,6 +64,10 @@ class Backend:
         )
         return memory or (ask and Memory(*ask(index)))
 
+    def release_unused_memory(self) -> None:
+        """Has torch return the freed memory that it keeps, which the device counts as used."""
+        getattr(self._module, "empty_cache", lambda: None)()
+
     def use_device(self, index: int) -> None:
         if self.device_count() > 1:
             self._module.set_device(index)

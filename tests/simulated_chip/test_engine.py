@@ -1,16 +1,20 @@
 """The whole engine, on a chip with its own memory."""
 
+import gc
 import json
 import os
 import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
+from textwrap import dedent
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from vllm import SamplingParams
+from vllm.config import ParallelConfig
+from vllm.utils.system_utils import get_mp_context
 
 from simulated_chip import backend as chip_backend
 from simulated_chip import bare_backend, core, memory
@@ -34,6 +38,7 @@ from support.speculation import FEW, drafted_and_accepted
 from vllm_backend_errors import RefusalError
 from vllm_backend_ops.registry import select_backend
 from vllm_backend_plugin import cli
+from vllm_backend_plugin.startup.devices import require_devices
 
 slow = pytest.mark.slow
 PROMPTS = random_prompts((1, 7, 37))
@@ -86,6 +91,66 @@ def test_without_graphs_a_step_crosses_no_more_often(tmp_path):
     save_tiny(tmp_path, "llama")
     with engine(tmp_path, enforce_eager=True, **STEPS) as llm:
         assert traffic_of_a_decode_step(llm) == {"uploads": 1, "downloads": 1, "waits": 1}
+
+
+def test_a_prefill_draws_the_same_tokens_on_the_chip_and_sends_back_only_those(tmp_path):
+    save_tiny(tmp_path, "llama")
+    options = {"max_tokens": 3, "top_k": 9, "seed": 1, "ignore_eos": True}
+    with engine(tmp_path, enable_prefix_caching=False, **STEPS) as llm:
+        plain, scored = (
+            [x.outputs[0].token_ids for x in generate(llm, PROMPTS, logprobs=count, **options)]
+            for count in (None, 1)
+        )
+        core.traffic.clear()
+        generate(llm, PROMPTS[1:2], **options | {"max_tokens": 1})
+    assert plain == scored
+    assert core.traffic == {"uploads": 1, "downloads": 1, "waits": 1}
+
+
+def test_graphs_leave_the_steps_their_memory(tmp_path, monkeypatch):
+    save_tiny(tmp_path, "llama")
+
+    def tokens(llm):
+        params = [SamplingParams(temperature=0, max_tokens=2 + n) for n in range(8)]
+        results = llm.generate([{"prompt_token_ids": [5]}] * 8, params, use_tqdm=False)
+        return [x.outputs[0].token_ids for x in results]
+
+    with engine(tmp_path, **STEPS) as llm:
+        free = memory.free_bytes()
+        expected, graph_bytes = tokens(llm), free - memory.free_bytes()
+        runner = llm.collective_rpc(lambda worker: type(worker.model_runner))[0]
+    warm_up = runner.warm_up
+
+    def with_little_room(self):
+        gc.collect()
+        memory.TOTAL_BYTES += graph_bytes * 3 // 4 - memory.free_bytes()
+        warm_up(self)
+
+    monkeypatch.setattr(memory, "TOTAL_BYTES", memory.TOTAL_BYTES)
+    monkeypatch.setattr(runner, "warm_up", with_little_room)
+    with engine(tmp_path, **STEPS) as llm:
+        assert tokens(llm) == expected
+
+
+def test_workers_are_spawned_since_a_fork_could_not_use_the_chip(monkeypatch):
+    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "fork")
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: False)
+    require_devices(ParallelConfig())
+    assert get_mp_context().get_start_method() == "spawn"
+
+
+@slow
+def test_vllms_shims_for_a_cpu_leave_a_kernel_its_barriers():
+    script = """
+        import torch, triton.language as tl
+        before = tl.debug_barrier, torch.accelerator.synchronize
+        from vllm_backend_plugin.engine.worker import DEVICE_PATCHES
+        assert tl.debug_barrier is not before[0]
+        DEVICE_PATCHES.apply()
+        assert (tl.debug_barrier, torch.accelerator.synchronize) == before
+    """
+    as_on_a_gpu = os.environ | {"CUDA_VISIBLE_DEVICES": ""}  # vLLM then takes Triton to work.
+    subprocess.run([sys.executable, "-c", dedent(script)], check=True, env=as_on_a_gpu)
 
 
 @pytest.mark.parametrize(
@@ -182,7 +247,11 @@ def test_what_does_not_fit_is_refused_before_it_loads(tmp_path, monkeypatch, cap
 def test_the_default_cache_takes_most_of_what_is_free(tmp_path, monkeypatch):
     save_tiny(tmp_path, "llama")
     monkeypatch.setattr(memory, "TOTAL_BYTES", memory.TOTAL_BYTES - memory.free_bytes() + (1 << 29))
+    # A GPU's allocator keeps freed memory until it is told to return it.
+    kept = [torch.empty(3 << 26, dtype=torch.uint8, device="sim")]
+    monkeypatch.setattr(torch.sim, "empty_cache", kept.clear, raising=False)
     with engine(tmp_path, kv_cache_memory_bytes=None, **STEPS):
+        assert not kept
         assert 1 << 26 < memory.free_bytes() < 1 << 28
 
 

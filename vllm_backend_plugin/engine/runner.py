@@ -135,7 +135,7 @@ class HostModelRunner(StandaloneCPUModelRunner):
     def sample(self, hidden_states: Tensor, input_batch: Any, grammar_output: Any) -> Any:
         if (tokens := self._last_step.tokens) is None:
             return super().sample(hidden_states, input_batch, grammar_output)
-        # A chunk of one token need not end its prompt.
+        # A chunk need not end its prompt.
         ends = (input_batch.seq_lens.numpy() >= input_batch.prefill_len_np).astype("int32")
         sampled, rejected = torch.from_numpy(ends), torch.from_numpy(0 * ends)
         return SamplerOutput(tokens.view(-1, 1), None, None, sampled, rejected), sampled, rejected

@@ -4,6 +4,7 @@ import gc
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ from vllm_backend_plugin.engine.runner import HostModelRunner
 from vllm_backend_plugin.engine.speculation.runner import SpeculatingRunner
 from vllm_backend_plugin.engine.summary import summary
 from vllm_backend_plugin.patches import apply_patches
+from vllm_backend_plugin.runtime.graph_memory import within_memory
 from vllm_backend_plugin.runtime.kv_memory import device_cache_bytes, host_cache_bytes
 from vllm_backend_plugin.runtime.process_groups import drop_groups_without_experts
 from vllm_backend_plugin.settings import Settings
@@ -60,6 +62,7 @@ class HostWorker(Worker):
             DEVICE_PATCHES.apply()
             backend.use_device(self.local_index)
             self.device_config.device = active_device()  # vLLM builds each model there.
+            backend = replace(backend, new_recorder=within_memory(backend, self.local_index))
 
         register_layers()
         apply_patches("worker")
@@ -138,6 +141,7 @@ class HostWorker(Worker):
         if self.backend.is_on_host:
             self.cache_bytes = host_cache_bytes(self.cache_config, self.local_workers)
         else:
+            self.backend.release_unused_memory()  # Loading has freed the unpacked weights.
             memory = self.backend.memory(self.local_index)
             self.cache_bytes = device_cache_bytes(self.cache_config, memory)
         return self.model_runner.own_share(self.cache_bytes)

@@ -26,7 +26,7 @@ class StepRequest:
     """What a step needs to know beyond the tensors that vLLM passes to a model."""
 
     sampler: Sampler | None = None
-    """The sampler, with its rows set for this batch. It runs only in a step that suits a graph."""
+    """The sampler, with its rows set for this batch. On the host, it runs only within a graph."""
     has_drafts: bool = False
     """Whether drafts are being verified, so that several tokens of a request are no prefill."""
     use_graph: bool = True
@@ -79,16 +79,13 @@ class Step:
             return StepResult(states, tokens, logits, deferred, tapped)
 
         if not (self._graphs and _suits_a_graph(batch, request)):
-            result = run(None)
-            is_sent = self._uploads and isinstance(
-                states := result.hidden_states, IntermediateTensors
-            )
-            return result._replace(hidden_states=_copied(states)) if is_sent else result
+            if not self._uploads:
+                return run(None)
+            # Or a prefill would take the logits of all the requests beside it to the host.
+            return _taken(run(request.sampler if batch.replayable else None))
         sampler, pages = request.sampler, next(iter(batch.pages.values()))
         key = batch.positions.shape[-1], len(pages.seq_lens), sampler, sampler and sampler.rows
-        result = self._graphs.run(key, batch, partial(run, sampler))
-        tokens = None if result.tokens is None else result.tokens.to("cpu", copy=True)
-        return result._replace(hidden_states=_copied(result.hidden_states), tokens=tokens)
+        return _taken(self._graphs.run(key, batch, partial(run, sampler)))
 
     def repeater(
         self, decoder: FusedDecoder, batch: Batch, sampler: Sampler
@@ -115,6 +112,11 @@ def _suits_a_graph(batch: Batch, request: StepRequest) -> bool:
         return True
     has_images = any(each.mm_prefix_range_tensor is not None for each in batch.pages.values())
     return request.has_drafts and batch.positions.shape[-1] <= MOST_MIXED_TOKENS and not has_images
+
+
+def _taken(result: StepResult) -> StepResult:
+    tokens = None if result.tokens is None else result.tokens.to("cpu", copy=True)
+    return result._replace(hidden_states=_copied(result.hidden_states), tokens=tokens)
 
 
 def _copied(output: Any) -> Any:

@@ -16,9 +16,13 @@ HOST_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
 _next_address = 1 << 62  # No processor maps this, so reading it would crash.
 _used_bytes = 0
+_process: int | None = None
 
 
 def free_bytes() -> int:
+    global _process
+    if (_process := _process or os.getpid()) != os.getpid():  # As with a GPU's driver.
+        raise RuntimeError("A fork cannot use the chip that its parent has opened.")
     return TOTAL_BYTES - _used_bytes
 
 

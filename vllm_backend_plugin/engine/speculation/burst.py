@@ -41,8 +41,10 @@ class Burst:
 
     @staticmethod
     def suits(batch: Batch, request: StepRequest) -> bool:
-        """Tells whether the step took plain tokens, and nothing that vLLM computes from them."""
-        return not (request.has_drafts or batch.layer_inputs) and batch.embeddings is None
+        """Tells whether each request had one token, and nothing that vLLM computes from it."""
+        is_prefill = next(iter(batch.pages.values())).max_query_len > 1
+        is_plain = not batch.layer_inputs and batch.embeddings is None
+        return is_plain and not (is_prefill or request.has_drafts)
 
     def step(self) -> list[int]:
         """Returns each request's next token, which it has also written in the runner's tables."""
