@@ -22,11 +22,13 @@ def _tile(kv_cache: Tensor, padded: int, shared_bytes: int) -> dict[str, int]:
     rows, value_bytes = (64 if padded <= 256 else 16, 2) if on_tensor_cores else (16, 4)
     keys = min(max(8192 // padded, 16), 64)
     spare = shared_bytes - rows * (padded + keys) * value_bytes
+    # Triton 3.8 cannot compile a pipelined load of int8 values for mma.sync.
+    most_stages = 1 if kv_cache.dtype == torch.int8 else 3
     return {
         "ROWS": rows,
         "KEYS": keys,
         "num_warps": 4 if on_tensor_cores and padded <= 128 else 8,
-        "num_stages": min(max(spare // (2 * keys * padded * value_bytes), 1), 3),
+        "num_stages": min(max(spare // (2 * keys * padded * value_bytes), 1), most_stages),
     }
 
 

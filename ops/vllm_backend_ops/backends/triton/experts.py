@@ -41,6 +41,7 @@ def _understood(kind: str, fields: Sequence[Any], bias: Tensor | None) -> _Linea
     """Names the fields of a format, or returns None if the kernels lack it."""
     if kind == "float":
         return _Linear(Matrix(fields[0], bias=bias), None)
+    first_input: int | None
     if kind == "int8" and fields[4] is None:  # It has no zero points.
         tables, first_input = None, 0
     elif kind == "int4":

@@ -92,11 +92,12 @@ def linear_kernel(
     if x_scales is not None:
         y *= load_floats(x_scales, rows, is_row)[:, None]
         y *= load_floats(weight_scales, cols, is_col)[None, :]
+    # After a loop of one step, the compiler would move a plain addend to the start of the sums.
     if bias is not None:
-        y += load_floats(bias, cols, is_col)[None, :]
+        y = tl.fma(y, 1.0, load_floats(bias, cols, is_col)[None, :])
     inside, token = is_row[:, None] & is_col[None, :], rows.to(tl.int64)[:, None]
     if residual is not None:
-        y += load_floats(residual, token * residual_stride + cols[None, :], inside)
+        y = tl.fma(y, 1.0, load_floats(residual, token * residual_stride + cols[None, :], inside))
     tl.store(out + token * outputs + cols[None, :], y, inside)
 
 
