@@ -1,6 +1,7 @@
 """The Triton kernels compile for NVIDIA's GPUs. `ci/test triton` runs them, in the interpreter."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -161,6 +162,14 @@ def test_a_prefill_runs_on_the_tensor_cores(kind, types, compiled):
     linear(kind, 2048)
     assert types in compiled[0].asm["ptx"]
     assert "wgmma" in compiled[0].asm["ptx"]
+
+
+def test_a_narrow_linear_adds_its_residual_last_as_a_wide_one_does(compiled):
+    """Otherwise a token's sums would have another order in a tile that takes it in one step."""
+    x, weight = torch.ones(4, 64), torch.ones(64, 64, dtype=torch.bfloat16)
+    KERNELS["linear"](x, weight, None, x)
+    (start,) = re.findall(r"tt\.dot %[\w#]+, %[\w#]+, (%[\w#]+)", code := compiled[0].asm["ttir"])
+    assert f"{start} = arith.constant dense<0.0" in code
 
 
 def test_one_token_keeps_4_bit_weights_out_of_shared_memory(compiled):

@@ -10,24 +10,19 @@ import os
 import pytest
 import torch
 
+from support.triton_backend import assert_conforms, on_triton  # noqa: F401
 from triton_step import Decoder, Shape
-from vllm_backend_ops import conformance, ops
+from vllm_backend_ops import ops
 from vllm_backend_ops.backends import triton as triton_backend
 from vllm_backend_ops.backends.triton import attention, linear, products, recurrent, rows
 from vllm_backend_ops.conformance import product_cases, row_cases
 from vllm_backend_ops.conformance.draw import Draw
 from vllm_backend_ops.op import OPS
-from vllm_backend_ops.registry import select_backend
 
 DEVICE = torch.accelerator.current_accelerator(check_available=True)
 pytestmark = pytest.mark.skipif(
     DEVICE is None or os.environ.get("TRITON_INTERPRET") == "1", reason="It needs a GPU."
 )
-
-
-def assert_conforms(op, cases):
-    result = conformance.check("triton", op, cases)
-    assert result.status == "pass", result.failure
 
 
 def normal(*shape, dtype=torch.bfloat16):
@@ -40,11 +35,6 @@ def int8(*shape):
 
 def int32(*values):
     return torch.tensor(values, device=DEVICE, dtype=torch.int32)
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
 
 
 @pytest.fixture(params=range(len(products.TILES)))
@@ -141,8 +131,9 @@ def test_every_tile_gives_the_same_bits(dtype, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-def test_every_tile_gives_the_same_bits_on_float_weights(dtype, monkeypatch):
-    x, weight = normal(300, 4112, dtype=torch.float32), normal(1008, 4112, dtype=dtype)
+@pytest.mark.parametrize("inputs", [128, 4112])
+def test_every_tile_gives_the_same_bits_on_float_weights(inputs, dtype, monkeypatch):
+    x, weight = normal(300, inputs, dtype=torch.float32), normal(1008, inputs, dtype=dtype)
     bias, results = normal(1008), []
     for tile in products.TILES:
         monkeypatch.setattr(products, "choose_tile", lambda *_, tile=tile: tile)
@@ -204,6 +195,18 @@ def test_a_long_prompt_attends_alike_wherever_it_is_cut(window, size, dtype):
         assert torch.equal(attend(attention.paged_attention, begin, end), whole[begin:end])
 
 
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_a_token_attends_alike_on_the_int8_cache(size):
+    cache, query = int8(64, 2, 16, 2 * size + 8), normal(1024, 8 * size).float()
+    ops.int8_cache_write(*normal(2, 1024, 2 * size), cache, torch.arange(1024, device=DEVICE))
+
+    def attend(count):
+        sequence = int32(range(64)), int32(0, count), int32(1024)
+        return ops.int8_paged_attention(query[-count:], cache, *sequence, size**-0.5)
+
+    assert torch.equal(attend(1), attend(1024)[-1:])
+
+
 @pytest.mark.parametrize("op", ["filter_logits", "sample", "token_logprobs", "token_ranks"])
 def test_a_large_vocabulary_conforms(op, monkeypatch):
     def logits(draw):
@@ -211,11 +214,6 @@ def test_a_large_vocabulary_conforms(op, monkeypatch):
 
     monkeypatch.setattr(row_cases, "_logits", logits)
     assert_conforms(op, 12)
-
-
-@pytest.fixture
-def backend():
-    return select_backend("triton")
 
 
 SHAPES = {
@@ -226,7 +224,7 @@ SHAPES = {
 
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("kind", ["bfloat16", "int8", "int4"])
-def test_a_decoder_gives_a_request_the_same_logits_in_any_batch(kind, shape, backend):
+def test_a_decoder_gives_a_request_the_same_logits_in_any_batch(kind, shape):
     decoder = Decoder(SHAPES[shape], kind, DEVICE, requests=70, context=600)
     together = decoder.step(decoder.batch(70, 1))[1]
     for count in (1, 2, 17, 33):
@@ -236,12 +234,13 @@ def test_a_decoder_gives_a_request_the_same_logits_in_any_batch(kind, shape, bac
 @pytest.mark.parametrize("requests", [1, 5])
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("kind", ["bfloat16", "int8", "int4"])
-def test_a_graph_holds_a_whole_step(kind, shape, requests, backend):
-    if (recorder := backend.new_recorder()) is None:
+def test_a_graph_holds_a_whole_step(kind, shape, requests):
+    if (recorder := triton_backend.backend_recorder()) is None:
         pytest.skip("Graphs need CUDA.")
     decoder = Decoder(SHAPES[shape], kind, DEVICE, requests, context=600)
     batch, results = decoder.batch(requests, 1), []
-    # The kernels first meet these sizes under capture, as they do in the engine.
+    # As in the engine, a prefill comes first, and the kernels meet a decode's sizes under capture.
+    decoder.step(decoder.batch(1, 100))
     graph = recorder.record(lambda: results.extend(decoder.step(batch)))
     assert graph.obstacle is None
     for _ in range(3):

@@ -6,11 +6,11 @@ import pytest
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from support.triton_backend import on_triton  # noqa: F401
 from vllm_backend_ops import ops
 from vllm_backend_ops.backends import triton as triton_backend
 from vllm_backend_ops.backends.triton import graphs, launching
 from vllm_backend_ops.pauses import between_kernels
-from vllm_backend_ops.registry import select_backend
 
 if reason := triton_backend.backend_unavailable_reason():
     pytest.skip(reason, allow_module_level=True)
@@ -63,7 +63,7 @@ def mode(request):
 
 @pytest.fixture
 def recorder_and_wait(monkeypatch):
-    recorder = select_backend("triton").new_recorder()
+    recorder = triton_backend.backend_recorder()
     if DEVICE == "cuda":
         return recorder, lambda: torch.cuda.current_stream().synchronize()
     assert recorder is None

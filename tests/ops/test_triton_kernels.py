@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import triton_step
-from vllm_backend_ops import conformance, ops
+from support.triton_backend import assert_conforms, on_triton  # noqa: F401
+from vllm_backend_ops import ops
 from vllm_backend_ops.backends import triton as triton_backend
 from vllm_backend_ops.backends.triton import attention, launching, products, sampling
 from vllm_backend_ops.conformance import product_cases
@@ -26,17 +27,6 @@ FEWER_CASES = {
     "int4_linear": 8, "stacked_experts": 5, "rotary_int8_cache_write": 5, "rotary_cache_write": 12,
     "route": 12, "grouped_route": 12,
 }  # fmt: skip
-
-
-@pytest.fixture(autouse=True)
-def on_triton():
-    torch.manual_seed(0)
-    select_backend("triton")
-
-
-def assert_conforms(op, cases):
-    result = conformance.check("triton", op, cases)
-    assert result.status == "pass", result.failure
 
 
 def normal(*shape, dtype=torch.float32):
