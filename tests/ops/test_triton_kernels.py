@@ -104,10 +104,10 @@ def test_experts_match_the_reference_and_never_ask_which_were_chosen(kind, monke
     expected = ops.stacked_experts(*arguments)
     select_backend("triton")
     alone = ops.stacked_experts(*(each[:1] for each in arguments[:3]), *arguments[3:])
-    for read in ("tolist", "item", "unique", "__int__", "__bool__"):
-        monkeypatch.setattr(torch.Tensor, read, None)
-    together = ops.stacked_experts(*arguments)
-    monkeypatch.undo()
+    with monkeypatch.context() as patch:
+        for read in ("tolist", "item", "unique", "__int__", "__bool__"):
+            patch.setattr(torch.Tensor, read, None)
+        together = ops.stacked_experts(*arguments)
     # An input may round to either int8 step, or to the nearest bfloat16.
     assert ((together - expected).abs() <= 2 / 127 * expected.abs().amax(1, keepdim=True)).all()
     assert torch.equal(alone, together[:1])

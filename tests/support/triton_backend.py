@@ -3,16 +3,16 @@
 import pytest
 import torch
 
-from vllm_backend_ops import conformance
+from vllm_backend_ops import conformance, registry
 from vllm_backend_ops.op import OPS
-from vllm_backend_ops.registry import select_backend
 
 
 @pytest.fixture(autouse=True)
-def on_triton():
+def on_triton(monkeypatch):
     torch.manual_seed(0)
+    monkeypatch.setattr(registry, "_active_type", registry._active_type)
     before = [(op, op.kernel, op.has_kernel) for op in OPS.values()]
-    yield select_backend("triton")
+    yield registry.select_backend("triton")
     for op, kernel, has_kernel in before:
         op.kernel, op.has_kernel = kernel, has_kernel
 
