@@ -119,7 +119,8 @@ def test_a_pause_comes_between_its_kernels_once_a_run(recorder):
 READS = {
     "item": lambda x: x[0, 0].item(),
     "nonzero": lambda x: 8 * len(x.nonzero()),
-    "a mask": lambda x: x[x > 0].mean().item(),
+    # The stand-in puts off no torch op, so the mask must not be computed from x.
+    "a mask": lambda x: x[x.new_ones(x.shape, dtype=torch.bool)].mean().item(),
 }
 if DEVICE == "cuda":
     READS |= {"tolist": lambda x: x.tolist()[0][0], "the host": lambda _: torch.ones(32).sum()}
