@@ -194,6 +194,13 @@ def test_a_bad_request_does_not_harm_the_server(client, fault):
     ).usage.completion_tokens
 
 
+def test_a_response_that_was_not_stored_says_why(client):
+    request = {"model": SMOLLM, "input": "Hello", "max_output_tokens": 2}
+    first = client.responses.create(**request, store=True)
+    with pytest.raises(openai.NotFoundError, match="VLLM_ENABLE_RESPONSES_API_STORE=1"):
+        client.responses.create(**request, previous_response_id=first.id)
+
+
 def test_a_reply_tells_how_much_of_its_prompt_was_cached(client):
     def cached():
         usage = client.completions.create(model=SMOLLM, prompt=[17] * 70, max_tokens=1).usage

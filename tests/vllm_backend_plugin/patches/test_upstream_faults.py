@@ -30,6 +30,8 @@ EMBEDDINGS = f"{SENTENCES}::test_embeddings_and_their_scores"
 # For each patch set, the quickest test of what it gives. The test must be harmless without the fix:
 # it listens only in a network namespace of its own, and takes a bounded amount of memory.
 SHOWN_BY = {
+    "api_key:HEADER_PATCHES": f"{PATCHES}/test_api_key.py::test_either_header_takes_it[x-api-key]",
+    "api_key:ROUTE_PATCHES": f"{PATCHES}/test_api_key.py::test_only_probes_need_no_key",
     "chat_templates:TEMPLATE_PATCHES": (
         f"{PATCHES}/test_template_bounds.py::test_a_costly_template_is_stopped["
         "{% macro f(s, n) %}{{ f(s + 'b', n - 1) if n }}{% endmacro %}{{ f('a' * 9999999, 40) }}]"
@@ -113,6 +115,9 @@ SHOWN_BY = {
     ),
     "requests.outputs:PADDING_PATCHES": (
         f"{PATCHES}/test_output_faults.py::test_a_padded_row_has_no_text"
+    ),
+    "requests.stored_responses:STORE_PATCHES": (
+        "vllm_backend_plugin/engine/test_server.py::test_a_response_that_was_not_stored_says_why"
     ),
     "requests.validation:SEED_PATCHES": (
         f"{REQUESTS}::test_each_choice_gets_a_seed_that_the_engine_can_hold[{2**63 - 1}-seeds0]"
