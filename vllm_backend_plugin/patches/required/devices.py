@@ -1,10 +1,10 @@
-"""Takes back those of vLLM's shims for a CPU that a device with its own memory cannot have."""
+"""Fits vLLM's use of torch's accelerator to the device that there is."""
 
 import torch
 from vllm.triton_utils import HAS_TRITON, tl
 from vllm.utils.torch_utils import async_tensor_h2d
 
-from vllm_backend_plugin.patching import PatchSet
+from vllm_backend_plugin.patching import Method, PatchSet
 
 DEVICE_PATCHES = PatchSet(
     "vLLM's CPU runner turns streams and barriers into no-ops, and leaves copies on the host.", None
@@ -20,3 +20,13 @@ for _name in "set_stream", "current_stream", "synchronize":
     DEVICE_PATCHES.sets("torch.accelerator.__dict__", _name, getattr(torch.accelerator, _name))
 if HAS_TRITON:  # Or kernels would be compiled without their barriers.
     DEVICE_PATCHES.sets("triton.language.__dict__", "debug_barrier", tl.debug_barrier)
+
+NO_DEVICE_PATCHES = PatchSet(
+    "vLLM frees pinned memory as an engine ends, which raises in a CPU-only build of torch."
+)
+
+
+@NO_DEVICE_PATCHES.wraps("torch.accelerator.empty_host_cache")
+def _empty_host_cache(original: Method) -> None:
+    if torch.accelerator.current_accelerator():
+        original()
