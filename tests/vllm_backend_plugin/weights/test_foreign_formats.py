@@ -263,6 +263,7 @@ def changed_w8a8(**changes):
         (AWQ | {"version": "gemv"}, "AWQ with version 'gemv'"),
         (AWQ | {"bits": 8}, "AWQ with bits 8"),
         (AUTO_ROUND | {"packing_format": "auto_round:fp8"}, "packing_format 'auto_round:fp8'"),
+        (AUTO_ROUND | {"backend": "auto_round:exllamav2"}, "'auto_round:exllamav2'"),
         (AUTO_ROUND | {"data_type": "mx_fp"}, "AutoRound with data_type 'mx_fp'"),
         (AUTO_ROUND | {"extra_config": {"lm_head": {"bits": 6}}}, "no kernels for 6-bit"),
         (AUTO_ROUND | {"extra_config": {"(": {"bits": 8}}}, "is no regular expression"),

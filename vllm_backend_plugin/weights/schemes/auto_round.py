@@ -43,7 +43,10 @@ class AutoRoundConfig(InferredConfig):
 
 
 def _storage(settings: dict[str, Any]) -> IntegerStorage:
-    if not (layout := _LAYOUTS.get(packing := settings.get("packing_format", _USUAL))):
+    # An early checkpoint names only its backend, and those differ in their zero points.
+    backend = settings.get("backend", "auto")
+    implied = _USUAL if backend == "auto" or "gptq" in backend else backend
+    if not (layout := _LAYOUTS.get(packing := settings.get("packing_format", implied))):
         raise UnsupportedSchemeError(f"AutoRound with packing_format {packing!r}")
     if (kind := settings.get("data_type", "int")) != "int":
         raise UnsupportedSchemeError(f"AutoRound with data_type {kind!r}")
