@@ -9,7 +9,6 @@ import torch
 from vllm import LLM, SamplingParams
 
 from support.checkpoints import VOCABULARY, oracle_logprobs, with_plain_int8
-from vllm_backend_ops import ops
 from vllm_backend_ops.op import OPS
 from vllm_backend_plugin.conversion.convert import float_engine, write_checkpoint
 from vllm_backend_plugin.conversion.recipe import Recipe
@@ -101,18 +100,29 @@ def assert_no_worse_than_plain_int8(scored, model, average=torch.mean):
 def counted_ops(backend):
     """Counts the calls of each op, all of which must be on the backend's own kernels.
 
-    The experts op is also counted by its weights' format, as in "experts in int8".
+    The experts op is also counted by its weights' format, as in "experts in int8". What an op
+    calls in its turn is not counted.
     """
 
-    def count_format(_x, _ids, _weights, gate_up_format, _gate_up, down_format, *_):
-        counts.update(f"experts in {each}" for each in {gate_up_format, down_format})
+    def counted(name, kernel):
+        def call(*args, **kwargs):
+            if not running:
+                counts[name] += 1
+                if name == "stacked_experts":
+                    counts.update(f"experts in {each}" for each in {args[3], args[5]})
+            running.append(name)
+            try:
+                return kernel(*args, **kwargs)
+            finally:
+                running.pop()
+
+        return call
 
     assert all(OPS[name].kernel is kernel for name, kernel in backend.kernels.items())
-    counts = Counter()
+    counts, running = Counter(), []
     with ExitStack() as stack:
         for name, op in OPS.items():
-            stack.enter_context(op.observed(lambda *_, name=name, **__: counts.update([name])))
-        stack.enter_context(ops.stacked_experts.observed(count_format))
+            stack.enter_context(op.replaced(counted(name, op.kernel)))
         yield counts
     assert counts.keys() & OPS.keys() <= backend.kernels.keys()
 

@@ -26,9 +26,10 @@ FLOAT_ERROR = 2e-3
 QUANTIZED_FACTOR = 1.5
 """A quantized model may be this many times as far from transformers as it is on the host."""
 
-# The longer prompt takes two steps. Both repeat themselves, which gives prompt lookup drafts.
+# The longer prompt takes two steps.
 _PROMPTS = [[(7 * index) % 40 + 3 for index in range(length)] for length in (5, 45)]
-_NEW_TOKENS, _STEP_TOKENS = 6, 32
+_NEW_TOKENS, _REPEATS, _STEP_TOKENS = 6, 16, 32
+_DRAFTS = "vllm:spec_decode_num_accepted_tokens"
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ def _error(kind: Kind, folder: Path, oracle: Any, called: set[str]) -> float:
     with _engine(kind, folder) as llm, ExitStack() as stack:
         for name, op in OPS.items():
             stack.enter_context(op.observed(partial(_note, called, name)))
-        differences = _embed(llm, oracle) if kind.embeds else _generate(llm, oracle)
+        differences = _embed(llm, oracle) if kind.embeds else _generate(llm, oracle, kind)
         return float(torch.cat([each.flatten() for each in differences]).abs().max())
 
 
@@ -94,6 +95,7 @@ def _engine(kind: Kind, folder: Path) -> Iterator[LLM]:
         max_logprobs=VOCABULARY,
         kv_cache_memory_bytes=16 << 20,
         use_tqdm_on_load=False,
+        disable_log_stats=not kind.speculates,
         **options,
     )
     try:
@@ -112,13 +114,17 @@ def _embed(llm: LLM, oracle: Any) -> Iterator[Tensor]:
         yield torch.tensor(result.outputs.embedding) - expected
 
 
-def _generate(llm: LLM, oracle: Any) -> Iterator[Tensor]:
+def _generate(llm: LLM, oracle: Any, kind: Kind) -> Iterator[Tensor]:
     """Yields the errors of log-probabilities. A plain request, which graphs hold, must agree."""
     options: Any = {"temperature": 0, "max_tokens": _NEW_TOKENS, "ignore_eos": True}
+    if kind.speculates:  # An answer that repeats one token gives prompt lookup its drafts.
+        options |= {"allowed_token_ids": _PROMPTS[0][:1], "max_tokens": _REPEATS}
     scored, plain = (
         llm.generate(_requests(), SamplingParams(logprobs=count, **options), use_tqdm=False)
         for count in (VOCABULARY, None)
     )
+    if kind.speculates and not any(x.name == _DRAFTS and x.value for x in llm.get_metrics()):
+        raise AssertionError("No draft was accepted, so speculation was not checked.")
     for prompt, with_scores, without in zip(_PROMPTS, scored, plain, strict=True):
         tokens, steps = list(with_scores.outputs[0].token_ids), with_scores.outputs[0].logprobs
         if list(without.outputs[0].token_ids) != tokens:
@@ -126,5 +132,5 @@ def _generate(llm: LLM, oracle: Any) -> Iterator[Tensor]:
         actual = torch.tensor(
             [[step[x].logprob for x in range(VOCABULARY)] for step in steps or ()]
         )
-        logits = oracle(torch.tensor([prompt + tokens])).logits[0, -_NEW_TOKENS - 1 : -1]
+        logits = oracle(torch.tensor([prompt + tokens])).logits[0, -len(tokens) - 1 : -1]
         yield actual - logits.log_softmax(dim=1)

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import warnings
 from importlib.metadata import version
 
 from vllm import envs
@@ -112,6 +113,7 @@ def _examine_patches(report: Report) -> None:
     for patch in (patch for each in patch_sets() for patch in each.patches):
         listed[patch.target] = patch.reason
         try:
-            patching.check(patch)
+            with warnings.catch_warnings(action="ignore"):  # of models that will not be served
+                patching.check(patch)
         except patching.PatchError as error:
             report.errors.append(str(error))

@@ -6,6 +6,7 @@ from vllm.config import ModelConfig
 from vllm.logger import init_logger
 from vllm.usage.usage_lib import UsageContext
 
+from vllm_backend_ops.registry import load_backend
 from vllm_backend_plugin.patching import Method, PatchSet
 from vllm_backend_plugin.startup.scheduling import (
     cross_attention_tokens,
@@ -32,6 +33,7 @@ def _default_token_budget(
     streams = usage_context == UsageContext.OPENAI_API_SERVER and self.enable_chunked_prefill
     streams = streams and not needs_whole_images(model_config)  # vLLM then makes room for one.
     streams = streams and model_config.runner_type == "generate"
+    streams = streams and load_backend().is_on_host  # Only a CPU's rate is known.
     if is_default := streams and self.max_num_batched_tokens is None:
         threads = host.thread_count(0, parallel_config.local_world_size)
         tokens = step_tokens(model_config, threads * parallel_config.tensor_parallel_size)
