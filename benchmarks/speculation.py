@@ -15,6 +15,7 @@ import cycle
 from llama_server import LlamaServer, drafting_flags
 from server import NO_DRAFTS, serve
 from speculation_work import WORKLOADS, Run, run
+from timing import print_heading, print_row
 from vllm_backend_plugin.system.host import thread_count
 
 OFF = "Off"
@@ -101,14 +102,6 @@ def measure(args: argparse.Namespace, peers: dict[str, LlamaServer]) -> Results:
                 with peer.serve(work.at_once) as server:
                     record(name, engine, run(server, work, prompts, args.temperature))
     return results
-
-
-def print_row(*cells: object) -> None:
-    print(f"| {' | '.join(map(str, cells))} |")
-
-
-def print_heading(*titles: str) -> None:
-    print(f"\n| {' | '.join(titles)} |\n{'|---' * len(titles)}|")
 
 
 def median_rate(runs: list[Run]) -> float:

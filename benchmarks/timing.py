@@ -1,4 +1,4 @@
-"""Times functions in turns, since the machine's speed drifts."""
+"""Times functions in turns, since the machine's speed drifts, and prints the results."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -21,3 +21,11 @@ def in_turns(functions: Mapping[str, Callable[[], object]], rounds: int) -> Roun
 def speed_up(seconds: list[float], baseline: list[float]) -> str:
     ratios = [theirs / ours for ours, theirs in zip(seconds, baseline, strict=True)]
     return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
+def print_row(*cells: object) -> None:
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def print_heading(*titles: str) -> None:
+    print(f"\n| {' | '.join(titles)} |\n{'|---' * len(titles)}|")

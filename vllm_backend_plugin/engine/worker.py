@@ -36,6 +36,7 @@ from vllm_backend_plugin.startup.planning import prepare_weights
 from vllm_backend_plugin.startup.prefixes import has_disk_cache
 from vllm_backend_plugin.startup.splits import stage_sizes, wasted_nodes
 from vllm_backend_plugin.system import host
+from vllm_backend_plugin.system.core_sharing import CoreSharing
 from vllm_backend_plugin.system.errors import stop_reporting
 
 logger = init_logger(f"vllm.{__name__}")
@@ -93,6 +94,8 @@ class HostWorker(Worker):
             host.bind(cores)
             logger.info("This worker runs on CPUs %s.", sorted(frozenset().union(*cores)))
         torch.set_num_threads(self.threads)
+        is_fixed = self.threads == 1 or host.chosen_thread_count()
+        self._sharing_cores: Any = nullcontext if is_fixed else CoreSharing(self.threads).step
 
     def _split_layers(self) -> None:
         stages = self.parallel_config.pipeline_parallel_size
@@ -105,7 +108,7 @@ class HostWorker(Worker):
         torch.set_num_threads(self.threads)  # vLLM leaves one, which suits a GPU
 
     def execute_model(self, scheduler_output: Any) -> Any:
-        with self._exit_on_error():
+        with self._exit_on_error(), self._sharing_cores():
             if orders := scheduler_output.kv_connector_metadata:
                 get_kv_transfer_group().before_step(orders)
             output = super().execute_model(scheduler_output)

@@ -31,15 +31,20 @@ def worker_cores(index: int = 0, workers: int = 1) -> list[Core]:
     return cores[first : max(end, first + 1)]
 
 
-def thread_count(index: int = 0, workers: int = 1) -> int:
-    """Returns the user's OMP_NUM_THREADS, or else the worker's core count within the CPU quota."""
+def chosen_thread_count() -> int | None:
+    """Returns the user's OMP_NUM_THREADS."""
     chosen = os.environ.get("OMP_NUM_THREADS", "").strip()
-    if chosen and os.environ.get(OMP_NUM_THREADS_SET_BY_VLLM) != "1":
-        if not chosen.isdecimal() or int(chosen) < 1:
-            raise RefusalError(
-                f"OMP_NUM_THREADS is {chosen!r}. Set a positive number, or unset it."
-            )
-        return int(chosen)
+    if not chosen or os.environ.get(OMP_NUM_THREADS_SET_BY_VLLM) == "1":
+        return None
+    if not chosen.isdecimal() or int(chosen) < 1:
+        raise RefusalError(f"OMP_NUM_THREADS is {chosen!r}. Set a positive number, or unset it.")
+    return int(chosen)
+
+
+def thread_count(index: int = 0, workers: int = 1) -> int:
+    """Returns the user's choice, or else the worker's core count within the CPU quota."""
+    if chosen := chosen_thread_count():
+        return chosen
     cores, quota = len(worker_cores(index, workers)), cgroups.cpu_quota()
     return max(1, min(cores, int(quota) // workers)) if quota else cores
 

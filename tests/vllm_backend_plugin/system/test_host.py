@@ -8,7 +8,7 @@ from vllm.config import CacheConfig, ModelConfig
 from hybrids import QWEN3_5_0_8B
 from support.cgroups import lay_out_cgroups
 from vllm_backend_plugin.patches.required.kernels import KV_MEMORY_PATCHES
-from vllm_backend_plugin.runtime.kv_memory import GIB, kv_cache_bytes
+from vllm_backend_plugin.runtime.kv_memory import GIB, host_cache_bytes
 from vllm_backend_plugin.startup.splits import recommended_split, stage_sizes, wasted_nodes
 from vllm_backend_plugin.system import cgroups, host
 
@@ -112,14 +112,14 @@ def test_thread_count(monkeypatch):
 def test_the_kv_cache_fits_a_memory_limit(monkeypatch):
     monkeypatch.setattr(host, "used_memory", lambda: GIB)
     monkeypatch.setattr(cgroups, "memory_limit", lambda: 2 * GIB)
-    assert kv_cache_bytes(CacheConfig(), workers=1) == GIB // 2
-    assert kv_cache_bytes(CacheConfig(), workers=2) == 0
-    assert kv_cache_bytes(CacheConfig(gpu_memory_utilization=0.625), workers=1) == GIB // 4
-    assert kv_cache_bytes(CacheConfig(kv_cache_memory_bytes=GIB), workers=1) == GIB
+    assert host_cache_bytes(CacheConfig(), workers=1) == GIB // 2
+    assert host_cache_bytes(CacheConfig(), workers=2) == 0
+    assert host_cache_bytes(CacheConfig(gpu_memory_utilization=0.625), workers=1) == GIB // 4
+    assert host_cache_bytes(CacheConfig(kv_cache_memory_bytes=GIB), workers=1) == GIB
     with pytest.raises(ValueError, match=r"--kv-cache-memory-bytes leaves 3\.00 GiB.*1\.00 GiB"):
-        kv_cache_bytes(CacheConfig(kv_cache_memory_bytes=3 * GIB), workers=1)
+        host_cache_bytes(CacheConfig(kv_cache_memory_bytes=3 * GIB), workers=1)
     with pytest.raises(ValueError, match=r"--gpu-memory-utilization leaves -0\.50 GiB"):
-        kv_cache_bytes(CacheConfig(gpu_memory_utilization=0.25), workers=1)
+        host_cache_bytes(CacheConfig(gpu_memory_utilization=0.25), workers=1)
 
 
 def test_the_kv_cache_is_touched_only_as_it_fills():
@@ -203,4 +203,4 @@ def test_what_a_cgroup_leaves_free(membership, files, limit, free, tmp_path, mon
 def test_the_kv_cache_leaves_room_for_the_rest_of_the_cgroup(tmp_path, monkeypatch):
     files = {"memory.max": str(64 * GIB), "memory.stat": f"anon {62 * GIB}"}
     lay_out_cgroups("0::/", files, tmp_path, monkeypatch)
-    assert 0 < kv_cache_bytes(CacheConfig(), workers=1) < GIB
+    assert 0 < host_cache_bytes(CacheConfig(), workers=1) < GIB
