@@ -61,9 +61,15 @@ def _version_fault() -> str | None:
 
 def register() -> None:
     """Adds SmoothQuant and the families that vLLM lacks; and on our platform, its patches."""
+    try:
+        _register()
+    finally:
+        collect_as_usual()
+
+
+def _register() -> None:
     from vllm_backend_ops.registry import load_backend, requested_backend
 
-    collect_as_usual()
     if (backend := requested_backend()) == "off":
         return
     from vllm.platforms import current_platform, vllm_version_matches_substr

@@ -1,13 +1,10 @@
 """Settings of the process, which must be made while vLLM is still being imported."""
 
-import gc
 import os
 import sys
 from contextlib import suppress
 from multiprocessing.util import Finalize
 from pathlib import Path
-
-_USUAL_THRESHOLD = gc.get_threshold()
 
 
 def set_process_defaults() -> None:
@@ -15,8 +12,6 @@ def set_process_defaults() -> None:
     # command line would choose spawn.
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")
     Finalize(None, _remove_unused_compiler_cache, exitpriority=-1)  # A fork would skip atexit.
-    if is_vllm_serve():
-        gc.set_threshold(200_000)  # imports make many objects, and little garbage
 
 
 def _remove_unused_compiler_cache() -> None:
@@ -25,12 +20,6 @@ def _remove_unused_compiler_cache() -> None:
     if folder.name.startswith("torchinductor_"):
         with suppress(OSError):
             folder.rmdir()
-
-
-def resume_collecting_garbage() -> None:
-    if is_vllm_serve():
-        gc.freeze()
-        gc.set_threshold(*_USUAL_THRESHOLD)
 
 
 def is_vllm_serve() -> bool:

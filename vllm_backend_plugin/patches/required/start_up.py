@@ -1,5 +1,6 @@
 """Changes how vLLM gets from its arguments to a config that it will serve."""
 
+import gc
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +12,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm_backend_plugin.patching import Method, PatchSet
 from vllm_backend_plugin.startup.arguments import checked_config
 from vllm_backend_plugin.startup.planning import prepare_weights
-from vllm_backend_plugin.startup.process import resume_collecting_garbage
+from vllm_backend_plugin.startup.process import is_vllm_serve
 from vllm_backend_plugin.startup.speculation import draft_config, has_draft_model
 from vllm_backend_plugin.weights.sources import files
 
@@ -35,7 +36,8 @@ def _create_config_to_serve(
         drafts = [draft_config(config)] if has_draft_model(config) else []
         for each in (config, *drafts):
             prepare_weights(each)
-    resume_collecting_garbage()
+    if is_vllm_serve():
+        gc.freeze()  # or a collection would copy the pages that it shares with its forked engine
     return config
 
 
