@@ -90,11 +90,15 @@ VBP_INLINE void add_panels(const PackedUnits<Codes>& first, const PackedUnits<Co
   }
 }
 
+// With more rows, the totals of several streams would overflow the L1 cache.
+constexpr int64_t kMostStreamedRows = 16;
+
 // Sums the products of each stream's panels for all the rows, and prefetches the next panels. The
 // streams take turns, a unit at a time.
 template <class Codes, int Groups, bool OneRow>
 [[gnu::noinline]] void grouped_tile(const RoundedRows x, const GroupedPanels all, Range rows,
-                                    Streams streams, GroupedTotals* __restrict totals) {
+                                    Streams streams, GroupedTotals* __restrict totals,
+                                    const LinearOutput& out) {
   constexpr int kPanels = kGroupedTilePanels;
   constexpr int kUnitBytes = (Codes::kBits + 1) * kWordBytes;  // at most, with its scales
   FineFactors factors[kUnpackedStreams][kPanels];
@@ -105,9 +109,16 @@ template <class Codes, int Groups, bool OneRow>
                 count = OneRow ? 1 : rows.size();
   const int64_t turns = kUnpackedStreams > 1 ? streams.count : 1;
   const int64_t spread = streams.spread / kGroupedPanel * all.panel_bytes;
+  // Many rows' outputs are prefetched a few at each unit, since a burst of requests would stall.
+  const int64_t few =
+      count > kMostStreamedRows ? ceil_div(count, std::max<int64_t>(x.units, 1)) : 0;
 
   std::memset(totals, 0, turns * count * sizeof *totals);
   for (int64_t index = 0; index < x.units; ++index, ahead += step, first.next(), last.next()) {
+    if (const int64_t r = index * few; few && r < count) {
+      prefetch_rows(out, rows.begin + r, std::min(few, count - r), streams.col,
+                    kPanels * kGroupedPanel);
+    }
     _Pragma("GCC unroll 1") for (int64_t s = 0; s < turns; ++s) {
       prefetch_to_l2<kPanels * kUnitBytes>(opaque(ahead + s * spread));
       if (kUnpackedStreams == 1) prefetch_to_l2<kUnitBytes>(first.words() + kStreamAgain);
@@ -143,8 +154,9 @@ void finish_tile(const LinearOutput& out, Range rows, int64_t col, Floats (*tota
   }
 }
 
-// With many rows, the totals of several streams would overflow the L1 cache.
-constexpr int64_t grouped_streams(int64_t rows) { return rows <= 16 ? kUnpackedStreams : 1; }
+constexpr int64_t grouped_streams(int64_t rows) {
+  return rows <= kMostStreamedRows ? kUnpackedStreams : 1;
+}
 
 // Each task unpacks its panels anew, so it takes many rows however long they are.
 inline Grid grid(const GroupScaledCall& call, int threads) {
@@ -166,7 +178,7 @@ inline void run(const GroupScaledCall& call, Task task) {
     const auto tile = all.groups == 1 ? tile_for<Codes, 1>(rows) : tile_for<Codes, 2>(rows);
     tasks.for_each_step(task, kGroupedTileVectors * kLanes, grouped_streams(rows.size()),
                         [&](Streams streams) {
-                          tile(call.x, all, rows, streams, totals);
+                          tile(call.x, all, rows, streams, totals, call.out);
                           for (int s = 0; s < streams.count; ++s)
                             finish_tile(call.out, rows, streams[s], totals + s * rows.size());
                         });
