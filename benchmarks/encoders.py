@@ -25,6 +25,9 @@ from vllm_backend_plugin.system.host import thread_count
 QUESTION = "Which of these says where it all began?"
 BATCH, CLIENTS, BASELINE = 32, 2, "transformers, float32"
 
+Engine = Callable[[list[str], bool], Tensor]
+"""Takes the passages, and whether to rerank them."""
+
 
 def passages_of(path: Path, count: int) -> list[str]:
     """Each has from 8 to 150 words."""
@@ -74,6 +77,15 @@ def on_onnx_runtime(file: Path) -> Callable[[Any], Tensor]:
     )
 
 
+def peers_of(model: str, onnx: Path | None, reranks: bool) -> dict[str, Engine]:
+    kind = AutoModelForSequenceClassification if reranks else AutoModel
+    oracle = kind.from_pretrained(model, dtype=torch.float32)
+    peers = {BASELINE: lambda inputs: oracle(**inputs)[0]}
+    peers |= {"ONNX Runtime": on_onnx_runtime(onnx)} if onnx else {}
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    return {name: partial(in_sorted_batches, each, tokenizer) for name, each in peers.items()}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
@@ -85,12 +97,7 @@ def main() -> None:
     add("--rounds", type=int, default=5)
     args = parser.parse_args()
     passages = passages_of(args.text, args.passages)
-    kind = AutoModelForSequenceClassification if args.rerank else AutoModel
-    oracle = kind.from_pretrained(args.model, dtype=torch.float32)
-    peers = {BASELINE: lambda inputs: oracle(**inputs)[0]}
-    peers |= {"ONNX Runtime": on_onnx_runtime(args.onnx)} if args.onnx else {}
-    tokenizer = AutoTokenizer.from_pretrained(args.model)
-    engines = {name: partial(in_sorted_batches, each, tokenizer) for name, each in peers.items()}
+    engines = peers_of(args.model, args.onnx, args.rerank)
     with TemporaryDirectory() as logs, ExitStack() as stack:
         for name, flags in {"float": [], "int8": ["--quantization=smoothquant"]}.items():
             pooling = '{"use_activation": false}' if args.rerank else '{"seq_pooling_type": "MEAN"}'

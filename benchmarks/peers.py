@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -27,8 +28,21 @@ def _run(*command: object, lines: str = "") -> subprocess.CompletedProcess[bytes
     return done
 
 
+class _Named:
+    engine: str
+    file: Path
+
+    @property
+    def weights(self) -> str:
+        return self.file.name.removesuffix(".gguf")
+
+    @property
+    def name(self) -> str:
+        return f"{self.engine} {self.weights}"
+
+
 @dataclass(frozen=True)
-class LlamaCpp:
+class LlamaCpp(_Named):
     programs: Path
     """The `build/bin` folder of its source tree."""
     file: Path
@@ -71,19 +85,24 @@ class LlamaCpp:
 
 
 class IkLlamaCpp(LlamaCpp):
-    """It repacks the weights as it loads them, which is its fastest way."""
-
     engine = "ik_llama.cpp"
-    _library, _for_batches = "../src/libllama.so", "-rtr"
+    _library, _repacks = "../src/libllama.so", 0
 
     def _options_for_one(self, work: Work) -> str:
         if work.context:
-            return f"-rtr 1 -p 0 -n 0 -gp {work.context},{work.output}"
-        return f"-rtr 1 -p {work.prompt} -n {work.output}"
+            return f"-rtr {self._repacks} -p 0 -n 0 -gp {work.context},{work.output}"
+        return f"-rtr {self._repacks} -p {work.prompt} -n {work.output}"
+
+
+class RepackingIkLlamaCpp(IkLlamaCpp):
+    """Repacking the weights makes some work faster, and some three times as slow."""
+
+    engine = "ik_llama.cpp -rtr"
+    _repacks, _for_batches = 1, "-rtr"
 
 
 @dataclass(frozen=True)
-class OpenVino:
+class OpenVino(_Named):
     python: Path
     file: Path
     engine = "OpenVINO"
@@ -99,18 +118,18 @@ class OpenVino:
 
 
 Peer = LlamaCpp | OpenVino
-_FLAGS: dict[str, tuple[type[Peer], str]] = {
-    "--llama-cpp": (LlamaCpp, "PROGRAM_FOLDER GGUF"),
-    "--ik-llama-cpp": (IkLlamaCpp, "PROGRAM_FOLDER GGUF"),
-    "--openvino": (OpenVino, "PYTHON MODEL_FOLDER"),
+_FLAGS: dict[str, tuple[list[type[Peer]], str]] = {
+    "--llama-cpp": ([LlamaCpp], "PROGRAM_FOLDER GGUF"),
+    "--ik-llama-cpp": ([IkLlamaCpp, RepackingIkLlamaCpp], "PROGRAM_FOLDER GGUF"),
+    "--openvino": ([OpenVino], "PYTHON MODEL_FOLDER"),
 }
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    for flag, (kind, names) in _FLAGS.items():
+    for flag, (_, names) in _FLAGS.items():
         first, later = names.split()
         parser.add_argument(
-            flag, type=Path, nargs="+", metavar=(names, later), dest=kind.engine, default=[],
+            flag, type=Path, nargs="+", metavar=(names, later), dest=flag, default=[],
             action="append", help=f"{first} runs each {later}; may be repeated",
         )  # fmt: skip
 
@@ -118,14 +137,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def chosen(parser: argparse.ArgumentParser, args: argparse.Namespace) -> dict[str, Peer]:
     """Returns each peer on each of its files, by the name that reports give it."""
     peers: dict[str, Peer] = {}
-    for flag, (kind, names) in _FLAGS.items():
-        for runner, *files in vars(args)[kind.engine]:
+    for flag, (kinds, names) in _FLAGS.items():
+        for runner, *files in vars(args)[flag]:
             if not files:
                 parser.error(f"{flag} takes {names}")
-            for file in files:
-                name = f"{kind.engine} {file.name.removesuffix('.gguf')}"
-                name += f" ({runner})" if name in peers else ""
-                peers[name] = kind(runner.absolute(), file.absolute())
+            for file, kind in product(files, kinds):
+                peer = kind(runner.absolute(), file.absolute())
+                peers[peer.name + (f" ({runner})" if peer.name in peers else "")] = peer
     for needed in (path for peer in peers.values() for path in peer.needs()):
         if not needed.is_file():
             parser.error(f"{needed} does not exist")
