@@ -9,7 +9,9 @@ from vllm import SamplingParams
 
 from support.checkpoints import VOCABULARY, save_tiny, with_plain_int8
 from support.engines import counted_ops, engine, generate, quantize, random_prompts
-from support.heads import GGUF_ORIGINALS, HEADS, WINDOW, gguf_fixture, gguf_oracle, llama_cpp_drafts
+from support.heads import HEADS
+from support.heads.assistant import WINDOW
+from support.heads.gguf import GGUF_ORIGINALS, gguf_fixture, gguf_oracle, llama_cpp_drafts
 from support.speculation import FEW, answers, drafted_and_accepted, metric
 from vllm_backend_errors import RefusalError
 from vllm_backend_ops import ops

@@ -15,7 +15,7 @@ from vllm.transformers_utils.repo_utils import hf_api
 from support.engines import as_tensor, counted_ops, engine
 from support.gguf_images import IMAGE_ORIGINALS, projector_file, text_file
 from support.gguf_models import checkpoint_of, fixture, rewritten, stored_weights
-from support.heads import gguf_fixture
+from support.heads.gguf import gguf_fixture
 from support.hub import hub
 from support.images import picture
 from vllm_backend_errors import RefusalError
