@@ -120,7 +120,7 @@ class HostWorker(Worker):
             return output
 
     def sample_tokens(self, grammar_output: Any) -> Any:
-        with self._exit_on_error():
+        with self._exit_on_error(), self._sharing_cores():
             return super().sample_tokens(grammar_output)
 
     @contextmanager

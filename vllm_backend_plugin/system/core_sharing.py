@@ -17,6 +17,8 @@ _WINDOW_SECONDS = 0.25
 """Linux counts processor time in hundredths of a second, so a shorter look would be noise."""
 _LOST_CORE = 0.65
 """Others must take this share of a core to cost us a thread. Our own API server takes less."""
+_RUNNING_FREELY = 0.8
+"""A thread that runs for this share of its steps has lost nothing: others only fill its gaps."""
 _LEAST_SHARE = 0.25
 """Or processes that never give way would squeeze us down to one thread."""
 
@@ -43,21 +45,27 @@ class CoreSharing:
         self._most = self._threads = most
         self._cpus = os.sched_getaffinity(0)
         self._last_step_end = self._window_start = -math.inf
-        self._others_seconds = 0.0
+        self._others_seconds = self._step_seconds = self._running_seconds = 0.0
 
     @contextmanager
     def step(self) -> Iterator[None]:
-        if (now := time.monotonic()) - self._window_start >= _WINDOW_SECONDS:
-            self._adapt(now)
+        if (start := time.monotonic()) - self._window_start >= _WINDOW_SECONDS:
+            self._adapt(start)
+        running = time.thread_time()
         yield
         self._last_step_end = time.monotonic()
+        self._step_seconds += self._last_step_end - start
+        self._running_seconds += time.thread_time() - running
 
     def _adapt(self, now: float) -> None:
         others = busy_seconds(self._cpus, Path("/proc/stat").read_text()) - time.process_time()
         taken = (others - self._others_seconds) / (now - self._window_start)
-        # While we were idle, others were right to take everything.
-        was_idle = now - self._last_step_end >= _WINDOW_SECONDS
-        threads = self._most if was_idle else fair_threads(self._most, len(self._cpus), taken)
+        threads = fair_threads(self._most, len(self._cpus), taken)
+        if now - self._last_step_end >= _WINDOW_SECONDS:
+            threads = self._most  # While we were idle, others were right to take everything.
+        elif self._running_seconds >= _RUNNING_FREELY * self._step_seconds:
+            threads = max(threads, self._threads)
         if threads != self._threads:
             torch.set_num_threads(threads)
         self._threads, self._window_start, self._others_seconds = threads, now, others
+        self._step_seconds = self._running_seconds = 0.0

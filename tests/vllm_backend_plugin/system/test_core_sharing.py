@@ -8,6 +8,7 @@ import time
 import pytest
 import torch
 
+from vllm_backend_plugin.system import core_sharing
 from vllm_backend_plugin.system.core_sharing import CoreSharing, busy_seconds, fair_threads
 
 STAT = """cpu  900 900 900 900 0 0 0 900 0 0
@@ -59,3 +60,15 @@ def test_it_gives_way_to_busy_processes_and_starts_anew_after_a_rest(set_threads
         for each in neighbours:
             each.kill()
             each.wait()
+
+
+def test_neighbours_that_only_fill_its_gaps_cost_it_no_thread(set_threads, monkeypatch):
+    # Every CPU seems busy with others, and yet its own thread runs all the time.
+    monkeypatch.setattr(core_sharing, "busy_seconds", lambda cpus, _: 2 * len(cpus) * time.time())
+    monkeypatch.setattr(time, "thread_time", time.monotonic)
+    set_threads(4)
+    sharing = CoreSharing(4)
+    for _ in range(12):
+        with sharing.step():
+            time.sleep(0.05)
+        assert torch.get_num_threads() == 4
