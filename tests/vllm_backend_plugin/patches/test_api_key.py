@@ -3,7 +3,7 @@
 import httpx
 import pytest
 
-from server import serve
+from server import launch, serve
 
 KEY, WRONG = "a secret", "a guess"
 PAIR = {"query": "How do bees talk?", "documents": ["Bees dance."]}
@@ -45,3 +45,10 @@ def test_either_header_takes_it(http, header):
 def test_a_browsers_preflight_needs_no_key(http):
     headers = {"origin": "http://127.0.0.1", "access-control-request-method": "POST"}
     assert http.options("/rerank", headers=headers).status_code == 200
+
+
+@pytest.mark.slow
+def test_a_key_that_grpc_would_ignore_is_refused(tmp_path):
+    with launch(["any-model", "--grpc", "--api-key", KEY], tmp_path / "log") as server:
+        assert server.process.wait(timeout=120) == 1
+    assert "checks no API key" in server.log.read_text().splitlines()[-1]

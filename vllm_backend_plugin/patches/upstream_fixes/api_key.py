@@ -6,7 +6,9 @@ from typing import Any
 from starlette._utils import get_route_path
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
+from vllm import envs
 
+from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.patching import Method, PatchSet
 
 _MIDDLEWARE = "vllm.entrypoints.serve.middleware.authenticate.AuthenticationMiddleware"
@@ -27,6 +29,13 @@ def _guard(original: Method, self: Any, scope: Any, receive: Any, send: Any) -> 
     if guarded and not self.verify_token(Headers(scope=scope)):
         return JSONResponse({"error": "Unauthorized"}, status_code=401)(scope, receive, send)
     return original(self, scope, receive, send)
+
+
+@ROUTE_PATCHES.wraps("vllm.entrypoints.cli.serve.ServeSubcommand.validate")
+def _refuse_a_key_for_grpc(original: Method, self: Any, args: Any) -> None:
+    if args.grpc and (args.api_key or envs.VLLM_API_KEY):
+        raise RefusalError("vLLM's gRPC server checks no API key. Leave out --grpc, or the key.")
+    original(self, args)
 
 
 HEADER_PATCHES = PatchSet("vLLM serves Anthropic's API, but not the header of its key.")
