@@ -47,16 +47,16 @@ class Server:
         return self.post(_COMPLETIONS, **request)
 
     def post(self, path: str, **request: Any) -> dict[str, Any]:
-        with self._post(request, path) as response:
+        with self.open(request, path) as response:
             return json.load(response)
 
     def token_times(self, **request: Any) -> Iterator[float]:
         """When each piece of a greedy stream arrives."""
         options = {"stream": True, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
-        with self._post(request | options) as response:
+        with self.open(request | options) as response:
             yield from (time.perf_counter() for line in response if line.startswith(b"data: {"))
 
-    def _post(self, request: dict[str, Any], path: str = _COMPLETIONS) -> Any:
+    def open(self, request: dict[str, Any], path: str = _COMPLETIONS) -> Any:
         body, headers = json.dumps(request).encode(), {"Content-Type": "application/json"}
         post = urllib.request.Request(self.url + path, body, headers)
         return _without_proxy.open(post, timeout=TIMEOUT_SECONDS)

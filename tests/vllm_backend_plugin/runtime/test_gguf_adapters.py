@@ -165,7 +165,7 @@ SERVER = [str(fixture("llama")), "--kv-cache-memory-bytes", "16M", "--enable-lor
 def test_a_server_loads_one_at_its_start_and_one_later(tmp_path):
     path, updating = str(adapter_fixture("llama")), {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
     with serve([*SERVER, "--lora-modules", f"a={path}"], tmp_path / "log", updating) as server:
-        with server._post({"lora_name": "b", "lora_path": path}, "/v1/load_lora_adapter"):
+        with server.open({"lora_name": "b", "lora_path": path}, "/v1/load_lora_adapter"):
             request = {"prompt": TEXTS[0], "temperature": 0, "logprobs": 1}
         first, later, plain = (
             server.complete(model=name, **request)["choices"][0]["logprobs"]
