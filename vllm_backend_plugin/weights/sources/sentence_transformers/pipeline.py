@@ -120,7 +120,7 @@ def following_modules(files: SideFiles) -> list[Module]:
         if module.kind == "LogitScore":
             raise RefusalError(
                 f"{files.model}/{MODULES} scores with a LogitScore module, which vLLM must be told "
-                "of. Give it the --hf-overrides that docs/encoders.md shows for Qwen3-Reranker."
+                "of. Give it the --hf-overrides that docs/embeddings.md shows for Qwen3-Reranker."
             )
         if module.kind not in (("Pooling", *LAYERS) if index else ("Transformer",)):
             raise files.unsupported(MODULES, f"{module.kind} as module {index}")
