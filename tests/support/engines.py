@@ -133,6 +133,7 @@ def assert_decoding_is_replayed(llm, backend, lookups=1):
     with counted_ops(backend) as counts:
         (result,) = generate(llm, [[5, 6]], max_tokens=5, ignore_eos=True)
     assert len(result.outputs[0].token_ids) == 5
+    lookups += not backend.is_on_host  # There, the prompt's step looks up the row to sample too.
     assert (counts["embedding"], counts["sample"]) == (lookups, 1)
 
 

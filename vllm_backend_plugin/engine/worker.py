@@ -137,6 +137,10 @@ class HostWorker(Worker):
             logger.exception("Stopping, because this worker has failed in a step.")
             os._exit(1)
 
+    def synchronize_device(self) -> None:
+        """Waits by a copy, which any device has. Not all have `torch.accelerator.synchronize`."""
+        torch.zeros(1, device=active_device()).cpu()
+
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
         return nullcontext()
 
