@@ -41,7 +41,7 @@ def draw_ratios(file: Path, title: str, ratios: Mapping[str, list[float]]) -> No
     for name, rounds in ratios.items():
         panel.barh(name, middle := median(rounds), color="C0" if middle >= 1 else "C3")
         panel.hlines(name, min(rounds), max(rounds), color="black")
-        panel.annotate(f" {middle:.2f}", (max(rounds), name), va="center")  # type: ignore[arg-type]
+        panel.annotate(f" {middle:.2f}", (max(rounds), name), va="center")
     panel.axvline(1, color="grey", linestyle="--")
     panel.set(xlabel="Our rate over the fastest peer's", xmargin=0.1)
     panel.invert_yaxis()

@@ -120,7 +120,7 @@ def embedding(args: argparse.Namespace, logs: Path) -> list[Figure]:
 
     others = encoders.peers_of(EMBEDDER, args.onnx, reranks=False)
     with serve([EMBEDDER, "--quantization=smoothquant"], logs / "embedder") as server:
-        every = {"Our int8": partial(encoders.served, server), **others}
+        every: dict[str, encoders.Engine] = {"Our int8": partial(encoders.served, server), **others}
         engines = {name: partial(rate, each) for name, each in every.items()}
         return race("Embedding with MiniLM", engines, {"Our int8": list(others)}, args.rounds)
 
