@@ -67,10 +67,11 @@ def oracle_of(family, file):
     return model.eval().requires_grad_(False)
 
 
-@pytest.mark.parametrize("family", FILES)
-def test_the_file_is_served_as_it_is(family, published):
-    with engine(file := published(family), max_model_len=128) as llm:
-        scored = run_scored(llm, [llm.get_tokenizer().encode(HELD_OUT)[:48]])
+# Each has as many tokens as memory allows for the log-probabilities of its whole vocabulary.
+@pytest.mark.parametrize(("family", "tokens"), [("Gemma3", 48), ("Llama", 200)])
+def test_the_file_is_served_as_it_is(family, tokens, published):
+    with engine(file := published(family), max_model_len=256) as llm:
+        scored = run_scored(llm, [llm.get_tokenizer().encode(HELD_OUT)[:tokens]])
     divergences = token_kl(scored, oracle_of(family, file))
     assert divergences.mean() < 0.004
     assert divergences.max() < 0.04
