@@ -48,7 +48,7 @@ def test_every_family_that_takes_any_text_is_here():
         for family in DESCRIBED
         if not (family.encoders or family.summed_embeddings or family.prompts.whole)
     }
-    assert ordinary == set(FAMILIES)
+    assert ordinary == {*FAMILIES, "EmbeddingGemma"}  # It has no head, so is among the encoders.
 
 
 @shows("Float")
