@@ -12,7 +12,10 @@ namespace vbp::VBP_ISA {
 // A unit's levels for this many vectors of outputs stay in registers, while all tokens pass them.
 constexpr int kGroupedVectors = kRegisters / (2 * kUnitSteps);
 constexpr int kGroupedTilePanels = ceil_div(kGroupedVectors, kPanelSlices);
-constexpr int kGroupedTileVectors = kGroupedTilePanels * kPanelSlices;
+
+// One token's totals in a tile of that many panels.
+template <int Panels>
+using GroupedTotals = Floats[Panels * kPanelSlices];
 
 template <int Vectors, int Groups>
 struct UnpackedUnit {
@@ -21,9 +24,9 @@ struct UnpackedUnit {
 };
 
 // Adds one unit's products to the totals of `Rows` tokens, from their vector `first` on.
-template <int Rows, int Width, int Vectors, int Groups>
+template <int Rows, int Width, int Vectors, int Groups, class Totals>
 VBP_INLINE void add_unit(const UnpackedUnit<Vectors, Groups>& unit, bool shifted,
-                         const RoundedUnit* x, Floats (*totals)[kGroupedTileVectors], int first) {
+                         const RoundedUnit* x, Totals* totals, int first) {
   constexpr int kSteps = kUnitSteps / Groups;
   Floats products[Rows][Vectors] = {};
   VBP_UNROLL for (int group = 0; group < Groups; ++group) {
@@ -56,17 +59,15 @@ VBP_INLINE void add_unit(const UnpackedUnit<Vectors, Groups>& unit, bool shifted
   }
 }
 
-using GroupedTotals = Floats[kGroupedTileVectors];
-
 // Adds the products of one unit of a tile's panels to the totals of `count` tokens.
-template <int Groups, class Codes>
+template <int Groups, int Panels, class Codes>
 VBP_INLINE void add_panels(const PackedUnits<Codes>& first, const PackedUnits<Codes>& last,
                            bool shifted, const RoundedUnit* x, int64_t count,
-                           GroupedTotals* totals) {
-  constexpr int kVectors = kGroupedVectors;
+                           GroupedTotals<Panels>* totals) {
+  constexpr int kVectors = std::min(kGroupedVectors, Panels * kPanelSlices);
   // Enough sums to hide the dot product's latency. The portable one is long enough by itself.
   constexpr int kRows = kDepthStep == 1 ? 1 : 4;
-  VBP_UNROLL for (int place = 0; place < kGroupedTileVectors; place += kVectors) {
+  VBP_UNROLL for (int place = 0; place < Panels * kPanelSlices; place += kVectors) {
     UnpackedUnit<kVectors, Groups> unit{};
     VBP_UNROLL for (int v = 0; v < kVectors; ++v) {
       const PackedUnits<Codes>& panel = place + v < kPanelSlices ? first : last;
@@ -95,18 +96,16 @@ constexpr int64_t kMostStreamedRows = 16;
 
 // Sums the products of each stream's panels for all the rows, and prefetches the next panels. The
 // streams take turns, a unit at a time.
-template <class Codes, int Groups, bool OneRow>
+template <class Codes, int Groups, int Panels, bool OneRow>
 [[gnu::noinline]] void grouped_tile(const RoundedRows x, const GroupedPanels all, Range rows,
-                                    Streams streams, GroupedTotals* __restrict totals,
+                                    Streams streams, GroupedTotals<Panels>* __restrict totals,
                                     const LinearOutput& out) {
-  constexpr int kPanels = kGroupedTilePanels;
   constexpr int kUnitBytes = (Codes::kBits + 1) * kWordBytes;  // at most, with its scales
-  FineFactors factors[kUnpackedStreams][kPanels];
+  FineFactors factors[kUnpackedStreams][Panels];
   PackedUnits<Codes> first(all, streams.col, nullptr),
-      last(all, streams.col + (kPanels - 1) * kGroupedPanel, nullptr);
-  const int8_t* ahead = first.words() + (kPanels - 1) * all.panel_bytes + kUnpackedAhead;
-  const int64_t step = kPanels * all.block_bytes / all.block_units,
-                count = OneRow ? 1 : rows.size();
+      last(all, streams.col + (Panels - 1) * kGroupedPanel, nullptr);
+  const int8_t* ahead = first.words() + (Panels - 1) * all.panel_bytes + kUnpackedAhead;
+  const int64_t step = Panels * all.block_bytes / all.block_units, count = OneRow ? 1 : rows.size();
   const int64_t turns = kUnpackedStreams > 1 ? streams.count : 1;
   const int64_t spread = streams.spread / kGroupedPanel * all.panel_bytes;
   // Many rows' outputs are prefetched a few at each unit, since a burst of requests would stall.
@@ -117,29 +116,29 @@ template <class Codes, int Groups, bool OneRow>
   for (int64_t index = 0; index < x.units; ++index, ahead += step, first.next(), last.next()) {
     if (const int64_t r = index * few; few && r < count) {
       prefetch_rows(out, rows.begin + r, std::min(few, count - r), streams.col,
-                    kPanels * kGroupedPanel);
+                    Panels * kGroupedPanel);
     }
     _Pragma("GCC unroll 1") for (int64_t s = 0; s < turns; ++s) {
-      prefetch_to_l2<kPanels * kUnitBytes>(opaque(ahead + s * spread));
+      prefetch_to_l2<Panels * kUnitBytes>(opaque(ahead + s * spread));
       if (kUnpackedStreams == 1) prefetch_to_l2<kUnitBytes>(first.words() + kStreamAgain);
-      if (kPanels > 1) prefetch_to_l2<kUnitBytes>(last.words() + kStreamAgain);
+      if (Panels > 1) prefetch_to_l2<kUnitBytes>(last.words() + kStreamAgain);
       const auto own_first = first.moved(s * spread, &factors[s][0]);
-      const auto own_last = last.moved(s * spread, &factors[s][kPanels - 1]);
+      const auto own_last = last.moved(s * spread, &factors[s][Panels - 1]);
       own_first.unpack_factors(index == 0);
-      if (kPanels > 1) own_last.unpack_factors(index == 0);
-      add_panels<Groups>(own_first, own_last, all.shift != Shift::none, x.at(rows.begin, index),
-                         count, totals + s * count);
+      if (Panels > 1) own_last.unpack_factors(index == 0);
+      add_panels<Groups, Panels>(own_first, own_last, all.shift != Shift::none,
+                                 x.at(rows.begin, index), count, totals + s * count);
     }
   }
 }
 
 // One token's tile is up to 15% quicker if it is compiled apart: on AVX2, and for codes so narrow
 // that unpacking them takes longer than reading them.
-template <class Codes, int Groups>
+template <class Codes, int Groups, int Panels>
 auto* tile_for(Range rows) {
-  constexpr bool kApart = kLanes == 8 || (kLanes == 16 && Codes::kBits <= 3);
-  return rows.size() == 1 ? grouped_tile<Codes, Groups, kApart>
-                          : grouped_tile<Codes, Groups, false>;
+  constexpr bool kApart = kLanes == 8 || (kLanes == 16 && Panels == 1 && Codes::kBits <= 3);
+  return rows.size() == 1 ? grouped_tile<Codes, Groups, Panels, kApart>
+                          : grouped_tile<Codes, Groups, Panels, false>;
 }
 
 template <int Vectors>
@@ -161,28 +160,38 @@ constexpr int64_t grouped_streams(int64_t rows) {
 // Each task unpacks its panels anew, so it takes many rows however long they are.
 inline Grid grid(const GroupScaledCall& call, int threads) {
   constexpr int64_t kRowBytes = 1472;
-  return {call.out.values, kRowBytes, kInt8TileRows, kGroupedTileVectors * kLanes, threads};
+  return {call.out.values, kRowBytes, kInt8TileRows, kGroupedTilePanels * kGroupedPanel, threads};
 }
 
 inline Plan plan(const GroupScaledCall& call, int threads) {
   const Grid tasks = grid(call, threads);
-  return tasks.plan(kUnpackedStreams * tasks.most_rows() * sizeof(GroupedTotals));
+  return tasks.plan(kUnpackedStreams * tasks.most_rows() *
+                    sizeof(GroupedTotals<kGroupedTilePanels>));
 }
 
-inline void run(const GroupScaledCall& call, Task task) {
-  const Grid tasks = grid(call, task.threads);
+template <int Panels>
+void run_tiles(const GroupScaledCall& call, const Grid& tasks, Task task) {
   const Range rows = tasks.rows(task);
   const GroupedPanels all(call.layout, call.panels);
-  auto* totals = reinterpret_cast<GroupedTotals*>(task.scratch);
+  auto* totals = reinterpret_cast<GroupedTotals<Panels>*>(task.scratch);
   with_codes(call.layout, [&]<class Codes>(Codes) {
-    const auto tile = all.groups == 1 ? tile_for<Codes, 1>(rows) : tile_for<Codes, 2>(rows);
-    tasks.for_each_step(task, kGroupedTileVectors * kLanes, grouped_streams(rows.size()),
+    const auto tile =
+        all.groups == 1 ? tile_for<Codes, 1, Panels>(rows) : tile_for<Codes, 2, Panels>(rows);
+    tasks.for_each_step(task, Panels * kGroupedPanel, grouped_streams(rows.size()),
                         [&](Streams streams) {
                           tile(call.x, all, rows, streams, totals, call.out);
                           for (int s = 0; s < streams.count; ++s)
                             finish_tile(call.out, rows, streams[s], totals + s * rows.size());
                         });
   });
+}
+
+inline void run(const GroupScaledCall& call, Task task) {
+  const Grid tasks = grid(call, task.threads);
+  // Up to about one row for each bit of a code, a tile waits for memory. That delivers one panel
+  // after another 10% to 20% faster than two side by side.
+  if (tasks.rows(task).size() <= call.layout.bits) return run_tiles<1>(call, tasks, task);
+  run_tiles<kGroupedTilePanels>(call, tasks, task);
 }
 
 template <class Codes>
