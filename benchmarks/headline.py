@@ -59,8 +59,12 @@ def race(work: str, engines: Engines, rivals: dict[str, list[str]], rounds: int)
         for ours, names in rivals.items():
             least = CLOSE_ENOUGH * max(rates[name][0] for name in names)
             rivals[ours] = [name for name in names if rates[name][0] >= least]
-    fastest = {ours: max(names, key=lambda x: median(rates[x])) for ours, names in rivals.items()}
-    return [Figure(work, ours, rates[ours], peer, rates[peer]) for ours, peer in fastest.items()]
+    # The machine's speed drifts between rounds, so the fastest peer is the one that we lead least.
+    figures = (
+        [Figure(work, ours, rates[ours], name, rates[name]) for name in names]
+        for ours, names in rivals.items()
+    )
+    return [min(each, key=lambda figure: median(figure.ratios)) for each in figures]
 
 
 def warm_rate(server: Server, work: Work) -> float:
