@@ -20,6 +20,7 @@ from support.checkpoints import (
 )
 from support.engines import counted_ops, engine, quantize, random_prompts
 from support.int4 import with_even_levels
+from vllm_backend_errors import RefusalError
 from vllm_backend_plugin.conversion.recipe import WIDE_ROTATION
 from vllm_backend_plugin.startup.splits import recommended_split
 from vllm_backend_plugin.system import host
@@ -28,7 +29,7 @@ shows, slow = pytest.mark.shows, pytest.mark.slow
 SIZES = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 4}
 SIZES |= {"num_hidden_layers": 3, "vocab_size": VOCABULARY, "max_position_embeddings": 256}
 SIZES |= {"pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2}
-# vLLM reads these, which the published config has and transformers' lacks.
+# The published config has these, and transformers' lacks them.
 NOMIC = {"activation_function": "swiglu", "layer_norm_epsilon": 1e-12, "n_inner": 192}
 NOMIC |= {"n_embd": 128, "n_layer": 3, "rotary_emb_scale_base": None}
 NOMIC |= dict.fromkeys(["mlp_fc1_bias", "mlp_fc2_bias", "qkv_proj_bias"], False)
@@ -86,6 +87,16 @@ def test_embeddings_in_float32(family, tmp_path, plugin_log):
     with engine(tmp_path, dtype="float32", **OPTIONS, **MEAN) as llm:
         assert (outputs(llm, "embed") - mean_embeddings(oracle)).abs().max() < 1e-5
     assert "runs on the fused decoder" in plugin_log.text
+
+
+def test_nomic_bert_as_transformers_saves_it(tmp_path, monkeypatch):
+    monkeypatch.setitem(ENCODERS, "NomicBERT", {"model_type": "nomic_bert"})
+    oracle = save(tmp_path, "NomicBERT", layer_norm_eps=0.01)
+    with engine(tmp_path, dtype="float32", **OPTIONS, **MEAN) as llm:
+        assert (outputs(llm, "embed") - mean_embeddings(oracle)).abs().max() < 1e-5
+    update_config(tmp_path, hidden_act="gelu")
+    with pytest.raises(RefusalError, match="gates its MLP with gelu"), engine(tmp_path):
+        pass
 
 
 @shows("Int8")

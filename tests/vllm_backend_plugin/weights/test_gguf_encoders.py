@@ -131,6 +131,14 @@ def test_the_originals_config_may_be_named(name, tmp_path):
     assert (adopted.max_model_len, adopted.hf_config.num_labels) == (own.max_model_len, 1)
 
 
+def test_a_named_config_need_not_have_nomics_published_keys(tmp_path):
+    ENCODERS["nomic-bert"].model().config.save_pretrained(tmp_path)
+    with engine(fixture("nomic-bert"), **OPTIONS) as llm:
+        expected = embed(llm, PROMPTS)
+    with engine(fixture("nomic-bert"), hf_config_path=str(tmp_path), **OPTIONS) as llm:
+        assert torch.equal(embed(llm, PROMPTS), expected)
+
+
 def test_a_named_config_that_is_no_json_is_refused(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "bert",}')
     with pytest.raises(RefusalError, match=r"config\.json of .* is no JSON"):

@@ -37,15 +37,6 @@ def _config(settings: ModelSettings) -> Config:
     return config | {
         "type_vocab_size": type_count(settings.model),
         "rope_parameters": rope_parameters(settings, head_size),
-        # vLLM reads the keys of the first published config.
-        "n_embd": config["hidden_size"],
-        "n_inner": config["intermediate_size"],
-        "n_layer": config["num_hidden_layers"],
-        "layer_norm_epsilon": config["layer_norm_eps"],
-        "activation_function": "swiglu",
-        "rotary_emb_scale_base": None,
-        "rotary_emb_interleaved": False,
-        **dict.fromkeys(["mlp_fc1_bias", "mlp_fc2_bias", "qkv_proj_bias"], False),
     }
 
 
