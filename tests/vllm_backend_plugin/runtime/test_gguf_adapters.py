@@ -143,6 +143,7 @@ QUERIES = "blk.0.attn_q.weight.lora_"
             {f"blk.9.attn_q.weight.lora_{x}": matrix(4, 4) for x in "ab"},
             "another model: it changes blk.9.attn_q.weight, which the model lacks",
         ),
+        ({"general.architecture": "bert"}, {}, "is an encoder's adapter"),
         ({"adapter.type": None}, {}, "is no LoRA adapter"),
         ({"adapter.lora.alpha": float("nan")}, {}, "sets adapter.lora.alpha to nan"),
         ({}, {"blk.0.attn_norm.weight": matrix(32)}, "changes blk.0.attn_norm.weight, and norms"),

@@ -60,6 +60,11 @@ def _architecture(adapter: GgufModel, base: Any) -> Architecture:
             f"{adapter.path} is no LoRA adapter. Name a file that convert_lora_to_gguf.py wrote."
         )
     architecture = ARCHITECTURES.get(adapter.architecture)
+    if architecture and architecture.is_encoder:
+        raise RefusalError(
+            f"{adapter.path} is an encoder's adapter, and only a decoder's is read from GGUF. "
+            "Merge the adapter into the model."
+        )
     if not architecture or base.model_type not in architecture.classes:
         cause = f"its architecture is {adapter.architecture}, and the model's is {base.model_type}"
         raise _another_base(adapter, cause)
