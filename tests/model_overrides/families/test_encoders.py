@@ -1,5 +1,6 @@
 """Text encoders, packed without padding, against transformers on one passage at a time."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -97,6 +98,23 @@ def test_nomic_bert_as_transformers_saves_it(tmp_path, monkeypatch):
     update_config(tmp_path, hidden_act="gelu")
     with pytest.raises(RefusalError, match="gates its MLP with gelu"), engine(tmp_path):
         pass
+
+
+def test_nomic_bert_with_a_config_class_of_its_own(tmp_path):
+    """It has the published keys alone."""
+    oracle = save(tmp_path, "NomicBERT")
+    (tmp_path / "own.py").write_text(
+        "from transformers import GPT2Config\n"
+        "class NomicBertConfig(GPT2Config):\n"
+        "    model_type = 'nomic_bert'\n"
+    )
+    path = tmp_path / "config.json"
+    config = json.loads(path.read_text()) | {"auto_map": {"AutoConfig": "own.NomicBertConfig"}}
+    for key in "intermediate_size", "layer_norm_eps", "hidden_act":
+        del config[key]
+    path.write_text(json.dumps(config))
+    with engine(tmp_path, dtype="float32", trust_remote_code=True, **OPTIONS, **MEAN) as llm:
+        assert (outputs(llm, "embed") - mean_embeddings(oracle)).abs().max() < 1e-5
 
 
 @shows("Int8")

@@ -21,7 +21,9 @@ def _layer(config: Any, _index: int) -> Layer:
 
 def _add_published_keys(config: Any) -> None:
     """vLLM reads the keys of the first published config, which transformers does not write."""
-    if not hasattr(config, "activation_function") and config.hidden_act != "silu":
+    if hasattr(config, "activation_function"):
+        return  # It has them, and a checkpoint's own config class lacks those of transformers.
+    if config.hidden_act != "silu":
         raise RefusalError(
             f"This NomicBERT gates its MLP with {config.hidden_act}, and vLLM has only silu. "
             "Serve a checkpoint whose hidden_act is silu."
